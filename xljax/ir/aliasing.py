@@ -1,0 +1,142 @@
+"""Which tensors share storage. Tensors do not record it: it follows from their producers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from xljax.ir.operator import View
+from xljax.ir.tensor import Tensor
+from xljax.ir.variables import Constant
+
+T = TypeVar("T")
+
+
+class _Sharing(NamedTuple):
+    base: Tensor
+    roots: tuple[Tensor, ...]
+    whole: bool  # it covers all elements of its roots
+    tangled: bool  # it reaches a root by two ways, so it may hold an element twice
+
+
+def view_operator(t: Tensor) -> View | None:
+    """Return the operator by which a tensor is a view of its producer's inputs, if it is one."""
+    operator = t.producer.operator if t.producer is not None else None
+    return operator if isinstance(operator, View) and operator.in_place else None
+
+
+def viewed(t: Tensor) -> Sequence[Tensor]:
+    """Return the tensors whose elements `t` names directly."""
+    if (op := t.producer) is None:
+        return ()
+    if view_operator(t):
+        return op.operands
+    target = op.operator.aliases.get(t.output_index)
+    return () if target is None else (op.operand(target),)
+
+
+def fold(
+    t: Tensor,
+    results: dict[Tensor, T],
+    parents: Callable[[Tensor], Sequence[Tensor]],
+    combine: Callable[[Tensor, list[T]], T],
+) -> T:
+    """Return `results[t]`, filling it in from its parents' results without recursion."""
+    pending = [t]
+    while pending:
+        if pending[-1] in results:
+            pending.pop()
+        elif missing := [p for p in parents(pending[-1]) if p not in results]:
+            pending += missing
+        else:
+            last = pending.pop()
+            results[last] = combine(last, [results[p] for p in parents(last)])
+    return results[t]
+
+
+class Aliases:
+    """Answers questions about shared storage. It remembers them, so make a new one after edits."""
+
+    def __init__(self) -> None:
+        self._sharing: dict[Tensor, _Sharing] = {}
+
+    def base(self, t: Tensor) -> Tensor:
+        """Return `t` or, for the result of a modifying op, the target that it is a new name for."""
+        return self._of(t).base
+
+    def roots(self, t: Tensor) -> tuple[Tensor, ...]:
+        """Return the tensors that own the storage which `t` names."""
+        return self._of(t).roots
+
+    def is_constant(self, t: Tensor) -> bool:
+        """Return whether all of the storage that `t` names belongs to constants."""
+        return all(isinstance(root, Constant) for root in self.roots(t))
+
+    def is_tangled(self, t: Tensor) -> bool:
+        """Return whether `t` is cut from a concatenation that uses some storage twice."""
+        return self._of(t).tangled
+
+    def overlap(self, a: Tensor, b: Tensor) -> bool:
+        """Return whether two tensors have an element in common."""
+        shared = set(self.roots(a)) & set(self.roots(b))
+        if not shared or not a.nelms or not b.nelms:
+            return False
+        if len(self.roots(a)) == len(self.roots(b)) == 1 and (
+            self._of(a).whole or self._of(b).whole
+        ):
+            return True
+        for root in shared:
+            covered = np.zeros(root.nelms + 1, bool)  # the last entry takes the -1s
+            covered[self.elements(a, root)] = True
+            covered[-1] = False
+            if covered[self.elements(b, root)].any():
+                return True
+        return False
+
+    def elements(self, t: Tensor, root: Tensor) -> np.ndarray:
+        """Return, for each element of `t`, its flat index in `root`, or -1 if it lies elsewhere."""
+
+        def select(view: Tensor, parents: list[np.ndarray]) -> np.ndarray:
+            operator = view_operator(view)
+            return operator.select(*parents) if operator else np.broadcast_to(-1, view.shape)
+
+        indices = {root: np.arange(root.nelms).reshape(root.shape)}
+        return fold(self.base(t), indices, self.parents, select)
+
+    def parents(self, base: Tensor) -> list[Tensor]:
+        """Return the bases of the tensors that a view is cut from. A root has none."""
+        return [self.base(t) for t in viewed(base)] if view_operator(base) else []
+
+    def _of(self, t: Tensor) -> _Sharing:
+        return self._sharing.get(t) or fold(t, self._sharing, viewed, _combine)
+
+
+def _combine(t: Tensor, parents: list[_Sharing]) -> _Sharing:
+    roots = [root for parent in parents for root in parent.roots]
+    if not view_operator(t):
+        # A modifying op cannot change a constant, so its result has storage of its own.
+        owns_storage = all(isinstance(root, Constant) for root in roots)
+        return _Sharing(t, (t,), True, False) if owns_storage else parents[0]
+    distinct = tuple(dict.fromkeys(roots))
+    whole = all(p.whole for p in parents) and t.nelms == sum(p.base.nelms for p in parents)
+    tangled = len(distinct) < len(roots) or any(parent.tangled for parent in parents)
+    return _Sharing(t, distinct, whole, tangled)
+
+
+def is_written(parameter: Tensor) -> bool:
+    """Return whether an op writes to a graph's input, through any name and any depth of calls."""
+    aliases = Aliases()
+    seen, pending = {parameter}, [parameter]
+    while pending:
+        t = pending.pop()
+        for op in t.graph.ops:
+            for index in op.operator.writes:
+                if t in aliases.roots(op.operand(index)):
+                    inner = op.parameter_at(index)
+                    if inner is None or op.operator.feeds_back(index):
+                        return True
+                    pending += {inner} - seen
+                    seen.add(inner)
+    return False

@@ -1,0 +1,78 @@
+"""The one place where a user's op enters a graph, with the checks that all ops share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from xljax.ir.context import get_current_context
+from xljax.ir.placement import placement_of
+from xljax.ir.tensor import Tensor
+
+if TYPE_CHECKING:
+    from xljax.ir.graph import Graph
+    from xljax.ir.op import Op
+    from xljax.ir.operator import Operator
+
+
+def emit(operator: Operator, inputs: Sequence[Tensor | None], names: Sequence[str | None]) -> Op:
+    """Add an op under the active contexts. If it raises, the graph is as it was."""
+    context = get_current_context()
+    graph = context.graph
+    placed = []
+    for index, tensor in enumerate(inputs):
+        parameter = operator.operand_name(index)
+        if tensor is not None or parameter not in operator.optional:
+            check_operand(graph, parameter, tensor)
+        if tensor is not None and parameter not in operator.unplaced:
+            placed.append((parameter, tensor))
+    if len(placed) > 1:
+        check_together(placed, f" of `{operator.name}`")
+    op = graph.append(operator, inputs, context.settings(), names)
+    context.announce(op)
+    return op
+
+
+def check_operand(graph: Graph, parameter: str, value: Any) -> None:
+    """Raise unless `value` is a tensor of `graph`."""
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"`{parameter}` must be a Tensor, but is of type {type(value).__name__} "
+            f"({get_current_context().source()}). Wrap host data with `constant`."
+        )
+    if value.graph is not graph:
+        cure = (
+            "Pass it in as an input of the graph."
+            if value.ir is graph.ir
+            else "It belongs to another Ir; make it again in this one."
+        )
+        raise ValueError(
+            f"{parameter} {value.describe()} is not in the current Graph {graph.describe()} "
+            f"({get_current_context().source()}), but in {value.graph.describe()}. {cure}"
+        )
+
+
+def check_together(operands: Iterable[tuple[str, Tensor]], of_op: str = "") -> None:
+    """Raise if two of the named tensors are known to be on different IPUs or tile sets."""
+    known = [
+        (f"{parameter} {t.describe()}", placement)
+        for parameter, t in operands
+        if len(t.ir._placements) > 1 and (placement := placement_of(t))
+    ]
+    for (first, here), (second, there) in itertools.pairwise(known):
+        if here.ipu != there.ipu:
+            problem = f"IPUs: {first} is on IPU {here.ipu} and {second} is on IPU {there.ipu}"
+            cure = f"`t.copy_to_ipu({there.ipu})`"
+        elif here.tile_set != there.tile_set:
+            problem = (
+                f"tile sets: {first} is on the {here.tile_set} tiles "
+                f"and {second} is on the {there.tile_set} tiles"
+            )
+            cure = "`ops.io_tile_copy(t)`"
+        else:
+            continue
+        raise ValueError(
+            f"The operands{of_op} ({get_current_context().source()}) are on different {problem}. "
+            f"Copy one first, as in {cure}."
+        )

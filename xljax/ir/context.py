@@ -1,0 +1,169 @@
+"""The `with` blocks that say where new ops go. Each also works as a decorator."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Literal
+
+from xljax.ir.sequence import Chain
+from xljax.ir.settings import ExecutionContext, Placement, Settings
+from xljax.ir.source import Source, user_source
+
+if TYPE_CHECKING:
+    from xljax.ir.graph import Graph
+    from xljax.ir.ir import Ir
+    from xljax.ir.op import Op
+
+
+class Context(threading.local):
+    """The entered graphs and the active settings. Each thread has its own."""
+
+    def __init__(self) -> None:
+        self.graphs: list[Graph] = []
+        self.ipu_id: int | None = 0
+        self.io_tile_set = False
+        self.scope: tuple[str, ...] = ()
+        self.phase = ExecutionContext.Normal
+        self.sequence_mode: Any = None
+        self.chains: dict[tuple[Graph, ExecutionContext], Chain] = {}
+        self.frame_offset = 0
+        self.pinned_source: Source | None = None
+
+    @property
+    def graph(self) -> Graph:
+        """The innermost entered graph."""
+        if not self.graphs:
+            raise RuntimeError(
+                f"No graph is entered ({self.source()}). "
+                "Build the program inside a block such as `with ir.main_graph:`."
+            )
+        return self.graphs[-1]
+
+    def source(self) -> Source:
+        """Return the user's line that is running."""
+        return self.pinned_source or user_source(self.frame_offset)
+
+    def settings(self) -> Settings:
+        """Return the settings for an op made now in the current graph."""
+        if self.sequence_mode not in (None, True, False, "pass"):
+            raise ValueError(
+                f'The mode of `in_sequence` is True, False or "pass", not {self.sequence_mode!r}.'
+            )
+        placement = Placement(self.ipu_id, "io" if self.io_tile_set else "compute")
+        phase = self.phase if self.graph.is_main else ExecutionContext.Normal
+        return Settings(placement, phase, self.scope, self.source())
+
+    def chain_of(self, op: Op) -> Chain | None:
+        """Return the `in_sequence` chain that a new op joins, if any."""
+        if self.sequence_mode in (None, "pass"):
+            return None
+        return self.chains.setdefault((op.graph, op.phase), Chain())
+
+    def announce(self, op: Op) -> None:
+        """Order a new op as `in_sequence` asks, and run its graph's hooks."""
+        if chain := self.chain_of(op):
+            chain.add(op, ordered=self.sequence_mode)
+        op.graph.run_op_created_hooks(op)
+
+    @contextlib.contextmanager
+    def override(self, **values: Any) -> Iterator[None]:
+        """Set attributes for the length of a block."""
+        previous = {name: getattr(self, name) for name in values}
+        vars(self).update(values)
+        try:
+            yield
+        finally:
+            vars(self).update(previous)
+
+
+_CONTEXT = Context()
+
+
+def get_current_context() -> Context:
+    """Return the entered graphs and the active settings."""
+    return _CONTEXT
+
+
+def get_current_graph() -> Graph:
+    """Return the innermost entered graph."""
+    return _CONTEXT.graph
+
+
+def get_main_graph() -> Graph:
+    """Return the main graph of the current graph's Ir."""
+    return get_ir().main_graph
+
+
+def get_ir() -> Ir:
+    """Return the current graph's Ir."""
+    return _CONTEXT.graph.ir
+
+
+@contextlib.contextmanager
+def ipu(ipu: int | None) -> Iterator[None]:
+    """Place new ops on this IPU of each replica. Placement never changes a value."""
+    with _CONTEXT.override(ipu_id=ipu):
+        yield
+
+
+@contextlib.contextmanager
+def io_tiles() -> Iterator[None]:
+    """Place new ops on the IO tiles of their IPU."""
+    with _CONTEXT.override(io_tile_set=True):
+        yield
+
+
+@contextlib.contextmanager
+def name_scope(name: str) -> Iterator[list[str]]:
+    """Prefix the names of new tensors with `name/`. Yields the active scopes."""
+    with _CONTEXT.override(scope=(*_CONTEXT.scope, name)):
+        yield list(_CONTEXT.scope)
+
+
+@contextlib.contextmanager
+def in_sequence(mode: bool | Literal["pass"] = True) -> Iterator[None]:
+    """Order new ops, as in-place ops need when no tensor links them to other uses of their target.
+
+    Args:
+        mode: True puts each op after all those made since the outermost block began. False leaves
+            ops unordered among themselves, as one step of an enclosing sequence. `"pass"` keeps
+            them out of the sequence altogether.
+    """
+    if mode is None:
+        raise TypeError("`None` cannot be passed to `in_sequence`. Try `False` or `'pass'`.")
+    chains = {} if _CONTEXT.sequence_mode is None else _CONTEXT.chains
+    with _CONTEXT.override(sequence_mode=mode, chains=chains):
+        yield
+
+
+@contextlib.contextmanager
+def execution_context(phase: ExecutionContext) -> Iterator[None]:
+    """Assign new ops of the main graph to the upload of weights, a run, or their download."""
+    with _CONTEXT.override(phase=ExecutionContext(phase)):
+        yield
+
+
+@contextlib.contextmanager
+def debug_context_frame_offset(i: int) -> Iterator[None]:
+    """Attribute new ops and tensors to the line `i` callers further out, as a helper might."""
+    with _CONTEXT.override(frame_offset=_CONTEXT.frame_offset + i):
+        yield
+
+
+def op_debug_context(name: str | Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate a function so that its ops are attributed to the line that calls it.
+
+    Use it bare, or with a name, which is a hint without effect.
+    """
+    if not callable(name):
+        return op_debug_context
+
+    @functools.wraps(name)
+    def attributed(*args: Any, **kwargs: Any) -> Any:
+        with _CONTEXT.override(pinned_source=_CONTEXT.source()):
+            return name(*args, **kwargs)
+
+    return attributed

@@ -1,0 +1,122 @@
+"""Python functions as graphs: their tensor arguments become inputs, their results outputs."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import typing
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from xljax.ir import dtypes
+from xljax.ir.builder import check_operand
+from xljax.ir.context import get_current_context
+from xljax.ir.module import Module
+from xljax.ir.spec import TensorSpec
+from xljax.ir.tensor import Tensor, TensorByRef
+
+if TYPE_CHECKING:
+    from xljax.ir.graph import Graph
+    from xljax.ir.ir import Ir
+
+
+def graph_input(
+    shape: Iterable[int],
+    dtype: dtypes.dtype,
+    name: str | None = None,
+    by_ref: bool = False,
+    meta_shape: Iterable[int] | None = None,
+) -> Tensor:
+    """Append an input to the current graph. With `by_ref`, writes to it reach the caller."""
+    context = get_current_context()
+    spec = TensorSpec(shape, dtype, () if meta_shape is None else meta_shape)
+    tensor = context.graph.add_input(name, spec, context.source(), context.scope)
+    if by_ref:
+        context.graph._by_ref_inputs.add(tensor)
+    return tensor
+
+
+def graph_output(t: Tensor) -> None:
+    """Append an output to the current graph."""
+    graph = get_current_context().graph
+    check_operand(graph, "output", t)
+    graph.add_output(t)
+
+
+def build_graph(ir: Ir, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
+    """Run `fn` once inside a new graph. If it raises, the Ir is left without that graph."""
+    if isinstance(fn, Module):
+        name, signature = type(fn).__qualname__, inspect.signature(fn.build)
+    elif callable(fn) and hasattr(fn, "__qualname__"):
+        name, signature = fn.__qualname__, inspect.signature(fn)
+    else:
+        raise TypeError(f"A graph is built from a function or a Module, not from {fn!r}.")
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise ValueError(
+            f"The arguments ({get_current_context().source()}) do not fit "
+            f"`{name}{signature}`: {error}."
+        ) from None
+    bound.apply_defaults()
+
+    graph = ir.create_empty_graph(name.replace(".<locals>", ""))
+    try:
+        with graph:
+            for parameter, value in bound.arguments.items():
+                bound.arguments[parameter] = _to_inputs(signature.parameters[parameter], value)
+            for output in _to_outputs(fn, fn(*bound.args, **bound.kwargs)):
+                graph_output(output)
+    except BaseException:
+        ir.remove_graph(graph)
+        raise
+    return graph
+
+
+def _to_inputs(parameter: inspect.Parameter, value: Any) -> Any:
+    """Return an argument with new graph inputs in place of its tensors and specs."""
+
+    def new_input(name: str, like: Tensor | TensorSpec) -> Tensor:
+        spec = like.spec if isinstance(like, Tensor) else like
+        return graph_input(**spec, name=name, by_ref=_is_by_ref(parameter.annotation))
+
+    if isinstance(value, Tensor | TensorSpec):
+        return new_input(parameter.name, value)
+    if parameter.kind is parameter.VAR_KEYWORD:
+        named = value
+    elif isinstance(value, list | tuple):
+        named = {f"{parameter.name}_{index}": item for index, item in enumerate(value)}
+    else:
+        return value
+
+    are_tensors = [isinstance(item, Tensor | TensorSpec) for item in named.values()]
+    if not any(are_tensors):
+        return value
+    if not all(are_tensors):
+        raise TypeError(
+            f"The argument `{parameter.name}` ({get_current_context().source()}) mixes tensors "
+            "with other values. Pass them in separate parameters."
+        )
+    inputs = {name: new_input(name, item) for name, item in named.items()}
+    return inputs if parameter.kind is parameter.VAR_KEYWORD else list(inputs.values())
+
+
+def _is_by_ref(annotation: Any) -> bool:
+    if isinstance(annotation, typing.ForwardRef):
+        annotation = annotation.__forward_arg__
+    if isinstance(annotation, str):
+        return bool(re.search(rf"\b{TensorByRef.__name__}\b", annotation))
+    return annotation is TensorByRef or any(map(_is_by_ref, typing.get_args(annotation)))
+
+
+def _to_outputs(fn: Callable[..., Any], returned: Any) -> list[Tensor]:
+    if returned is None:
+        return []
+    outputs = list(returned) if isinstance(returned, Iterable) else [returned]
+    for output in outputs:
+        if not isinstance(output, Tensor):
+            raise ValueError(
+                f"A graph's function must return None, a Tensor or a flat iterable of Tensors, "
+                f"but {fn!r} ({get_current_context().source()}) gave a {type(output).__name__}."
+            )
+    return outputs

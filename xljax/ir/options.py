@@ -1,0 +1,31 @@
+"""The settings of an Ir that affect how it is compiled."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def _cache_dir() -> str | None:
+    return os.environ.get("POPXL_CACHE_DIR") or os.environ.get("POPART_CACHE_DIR")
+
+
+@dataclass
+class Options:
+    """The settings of one Ir, as `ir.options`. A Session reads them when it is made."""
+
+    replica_count: int = 1
+    """The number of replicas, which counts only if `replicated`. See `Ir.replication_factor`."""
+    replicated: bool = False
+    check_inplace_ambiguity: bool = True
+    """Whether compiling rejects an in-place op that is not ordered against another use."""
+    check_log2_scale: bool = True
+    """Whether a run fails when the scale of a float8 op is out of range."""
+    matmul_partials: str = ""
+    """`"half"` or `"float"`. A hint: sums always accumulate in float32."""
+    cache_executables: bool = field(default_factory=lambda: bool(_cache_dir()))
+    """Whether compiled programs are kept in `cache_path` for later processes."""
+    cache_path: str = field(default_factory=lambda: _cache_dir() or "session_cache")
+    hints: dict[str, Any] = field(default_factory=dict)
+    """Options for real IPUs. They are stored and have no effect on results."""

@@ -1,0 +1,96 @@
+"""Remote buffers: memory beside the IPUs, private to each replica."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable
+
+from xljax.ir import dtypes
+from xljax.ir.context import get_current_context
+from xljax.ir.spec import Shape, TensorSpec
+from xljax.ir.tensor import Tensor
+
+
+class RemoteBuffer:
+    """`entries` slots of one shape and dtype, which any graph of the Ir can load and store."""
+
+    spec: TensorSpec
+    """The type of one entry."""
+    _entries: int
+    shard_count: int | None = None
+    """For a buffer from `replica_sharded_buffer`, the number of shards that make a whole."""
+
+    def __init__(
+        self, tensor_shape: Iterable[int], tensor_dtype: dtypes.dtype, entries: int
+    ) -> None:
+        context = get_current_context()
+        self.ir = context.graph.ir
+        self.source = context.source()
+        self.spec = TensorSpec(tensor_shape, tensor_dtype)
+        self.entries = entries
+        self._id = next(self.ir._buffer_ids)
+
+    @property
+    def remote_buffer_id(self) -> int:
+        """Unique in the Ir, counting from 1."""
+        return self._id
+
+    @property
+    def tensor_shape(self) -> Shape:
+        """The shape of one entry."""
+        return self.spec.shape
+
+    @property
+    def tensor_dtype(self) -> dtypes.dtype:
+        """The type of the elements."""
+        return self.spec.dtype
+
+    @property
+    def entries(self) -> int:
+        """The number of slots. It can be changed until the program is compiled."""
+        return self._entries
+
+    @entries.setter
+    def entries(self, entries: int) -> None:
+        if not isinstance(entries, numbers.Integral) or entries < 1:
+            raise ValueError(f"Entries must be a non-zero, positive integer, but got {entries!r}.")
+        self._entries = int(entries)
+
+    @property
+    def meta_shape(self) -> Shape:
+        """If the entries are shards, the shape of the whole. Otherwise `()`."""
+        return self.spec.meta_shape
+
+    @meta_shape.setter
+    def meta_shape(self, meta_shape: Iterable[int]) -> None:
+        self.spec = TensorSpec(self.tensor_shape, self.tensor_dtype, meta_shape)
+
+    def set_remote_buffer_info(
+        self, tensor_dtype: dtypes.dtype, tensor_shape: Iterable[int], entries: int
+    ) -> None:
+        """Redefine the buffer."""
+        spec = TensorSpec(tensor_shape, tensor_dtype, self.meta_shape)
+        self.entries, self.spec = entries, spec
+
+    def validate_tensor_matches_buffer(self, t: Tensor, num_shards: int = 1) -> None:
+        """Raise ValueError unless `t` fits an entry or, with several shards, their whole."""
+        shape = self.tensor_shape if num_shards == 1 else self.meta_shape
+        if (t.shape, t.dtype) != (shape, self.tensor_dtype):
+            raise ValueError(
+                f"Tensor {t.id} does not match buffer. {t.describe()} was given "
+                f"({get_current_context().source()}) to the {self.describe()}."
+            )
+
+    def describe(self) -> str:
+        """Return the id, type and source line, as error messages give them."""
+        return f"remote buffer {self._id} ({self.entries} entries of {self.spec}, {self.source})"
+
+    def __repr__(self) -> str:
+        return f"RemoteBuffer[{self._id} {self.entries} x {self.tensor_dtype} {self.tensor_shape}]"
+
+
+def remote_buffer(
+    tensor_shape: Iterable[int], tensor_dtype: dtypes.dtype, entries: int = 1
+) -> RemoteBuffer:
+    """Return a new remote buffer. Its entries start as zeros and persist from run to run."""
+    return RemoteBuffer(tensor_shape, tensor_dtype, entries)

@@ -1,0 +1,105 @@
+"""Variables that live in remote buffers, whole or as one shard on each replica."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from xljax.ir import dtypes
+from xljax.ir.context import get_current_context, get_ir
+from xljax.ir.grouping import ReplicaGrouping
+from xljax.ir.host_data import HostTensor
+from xljax.ir.remote import RemoteBuffer
+from xljax.ir.spec import as_shape
+from xljax.ir.variables import RemoteSlot, RetrievalMode, Variable, shape_in_group, variable
+
+
+def remote_variable(
+    data: HostTensor,
+    remote_buffer: RemoteBuffer,
+    offset: int = 0,
+    dtype: dtypes.dtype | None = None,
+    name: str | None = None,
+    downcast: bool = True,
+    replica_grouping: ReplicaGrouping | None = None,
+    retrieval_mode: RetrievalMode = "one_per_group",
+    log2_scale: int | None = None,
+    nan_on_overflow: bool | None = None,
+) -> Variable:
+    """Add a variable that lives in entry `offset` of a remote buffer.
+
+    The result is a handle for a Session's methods. Graphs reach the value with `ops.remote_load`
+    and `ops.remote_store`. See `variable` for the other arguments.
+    """
+    t = variable(
+        data, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
+    )
+    t.remote_slot = RemoteSlot(remote_buffer, offset, sharded=False)
+    return t
+
+
+def remote_replica_sharded_variable(
+    data: HostTensor,
+    remote_buffer: RemoteBuffer,
+    offset: int = 0,
+    dtype: dtypes.dtype | None = None,
+    name: str | None = None,
+    downcast: bool = True,
+    replica_grouping: ReplicaGrouping | None = None,
+    retrieval_mode: RetrievalMode = "one_per_group",
+    log2_scale: int | None = None,
+    nan_on_overflow: bool | None = None,
+) -> Variable:
+    """Do as `remote_variable`, with each replica holding one shard.
+
+    Make the buffer with `replica_sharded_buffer`.
+    """
+    where = f"({get_current_context().source()})"
+    if get_ir().replication_factor <= 1:
+        raise ValueError(f"A variable can be sharded {where} only if there are several replicas.")
+    t = variable(
+        data, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
+    )
+    if remote_buffer.meta_shape not in ((), t.shape):
+        t.graph.remove_tensor(t)
+        raise ValueError(
+            f"{t.describe()} does not have the meta shape of the {remote_buffer.describe()}."
+        )
+    remote_buffer.meta_shape = t.shape
+    t.remote_slot = RemoteSlot(remote_buffer, offset, sharded=True)
+    return t
+
+
+def replica_sharded_buffer(
+    shape: Iterable[int],
+    dtype: dtypes.dtype,
+    replica_grouping: ReplicaGrouping | None = None,
+    shard_over: int | None = None,
+    entries: int = 1,
+) -> RemoteBuffer:
+    """Return a buffer whose entries hold, on each replica, one flat shard of a tensor.
+
+    Args:
+        shape: The whole tensor's shape on the host, with the axis of groups if there are several.
+        dtype: The type of the elements.
+        replica_grouping: The groups of replicas that share a value. By default there is one.
+        shard_over: The number of shards, which must divide the group size and defaults to it.
+        entries: The number of slots.
+    """
+    grouping = replica_grouping or get_ir().replica_grouping()
+    size = grouping.const_rg.group_size
+    count = size if shard_over is None else shard_over
+    if count < 1 or size % count:
+        raise ValueError(
+            f"`shard_over` ({get_current_context().source()}) must divide the group size {size}, "
+            f"but is {count}."
+        )
+    whole = shape_in_group(as_shape(shape), grouping)
+    buffer = RemoteBuffer((shard_size(math.prod(whole), count),), dtype, entries)
+    buffer.meta_shape, buffer.shard_count = whole, count
+    return buffer
+
+
+def shard_size(elements: int, count: int) -> int:
+    """Return the length of each of `count` shards. The last ones are padded with zeros."""
+    return -(-elements // count)

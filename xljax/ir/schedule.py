@@ -1,0 +1,58 @@
+"""The order of the ops in a graph, and of the graphs in a program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, TypeVar
+
+from xljax.errors import ProgramError
+
+if TYPE_CHECKING:
+    from xljax.ir.graph import Graph
+    from xljax.ir.op import Op
+
+Node = TypeVar("Node", bound="Op | Graph")
+
+
+def schedule(graph: Graph) -> list[Op]:
+    """Return the ops phase by phase in program order, with what an op needs moved up before it."""
+    return list(_needs_first(_in_order(graph.ops), _predecessors, "These ops wait for each other"))
+
+
+def reachable_graphs(root: Graph) -> list[Graph]:
+    """Return `root` and all that it calls, each graph after its callees."""
+    problem = "These graphs call each other, and a graph cannot be recursive (use `ops.repeat`)"
+    return list(_needs_first([root], lambda graph: graph.called_graphs, problem))
+
+
+def _in_order(ops: Iterable[Op]) -> list[Op]:
+    return sorted(ops, key=lambda op: (op.phase, op.position))
+
+
+def _predecessors(op: Op) -> list[Op]:
+    return _in_order(op.predecessors())
+
+
+def _needs_first(
+    nodes: Iterable[Node], needs: Callable[[Node], Iterable[Node]], problem: str
+) -> Iterator[Node]:
+    """Yield nodes in depth-first post-order, without recursion."""
+    done: set[Node] = set()
+    for start in nodes:
+        path = {} if start in done else {start: iter(needs(start))}
+        while path:
+            node = next(reversed(path))
+            need = next((n for n in path[node] if n not in done), None)
+            if need is None:
+                path.popitem()
+                done.add(node)
+                yield node
+            elif need in path:
+                cycle = [*list(path)[list(path).index(need) :], need]
+                raise ProgramError(f"{problem}, in a cycle: {_chain(cycle)}.")
+            else:
+                path[need] = iter(needs(need))
+
+
+def _chain(nodes: list[Node]) -> str:
+    return " -> ".join(node.describe() for node in nodes)

@@ -1,0 +1,34 @@
+"""The ordering edges that `in_sequence` adds."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from xljax.ir.op import Op
+
+
+class Chain:
+    """The end of a sequence: its last ordered op, and the unordered ones made since."""
+
+    def __init__(self) -> None:
+        self._last: list[Op] = []
+        self._loose: list[Op] = []
+
+    def add(self, op: Op, ordered: bool) -> None:
+        """Put an op after the last ordered one and, if it is ordered itself, after all others."""
+        for earlier in self._last + self._loose if ordered else self._last:
+            if earlier is not op and op.graph.has_op(earlier):
+                op.graph.order(earlier, op)
+        if ordered:
+            self._last, self._loose = [op], []
+        else:
+            self._loose.append(op)
+
+    def replace(self, old: Collection[Op], new: Op, ordered: bool) -> None:
+        """Let `new` stand where the last of the ops that it was merged from stood."""
+        for ops in (self._last, self._loose):
+            ops[:] = reversed(dict.fromkeys(new if op in old else op for op in reversed(ops)))
+        if ordered and self._loose[-1:] == [new]:
+            self.add(new, ordered)

@@ -1,0 +1,88 @@
+"""The static type of a tensor."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from xljax.ir import dtypes
+
+Shape = tuple[int, ...]
+
+_KEYS = ("shape", "dtype", "meta_shape")
+
+
+def as_shape(sizes: Iterable[int]) -> Shape:
+    """Return any sequence of integers as a tuple of Python ints."""
+    try:
+        return tuple(map(operator.index, sizes))
+    except TypeError:
+        raise TypeError(f"A shape is a sequence of integers, but got {sizes!r}.") from None
+
+
+class TensorSpec(Mapping[str, Any]):
+    """A shape, a dtype and, for a shard, the shape of the whole. It unpacks with `**`."""
+
+    __slots__ = _KEYS
+
+    def __init__(
+        self, shape: Iterable[int], dtype: dtypes.dtype, meta_shape: Iterable[int] = ()
+    ) -> None:
+        self.shape = as_shape(shape)
+        self.dtype = dtypes.dtype.as_dtype(dtype)
+        self.meta_shape = () if meta_shape is None else as_shape(meta_shape)
+
+    @property
+    def rank(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def nelms(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    def to_tuple(self) -> tuple[Shape, dtypes.dtype, Shape]:
+        """Return `(shape, dtype, meta_shape)`."""
+        return self.shape, self.dtype, self.meta_shape
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the three fields by name."""
+        return dict(zip(_KEYS, self.to_tuple()))
+
+    def as_jax(self, *leading: int) -> jax.ShapeDtypeStruct:
+        """Return the type of the tensor's value on the device, behind any `leading` axes."""
+        return jax.ShapeDtypeStruct((*leading, *self.shape), self.dtype.as_jax())
+
+    def zeros(self, *leading: int) -> jax.Array:
+        """Return zeros of the type that `as_jax` gives."""
+        return jnp.zeros((*leading, *self.shape), self.dtype.as_jax())
+
+    def __getitem__(self, key: str) -> Any:
+        return self.to_dict()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_KEYS)
+
+    def __len__(self) -> int:
+        return len(_KEYS)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, TensorSpec):
+            return self.to_tuple() == other.to_tuple()
+        return super().__eq__(other)
+
+    def __hash__(self) -> int:
+        return hash(self.to_tuple())
+
+    def __repr__(self) -> str:
+        return f"TensorSpec(shape={self.shape}, dtype={self.dtype}, meta_shape={self.meta_shape})"
+
+    def __str__(self) -> str:
+        whole = f" sharding {list(self.meta_shape)}" if self.meta_shape else ""
+        return f"{self.dtype.name}{list(self.shape)}{whole}"

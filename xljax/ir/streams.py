@@ -1,0 +1,88 @@
+"""Streams between the host and the replicas."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Self
+
+from xljax.ir import dtypes
+from xljax.ir.context import get_current_context
+from xljax.ir.spec import Shape, TensorSpec
+from xljax.ir.tensor import Tensor
+
+if TYPE_CHECKING:
+    from xljax.ir.ir import Ir
+
+
+class Stream:
+    """A channel that carries up to `ir.num_host_transfers` values in each run, on each replica."""
+
+    tensor: Tensor
+    """The placeholder that stands for the stream in the main graph."""
+
+    def __init__(self) -> None:
+        raise NotImplementedError("A stream cannot be constructed. Use `h2d_stream`, `d2h_stream`.")
+
+    @classmethod
+    def _create(cls, spec: TensorSpec, name: str) -> Self:
+        context = get_current_context()
+        main = context.graph.main_graph
+        self = object.__new__(cls)
+        tensor_id = main.fresh_tensor_id(name, context.scope)
+        self.tensor = main.add_tensor(Tensor, tensor_id, spec, context.source())
+        main.ir._streams[self.tensor] = self
+        return self
+
+    @property
+    def ir(self) -> Ir:
+        """The Ir that the stream belongs to."""
+        return self.tensor.ir
+
+    @property
+    def tensor_id(self) -> str:
+        """The stream's name, which is unique in the Ir."""
+        return self.tensor.id
+
+    @property
+    def spec(self) -> TensorSpec:
+        """The type of one transfer."""
+        return self.tensor.spec
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of one transfer on one replica."""
+        return self.tensor.shape
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        """The type of the elements."""
+        return self.tensor.dtype
+
+    def describe(self) -> str:
+        """Return the name, type and source line, as error messages give them."""
+        return f"stream {self.tensor.describe()}"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}[{self.tensor_id} {self.dtype} {self.shape}]"
+
+
+class HostToDeviceStream(Stream):
+    """A stream that `ops.host_load` reads."""
+
+
+class DeviceToHostStream(Stream):
+    """A stream that `ops.host_store` writes."""
+
+
+def h2d_stream(
+    shape: Iterable[int], dtype: dtypes.dtype, name: str | None = None
+) -> HostToDeviceStream:
+    """Return a new stream from the host. Any graph of the Ir can load from it."""
+    return HostToDeviceStream._create(TensorSpec(shape, dtype), name or "h2d_stream")
+
+
+def d2h_stream(
+    shape: Iterable[int], dtype: dtypes.dtype, name: str | None = None
+) -> DeviceToHostStream:
+    """Return a new stream to the host. Any graph of the Ir can store to it."""
+    return DeviceToHostStream._create(TensorSpec(shape, dtype), name or "d2h_stream")

@@ -1,0 +1,106 @@
+"""The operators and methods of Tensor that add ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, cast
+
+if TYPE_CHECKING:
+    from xljax.ir.tensor import Tensor
+
+
+def _ops() -> Any:
+    from xljax import ops  # the ops are defined in terms of Tensor
+
+    return ops
+
+
+def _binary(name: str, *, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
+    def method(self: Tensor, value: Any) -> Tensor:
+        other = _ops().utils.ensure_tensor(value, like=self)
+        return getattr(_ops(), name)(*((other, self) if reflected else (self, other)))
+
+    return method
+
+
+class TensorSyntax:
+    """Python's operators as ops. An operand that is no tensor becomes a constant of our dtype."""
+
+    __array_ufunc__ = None  # NumPy then defers to the reflected operators
+    __iter__ = None  # or Python would iterate by adding one slice after another
+    __contains__ = None
+
+    __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", reflected=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", reflected=True)
+    __mod__, __rmod__ = _binary("fmod"), _binary("fmod", reflected=True)
+    __pow__, __rpow__ = _binary("pow"), _binary("pow", reflected=True)
+    __matmul__, __rmatmul__ = _binary("matmul"), _binary("matmul", reflected=True)
+    __and__, __rand__ = _binary("logical_and"), _binary("logical_and", reflected=True)
+    __or__, __ror__ = _binary("logical_or"), _binary("logical_or", reflected=True)
+
+    def __iadd__(self, value: Any) -> Tensor:
+        """Add in place. The other augmented assignments make a new tensor."""
+        _binary("add_")(self, value)
+        return cast("Tensor", self)
+
+    def __neg__(self) -> Tensor:
+        return _ops().negate(self)
+
+    def __invert__(self) -> Tensor:
+        return _ops().logical_not(self)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        """Copy out ints and slices, gather rows by integers, or zero where a mask is false."""
+        return _ops().subscripts.subscript(self, key)
+
+    @property
+    def T(self) -> Tensor:
+        """A copy with the axes reversed."""
+        return self.transpose()
+
+    @property
+    def T_(self) -> Tensor:
+        """A view with the axes reversed."""
+        return self.transpose_()
+
+    def transpose(self, permutation: Iterable[int] | None = None) -> Tensor:
+        """Return a copy with the axes permuted, by default reversed."""
+        return _ops().transpose(self, permutation)
+
+    def transpose_(self, permutation: Iterable[int] | None = None) -> Tensor:
+        """Return a view with the axes permuted, by default reversed."""
+        return _ops().transpose_(self, permutation)
+
+    def reshape(self, shape: Iterable[int]) -> Tensor:
+        """Return a copy of another shape."""
+        return _ops().reshape(self, shape)
+
+    def reshape_(self, shape: Iterable[int]) -> Tensor:
+        """Return a view of another shape."""
+        return _ops().reshape_(self, shape)
+
+    def flatten(self) -> Tensor:
+        """Return a copy with one axis."""
+        return _ops().flatten(self)
+
+    def flatten_(self) -> Tensor:
+        """Return a view with one axis."""
+        return _ops().flatten_(self)
+
+    def detach(self) -> Tensor:
+        """Return a copy that no gradient flows through."""
+        return _ops().detach(self)
+
+    def detach_(self) -> Tensor:
+        """Return a view that no gradient flows through."""
+        return _ops().detach_(self)
+
+    def diag(self) -> Tensor:
+        """Return the diagonal of a matrix."""
+        return _ops().subscripts.diagonal(self)
+
+    def copy_to_ipu(self, destination: int, source: int | None = None) -> Tensor:
+        """Return a copy on another IPU. `source` defaults to this tensor's IPU."""
+        return _ops().ipu_copy(self, destination, source)

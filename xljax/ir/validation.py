@@ -1,0 +1,78 @@
+"""What must hold before a program is compiled. While it is being built, none of this need."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING
+
+from xljax.errors import ProgramError
+from xljax.ir.ambiguity import check_unambiguous
+from xljax.ir.graph import Graph
+from xljax.ir.inference import describe_use, infer_outputs
+from xljax.ir.op import Op
+from xljax.ir.schedule import reachable_graphs, schedule
+from xljax.ir.tensor import Tensor
+from xljax.ir.variables import Constant, Variable
+
+if TYPE_CHECKING:
+    from xljax.ir.ir import Ir
+
+
+def validate(ir: Ir) -> dict[Graph, list[Op]]:
+    """Check the graphs that the main one reaches, and return their schedules, callees first."""
+    schedules = {graph: schedule(graph) for graph in reachable_graphs(ir.main_graph)}
+    for graph, ops in schedules.items():
+        inputs = set() if graph.is_main else set(graph.inputs)
+        for op in ops:
+            _check_op(op, inputs)
+        for output in graph.outputs:
+            if problem := _lacks_value(output, inputs):
+                raise ProgramError(f"An output of {graph.describe()} has no value: {problem}")
+        if ir.options.check_inplace_ambiguity:
+            for _, phase in itertools.groupby(ops, lambda op: op.phase):
+                check_unambiguous(list(phase))
+    return schedules
+
+
+def ipus_of(op: Op) -> set[int | None]:
+    """Return the IPUs that an op runs on or moves data between."""
+    operator = op.operator
+    return {
+        op.placement.ipu,
+        *(operator.input_placement(op, index).ipu for index in range(len(op.inputs))),
+        *(operator.output_placement(op, index).ipu for index in range(len(op.outputs))),
+    }
+
+
+def _check_op(op: Op, graph_inputs: set[Tensor]) -> None:
+    def fail(problem: str) -> ProgramError:
+        return ProgramError(f"{problem} {describe_use(op.operator, op.inputs, op.source)}")
+
+    if any(ipu is None or ipu < 0 for ipu in ipus_of(op)):
+        raise fail("An op must be on an IPU, numbered from 0. Make it inside `with ipu(n):`.")
+    for t in op.operands:
+        if problem := _lacks_value(t, graph_inputs):
+            raise fail(f"An operand has no value: {problem}")
+        if t.producer is not None and t.producer.phase > op.phase:
+            raise fail(f"{t.describe()} is made in a later phase than {op.phase.name}.")
+    if op.operator.callees:  # they may have changed since the op was made
+        specs = infer_outputs(op.operator, op.inputs, op.source)
+        if len(specs) != len(op.outputs):
+            raise fail(f"The op has {len(op.outputs)} outputs, but is given {len(specs)}.")
+    if any(t is None for t in op.outputs):
+        raise fail("An output is not connected.")
+    try:
+        op.operator.validate(op)
+    except (ProgramError, ValueError) as error:
+        raise fail(str(error)) from None
+
+
+def _lacks_value(t: Tensor, graph_inputs: set[Tensor]) -> str | None:
+    if isinstance(t, Variable):
+        if t.remote_slot is not None:
+            return f"{t.describe()} lives in a remote buffer. Load it with `ops.remote_load`."
+        if t.graph.is_main:
+            return None
+    elif t.producer is not None or t in graph_inputs or isinstance(t, Constant):
+        return None
+    return f"no op produces {t.describe()}, and no call provides it."

@@ -1,0 +1,178 @@
+"""Tensors that hold data: variables, which persist from run to run, and constants."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from xljax.errors import ProgramError
+from xljax.ir import dtypes
+from xljax.ir.context import get_current_context
+from xljax.ir.grouping import ReplicaGrouping
+from xljax.ir.host_data import HostTensor, to_numpy
+from xljax.ir.location import ReplicatedTensorSharding, TensorLocation, TensorStorage
+from xljax.ir.spec import Shape, TensorSpec
+from xljax.ir.tensor import Tensor
+
+if TYPE_CHECKING:
+    from xljax.ir.remote import RemoteBuffer
+
+RetrievalMode: TypeAlias = Literal["one_per_group", "all_replicas"]
+
+
+class RemoteSlot(NamedTuple):
+    """The entry of a remote buffer in which a variable lives."""
+
+    buffer: RemoteBuffer
+    offset: int
+    sharded: bool
+
+
+class DataTensor(Tensor):
+    """A tensor with data on the host."""
+
+    host_data: np.ndarray
+
+    def copy_to_ipu(self, dst: int, src: int) -> Tensor:  # type: ignore[override]
+        """Return a copy on IPU `dst`. No op produces this tensor, so `src` must be given."""
+        return super().copy_to_ipu(dst, src)
+
+
+class Constant(DataTensor):
+    """A tensor whose value is compiled into the program. Writes to it are lost."""
+
+
+class Variable(DataTensor):
+    """A tensor of the main graph that keeps its contents from one run to the next."""
+
+    retrieval_mode: RetrievalMode = "one_per_group"
+    """Whether `Session.get_tensor_data` gives each group's first member, or every replica."""
+    remote_slot: RemoteSlot | None = None
+    replica_data: np.ndarray | None = None
+    """For `"all_replicas"`, each replica's value as it was last read back, if that is current."""
+    _grouping: ReplicaGrouping | None = None
+
+    @property
+    def replica_grouping(self) -> ReplicaGrouping:
+        """The groups of replicas that start with the same value. By default there is one."""
+        return self._grouping or self.ir.replica_grouping()
+
+    @property
+    def shape_on_replica(self) -> Shape:
+        """The same as `shape`."""
+        return self.shape
+
+    @property
+    def shape_on_host(self) -> Shape:
+        """The shape of the host's copy, which has a leading axis if there are several groups."""
+        return self.host_data.shape
+
+    @property
+    def location_info(self) -> TensorLocation:
+        if self.remote_slot is None:
+            return TensorLocation()
+        sharding = ReplicatedTensorSharding(int(self.remote_slot.sharded))
+        return TensorLocation(TensorStorage.OffChip, sharding)
+
+    @property
+    def in_sync_with_ipu(self) -> bool:
+        return self.ir._host_in_sync
+
+
+def variable(
+    data: HostTensor,
+    dtype: dtypes.dtype | None = None,
+    name: str | None = None,
+    downcast: bool = True,
+    replica_grouping: ReplicaGrouping | None = None,
+    retrieval_mode: RetrievalMode | None = None,
+    log2_scale: int | None = None,
+    nan_on_overflow: bool | None = None,
+) -> Variable:
+    """Add a variable to the main graph.
+
+    Args:
+        data: The initial value. It is copied, unless it is an `np.memmap`, which then receives
+            the weights that are read back.
+        dtype: The type to convert the data to.
+        name: The tensor's name.
+        downcast: Whether 64-bit data becomes 32-bit when no `dtype` is given.
+        replica_grouping: With several groups, row `i` of the data initialises group `i`.
+        retrieval_mode: `"all_replicas"` reads back every replica's value, not one for each group.
+        log2_scale: For a float8 `dtype`, the power of two to multiply the data by.
+        nan_on_overflow: For a float8 `dtype`, whether overflow gives NaN or the largest value.
+    """
+    with _naming("variable", name):
+        if not get_current_context().graph.is_main:
+            raise ValueError(
+                "Variables belong in the main graph. Make it there and pass it in as an input."
+            )
+        if retrieval_mode not in (None, "one_per_group", "all_replicas"):
+            raise ValueError(
+                f'`retrieval_mode` is "one_per_group" or "all_replicas", not {retrieval_mode!r}.'
+            )
+        mapped = isinstance(data, np.memmap)
+        if mapped and replica_grouping is not None and not replica_grouping.is_const:
+            logging.getLogger("xljax").warning(
+                "A memmap with an irregular replica grouping is copied: its file will not change."
+            )
+            mapped = False
+        array = to_numpy(data, dtype, downcast, not mapped, log2_scale, nan_on_overflow)
+        shape = shape_in_group(array.shape, replica_grouping)
+    tensor = _add(Variable, name, shape, array)
+    tensor._grouping, tensor.retrieval_mode = replica_grouping, retrieval_mode or "one_per_group"
+    return tensor
+
+
+def constant(
+    data: HostTensor,
+    dtype: dtypes.dtype | None = None,
+    name: str | None = None,
+    downcast: bool = True,
+    log2_scale: int | None = None,
+    nan_on_overflow: bool | None = None,
+) -> Constant:
+    """Add a constant to the current graph. The arguments are those of `variable`."""
+    with _naming("constant", name):
+        array = to_numpy(data, dtype, downcast, True, log2_scale, nan_on_overflow)
+        if dtype is None and dtypes.dtype.as_dtype(array).is_float8:
+            raise TypeError("A float8 constant needs its `dtype` to be given.")
+    return _add(Constant, name, array.shape, array)
+
+
+def shape_in_group(shape: Shape, grouping: ReplicaGrouping | None) -> Shape:
+    """Return a shape on the host without the axis of groups, if it has one."""
+    if grouping is None or grouping.num_groups == 1:
+        return shape
+    if shape[:1] != (grouping.num_groups,):
+        raise ProgramError(
+            f"The first axis of the shape {shape} must be the number of replica groups, "
+            f"{grouping.num_groups}."
+        )
+    return shape[1:]
+
+
+_Data = TypeVar("_Data", bound=DataTensor)
+
+
+def _add(kind: type[_Data], name: str | None, shape: Shape, array: np.ndarray) -> _Data:
+    context = get_current_context()
+    tensor_id = context.graph.fresh_tensor_id(name, context.scope)
+    spec = TensorSpec(shape, dtypes.dtype.as_dtype(array))
+    tensor = context.graph.add_tensor(kind, tensor_id, spec, context.source())
+    tensor.host_data = array
+    return tensor
+
+
+@contextlib.contextmanager
+def _naming(kind: str, name: Any) -> Iterator[None]:
+    """Add the tensor's name and line to an error about its data."""
+    try:
+        yield
+    except (ProgramError, ValueError, TypeError) as error:
+        where = f"In the {kind} `{name or 't'}` ({get_current_context().source()})."
+        raise type(error)(f"{error} {where}") from None
