@@ -1,0 +1,81 @@
+"""How the host's copy of a variable is spread over the replicas, and gathered again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from xljax.errors import ProgramError
+from xljax.ir.host_data import to_device_type, to_host_type
+from xljax.ir.remote_variables import shard_size
+from xljax.ir.variables import RemoteSlot, Variable
+
+
+class Layout:
+    """One variable's place on the replicas. Making it checks that the variable fits there.
+
+    A sharded value is flattened, padded with zeros and cut into equal pieces. The member of rank
+    `k` in a group holds piece `k % shard_count`.
+    """
+
+    def __init__(self, variable: Variable, replicas: int) -> None:
+        self.variable = variable
+        self._grouping = variable.replica_grouping
+        if self._grouping.num_replicas != replicas:
+            raise ProgramError(
+                f"{variable.describe()} has a grouping of {self._grouping.num_replicas} replicas, "
+                f"but there are {replicas}. Set the replication factor before making groupings."
+            )
+        self.slot = variable.remote_slot
+        self.shard_count = 1 if self.slot is None else self._fit(self.slot)
+        self._shape = variable.shape if self.slot is None else self.slot.buffer.tensor_shape
+
+    def spread(self) -> np.ndarray:
+        """Return a fresh array with each replica's value, from the host's copy."""
+        variable, grouping = self.variable, self._grouping
+        try:
+            host = to_device_type(np.asarray(variable.host_data), variable.dtype)
+        except ValueError as error:
+            raise ValueError(f"The device cannot hold {variable.describe()}. {error}") from None
+        flat = host.reshape(grouping.num_groups, variable.nelms)
+        if padding := -variable.nelms % self.shard_count:
+            flat = np.concatenate([flat, np.zeros((len(flat), padding), flat.dtype)], axis=1)
+        pieces = flat.reshape(len(flat), self.shard_count, *self._shape)
+        return pieces[
+            grouping.assignment, np.remainder(grouping.const_rg.ranks(), self.shard_count)
+        ]
+
+    def gather(self, read: Callable[[Sequence[int] | None], np.ndarray]) -> None:
+        """Update the host's copy in place, given a way to read some replicas' values, or all."""
+        variable, grouping = self.variable, self._grouping
+        holders = {group[0]: group[: self.shard_count] for group in grouping.const_rg.groups}
+        values = read([replica for group in grouping.groups for replica in holders[group[0]]])
+        flat = values.reshape(grouping.num_groups, values.size // grouping.num_groups)
+        whole = flat[:, : variable.nelms].reshape(variable.shape_on_host)
+        variable.host_data[...] = to_host_type(whole, variable.dtype)
+        if isinstance(variable.host_data, np.memmap):
+            variable.host_data.flush()
+        if variable.retrieval_mode == "all_replicas" and self.shard_count == 1:
+            each = read(None).reshape(grouping.num_replicas, *variable.shape)
+            variable.replica_data = to_host_type(each, variable.dtype)
+
+    def _fit(self, slot: RemoteSlot) -> int:
+        """Return the number of shards in which the variable fits its buffer."""
+        variable, buffer = self.variable, slot.buffer
+        if not 0 <= slot.offset < buffer.entries:
+            raise ProgramError(
+                f"The offset {slot.offset} of {variable.describe()} is out of range "
+                f"for the {buffer.describe()}."
+            )
+        size = self._grouping.const_rg.group_size if slot.sharded else 1
+        counts = [count for count in range(size, 0, -1) if size % count == 0]
+        if buffer.shard_count in counts:
+            counts = [buffer.shard_count]
+        for count in counts:
+            fits = shard_size(variable.nelms, count) == buffer.spec.nelms
+            if fits and buffer.tensor_dtype is variable.dtype and buffer.ir is variable.ir:
+                return count
+        what = "No sharding of" if slot.sharded else "The value of"
+        verb = "fits" if slot.sharded else "does not fit"
+        raise ProgramError(f"{what} {variable.describe()} {verb} the {buffer.describe()}.")

@@ -1,0 +1,184 @@
+"""Elementwise arithmetic."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from xljax.errors import ProgramError
+from xljax.ir.op import Op
+from xljax.ir.operator import Saves, SavesRule
+from xljax.ir.tensor import Tensor
+from xljax.ops.bases import Binary, Factor, Unary, join_factor, require, split_factor, widened
+from xljax.ops.utils import ensure_tensor
+
+__all__ = [
+    "add",
+    "add_",
+    "div",
+    "fmod",
+    "mul",
+    "negate",
+    "pow",
+    "scaled_add",
+    "scaled_add_",
+    "sub",
+]
+
+# More than the formulas need, but programs count the outputs that PopXL's autodiff adds.
+_EVERYTHING = Saves.INPUTS | Saves.RESULT
+
+
+class Add(Binary):
+    saves = (Saves.NOTHING, Saves.NOTHING)
+
+    def apply(self, lhs: Array, rhs: Array) -> Array:
+        return lhs + rhs
+
+    def grad(self, dy: Array, *, wrt: int) -> Array:
+        return dy
+
+
+def add(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Return `lhs + rhs`."""
+    return Add()(lhs, rhs)
+
+
+def add_(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Add `rhs` to `lhs` in place."""
+    return Add(in_place=True)(lhs, rhs)
+
+
+class Sub(Binary):
+    saves = (Saves.NOTHING, _EVERYTHING)
+
+    def apply(self, lhs: Array, rhs: Array) -> Array:
+        return lhs - rhs
+
+    def grad(self, dy: Array, *unused: Array, wrt: int) -> Array:
+        return -dy if wrt else dy
+
+
+def sub(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Return `lhs - rhs`."""
+    return Sub()(lhs, rhs)
+
+
+class Mul(Binary):
+    saves = (_EVERYTHING, _EVERYTHING)
+
+    def apply(self, lhs: Array, rhs: Array) -> Array:
+        return lhs * rhs
+
+    def grad(self, dy: Array, lhs: Array, rhs: Array, y: Array, *, wrt: int) -> Array:
+        return widened(dy) * (lhs if wrt else rhs)
+
+
+def mul(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Return `lhs * rhs`."""
+    return Mul()(lhs, rhs)
+
+
+class Div(Binary):
+    saves = (_EVERYTHING, _EVERYTHING)
+
+    def apply(self, lhs: Array, rhs: Array) -> Array:
+        return lax.div(*jnp.broadcast_arrays(lhs, rhs))
+
+    def grad(self, dy: Array, lhs: Array, rhs: Array, y: Array, *, wrt: int) -> Array:
+        dy, lhs, rhs = map(widened, (dy, lhs, rhs))
+        return -self.apply(self.apply(dy * lhs, rhs), rhs) if wrt else self.apply(dy, rhs)
+
+
+def div(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Return `lhs / rhs`. Integers stay integers, and truncate towards zero."""
+    return Div()(lhs, rhs)
+
+
+class Fmod(Binary):
+    differentiable = (0,)
+    saves = (Saves.NOTHING,)
+
+    def apply(self, lhs: Array, rhs: Array) -> Array:
+        return jnp.fmod(lhs, rhs)
+
+    def grad(self, dy: Array, *, wrt: int) -> Array:
+        return dy
+
+
+def fmod(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Return the remainder of `lhs / rhs`, with the sign of `lhs`."""
+    return Fmod()(lhs, rhs)
+
+
+class Pow(Binary):
+    operands = ("t", "e")
+    saves = (_EVERYTHING, _EVERYTHING)
+
+    def apply(self, x: Array, e: Array) -> Array:
+        return jnp.power(widened(x), widened(e))
+
+
+def pow(t: Tensor, e: Any) -> Tensor:
+    """Return `t ** e`. An exponent that is no tensor takes the dtype of `t`."""
+    require(t=t)
+    return Pow()(t, ensure_tensor(e, like=t))
+
+
+class Negate(Unary):
+    saves = Saves.NOTHING
+
+    def apply(self, x: Array) -> Array:
+        return -x
+
+    def grad(self, dy: Array) -> Array:
+        return -dy
+
+
+def negate(t: Tensor) -> Tensor:
+    """Return `-t`."""
+    return Negate()(t)
+
+
+@dataclass(frozen=True)
+class ScaledAdd(Unary):
+    a: float | None
+    b: float | None
+    operands = ("X", "Y", "a", "b")
+    optional = ("a", "b")
+
+    @property
+    def saves(self) -> SavesRule:
+        return (Saves.SIBLINGS if None in (self.a, self.b) else Saves.NOTHING,) * 4
+
+    def validate(self, op: Op) -> None:
+        if op.operand(0).nelms != op.operand(1).nelms:
+            raise ProgramError("X and Y must have the same shape: they are not broadcast.")
+
+    def apply(self, x: Array, y: Array, a: Array | None, b: Array | None) -> Array:
+        x, y = widened(x), widened(y).reshape(x.shape)
+        if not jnp.issubdtype(x.dtype, jnp.inexact) and not self._has_whole_factors(a, b):
+            x = x.astype(jnp.float32)
+        return join_factor(self.a, a, x) * x + join_factor(self.b, b, x) * y.astype(x.dtype)
+
+    def _has_whole_factors(self, *tensors: Array | None) -> bool:
+        numbers = all(f is None or f.is_integer() for f in (self.a, self.b))
+        return numbers and all(t is None or jnp.issubdtype(t.dtype, jnp.integer) for t in tensors)
+
+
+def _scaled_add(X: Tensor, Y: Tensor, a: Factor, b: Factor, in_place: bool) -> Tensor:
+    (a_number, a_tensor), (b_number, b_tensor) = split_factor(a), split_factor(b)
+    return ScaledAdd(a_number, b_number, in_place=in_place)(X, Y, a_tensor, b_tensor)
+
+
+def scaled_add(X: Tensor, Y: Tensor, a: Factor = 1.0, b: Factor = 1.0) -> Tensor:
+    """Return `a * X + b * Y`, in the shape and dtype of `X`. Nothing is broadcast."""
+    return _scaled_add(X, Y, a, b, in_place=False)
+
+
+def scaled_add_(X: Tensor, Y: Tensor, a: Factor = 1.0, b: Factor = 1.0) -> Tensor:
+    """Overwrite `X` with `a * X + b * Y`."""
+    return _scaled_add(X, Y, a, b, in_place=True)

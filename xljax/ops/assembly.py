@@ -1,0 +1,3 @@
+"""Splitting, stacking, padding and broadcasting."""
+
+__all__: list[str] = []

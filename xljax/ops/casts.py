@@ -1,0 +1,50 @@
+"""Conversions between dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jax import Array
+
+from xljax.ir import dtypes
+from xljax.ir.operator import Operator, Saves
+from xljax.ir.spec import TensorSpec
+from xljax.ir.tensor import Tensor
+from xljax.ops.bases import require
+
+__all__ = ["cast"]
+
+
+@dataclass(frozen=True)
+class Cast(Operator):
+    to: dtypes.dtype
+    saves = Saves.NOTHING
+
+    def infer(self, t: TensorSpec) -> TensorSpec:
+        if self.to.is_float8:
+            raise TypeError("`cast` cannot make float8. Use `pow2scale_cast_to_fp8`.")
+        return TensorSpec(t.shape, self.to, t.meta_shape)
+
+    def apply(self, x: Array) -> Array:
+        return x.astype(self.to.as_jax())
+
+    def grad(self, dy: Array) -> Array:
+        return dy
+
+    def has_gradient(self, index: int, spec: TensorSpec) -> bool:
+        return spec.dtype.is_floating_point
+
+    def output_name(self, index: int, inputs: Sequence[Tensor]) -> str:
+        return f"{inputs[0].name}_{self.to.name}"
+
+
+def cast(t: Tensor, data_type: dtypes.dtype) -> Tensor:
+    """Convert as C does: floats truncate towards zero, and anything non-zero is true."""
+    return Cast(dtypes.dtype.as_dtype(data_type))(t)
+
+
+def cast_if_needed(t: Tensor, data_type: dtypes.dtype) -> Tensor:
+    """Return `t` if it has this dtype, and else a cast of it."""
+    require(t=t)
+    return t if t.dtype is data_type else cast(t, data_type)

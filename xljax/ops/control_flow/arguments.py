@@ -1,0 +1,78 @@
+"""Matching what a caller passes with a graph's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from xljax.errors import ProgramError
+from xljax.ir.builder import check_operand
+from xljax.ir.context import get_current_context, get_current_graph
+from xljax.ir.graph import Graph
+from xljax.ir.tensor import Tensor
+from xljax.ir.variables import constant
+
+InputsDict: TypeAlias = Mapping[Tensor, Any]
+"""A called graph's inputs, each with the caller's tensor or host data for it."""
+
+
+def bind(graph: Graph, positional: Iterable[Any], named: InputsDict | None) -> list[Tensor]:
+    """Return the tensor of the current graph for each input of `graph`."""
+    where = f"({get_current_context().source()})"
+    if not isinstance(graph, Graph):
+        raise TypeError(f"Expected a Graph {where}, but got {graph!r}. Use `ir.create_graph`.")
+    if graph.ir is not get_current_graph().ir:
+        raise ValueError(f"{graph.describe()} belongs to another Ir {where}.")
+    if graph.is_main:
+        raise ValueError(f"The main graph cannot be called {where}.")
+    where = f"{graph.describe()} {where}"
+
+    values = [value for item in positional for value in _flattened(item)]
+    if len(values) > len(graph.inputs):
+        raise ValueError(
+            f"Too many inputs have been provided to {where}: "
+            f"it takes {len(graph.inputs)}, but got {len(values)}."
+        )
+    given = dict(zip(graph.inputs, values))
+    parameters = set(graph.inputs)
+    for parameter, value in (named or {}).items():
+        if not isinstance(parameter, Tensor) or parameter not in parameters:
+            raise ValueError(
+                f"The key {parameter!r} of `inputs_dict` is not in the called graph's inputs, "
+                f"for {where}."
+            )
+        if parameter in given:
+            raise ValueError(
+                f"Graph input tensor is specified twice, by position and in `inputs_dict`: "
+                f"{parameter.describe()} of {where}."
+            )
+        given[parameter] = value
+    if missing := [t.describe() for t in graph.inputs if t not in given]:
+        raise ValueError(
+            f"Not enough inputs have been provided to {where}. Missing: {', '.join(missing)}."
+        )
+    return [_as_argument(parameter, given[parameter]) for parameter in graph.inputs]
+
+
+def by_reference(graph: Graph, arguments: Sequence[Tensor]) -> tuple[int, ...]:
+    """Return the indices of the inputs that are copied back to their arguments."""
+    first_index: dict[Tensor, int] = {}
+    for index, (parameter, argument) in enumerate(zip(graph.inputs, arguments)):
+        if parameter in graph._by_ref_inputs and first_index.setdefault(argument, index) != index:
+            raise ProgramError(
+                f"{argument.describe()} is passed by reference twice to {graph.describe()} "
+                f"({get_current_context().source()}), so one copy's writes would be lost."
+            )
+    return tuple(first_index.values())
+
+
+def _flattened(item: Any) -> Iterable[Any]:
+    is_one_value = hasattr(item, "shape") or isinstance(item, str) or not isinstance(item, Iterable)
+    return [item] if is_one_value else item
+
+
+def _as_argument(parameter: Tensor, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        return constant(value, parameter.dtype, parameter.name)
+    check_operand(get_current_graph(), f"The argument for `{parameter.name}`,", value)
+    return value

@@ -1,0 +1,31 @@
+"""Running a graph once."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from xljax.ir.graph import Graph
+from xljax.ir.tensor import Tensor
+from xljax.ops.control_flow.arguments import InputsDict, bind, by_reference
+from xljax.ops.control_flow.operators import Call
+from xljax.ops.control_flow.sites import CallSiteInfo
+
+
+def call(graph: Graph, *inputs: Any, inputs_dict: InputsDict | None = None) -> tuple[Tensor, ...]:
+    """Run a graph, and return a tuple with a copy of each of its outputs.
+
+    Args:
+        graph: The graph to run. It is traced once, however often it is called.
+        inputs: Tensors, lists of tensors or host data for its first inputs. They are copied in,
+            and those that the graph takes by reference are copied back when it ends.
+        inputs_dict: The values of its other inputs.
+    """
+    return call_with_info(graph, *inputs, inputs_dict=inputs_dict).outputs
+
+
+def call_with_info(
+    graph: Graph, *inputs: Any, inputs_dict: InputsDict | None = None, check_inputs: bool = True
+) -> CallSiteInfo:
+    """Do as `call`, and return the call site. Inputs are checked whatever `check_inputs` says."""
+    arguments = bind(graph, inputs, inputs_dict)
+    return CallSiteInfo(Call(graph, modified=by_reference(graph, arguments)).emit(*arguments))

@@ -1,0 +1,78 @@
+"""Running a graph several times."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+from xljax.errors import ProgramError
+from xljax.ir import dtypes
+from xljax.ir.context import get_current_context
+from xljax.ir.graph import Graph
+from xljax.ir.inference import infer_outputs
+from xljax.ir.settings import ExecutionContext
+from xljax.ir.source import Source
+from xljax.ir.spec import TensorSpec
+from xljax.ir.tensor import Tensor
+from xljax.ops.control_flow.arguments import InputsDict, bind, by_reference
+from xljax.ops.control_flow.operators import LOOP_HEADER, Call, Repeat, check_carried
+from xljax.ops.control_flow.sites import CallSiteInfo, LoopSiteInfo
+
+
+def repeat(
+    graph: Graph, repeat_count: int, *inputs: Any, inputs_dict: InputsDict | None = None
+) -> tuple[Tensor, ...]:
+    """Call a graph `repeat_count` times in a loop on the device, and return the last outputs.
+
+    Output `i` is input `i` of the next iteration. The remaining inputs start each iteration with
+    their original values, unless the graph takes them by reference. See `call` for the arguments.
+    """
+    return repeat_with_info(graph, repeat_count, *inputs, inputs_dict=inputs_dict).outputs
+
+
+def repeat_with_info(
+    graph: Graph,
+    repeat_count: int,
+    *inputs: Any,
+    inputs_dict: InputsDict | None = None,
+    check_inputs: bool = True,
+) -> CallSiteInfo:
+    """Do as `repeat`, and return the call site. Inputs are checked whatever `check_inputs` says."""
+    settings = get_current_context().settings()
+    where = f"({settings.source})"
+    if not isinstance(repeat_count, numbers.Integral):
+        raise TypeError(f"Repeat count must be a Python int {where}, but got {repeat_count!r}.")
+    if repeat_count < 0:
+        raise ValueError(f"Repeat count must be >= 0 {where}, but is {repeat_count}.")
+    if repeat_count >= 2**31:
+        raise ValueError(f"Repeat count must be below 2**31 {where}, but is {repeat_count}.")
+    if isinstance(graph, Graph) and len(graph.outputs) > len(graph.inputs):
+        raise ValueError(
+            f"To repeat the subgraph {graph.describe()} {where}, each output must feed an input, "
+            f"but it has {len(graph.outputs)} outputs and {len(graph.inputs)} inputs."
+        )
+    arguments = bind(graph, inputs, inputs_dict)
+    body = Call(graph, modified=by_reference(graph, arguments))
+    infer_outputs(body, arguments, settings.source)
+    try:
+        check_carried(graph.inputs, graph.outputs)
+    except ProgramError as error:
+        raise ProgramError(f"{error} In `repeat` {where}.") from None
+
+    wrapper = graph.ir.create_empty_graph(f"{graph.id}__loop_wrapper")
+    add_loop_header(wrapper, settings.source)
+    parameters = [wrapper.add_input(t.name, t.spec, t.source) for t in graph.inputs]
+    body_call = wrapper.append(body, parameters, settings._replace(phase=ExecutionContext.Normal))
+    for result in body_call.results:
+        wrapper.add_output(result)
+
+    modified = tuple(LOOP_HEADER + index for index in body.modified)
+    loop = Repeat(wrapper, int(repeat_count), len(graph.outputs), modified=modified)
+    return LoopSiteInfo(loop.emit(*[None] * LOOP_HEADER, *arguments), body_call)
+
+
+def add_loop_header(graph: Graph, source: Source) -> Tensor:
+    """Give an empty graph the inputs and output that `Repeat` expects. Return the counter."""
+    iteration = graph.add_input("iteration", TensorSpec((), dtypes.int32), source)
+    graph.add_output(graph.add_input("condition", TensorSpec((), dtypes.bool), source))
+    return iteration

@@ -1,0 +1,149 @@
+"""Ops that make storage without computing: fresh tensors, and copies in place or between IPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from jax import Array, lax
+
+from xljax import primitives
+from xljax.ir import dtypes
+from xljax.ir.context import get_current_context
+from xljax.ir.op import Op
+from xljax.ir.operator import Operator, Saves, View
+from xljax.ir.placement import placement_of
+from xljax.ir.settings import Placement
+from xljax.ir.spec import TensorSpec
+from xljax.ir.tensor import Tensor
+from xljax.ops.bases import Unary, require
+
+__all__ = ["detach", "detach_", "identity", "init", "io_tile_copy", "ipu_copy", "rename"]
+
+
+@dataclass(frozen=True)
+class Init(Operator):
+    spec: TensorSpec
+
+    def infer(self) -> TensorSpec:
+        return self.spec
+
+    def apply(self) -> Array:
+        return self.spec.zeros()
+
+    def output_name(self, index: int, inputs: Sequence[Tensor]) -> str:
+        return "t"
+
+
+def init(
+    shape: Iterable[int],
+    dtype: dtypes.dtype,
+    name: str | None = None,
+    init_type: Literal["zero", "undef"] = "zero",
+    meta_shape: Iterable[int] | None = None,
+) -> Tensor:
+    """Return a tensor that is zero each time the op runs, with either `init_type`."""
+    if init_type not in ("zero", "undef"):
+        raise ValueError(f'`init_type` is "zero" or "undef", not {init_type!r}.')
+    return Init(TensorSpec(shape, dtype, () if meta_shape is None else meta_shape))(name=name)
+
+
+class Identity(View, Unary):
+    def select(self, x: Any) -> Any:
+        return x
+
+    def write_back(self, new: Array, x: Array) -> list[Array]:
+        return [new]
+
+    def grad(self, dy: Array) -> Array:
+        return dy
+
+    def output_name(self, index: int, inputs: Sequence[Tensor]) -> str:
+        return f"{self.name.rstrip('_')}_{inputs[0].name}"
+
+
+def identity(t: Tensor, output_name: str | None = None) -> Tensor:
+    """Return a copy, under a name of your choice."""
+    return Identity()(t, name=output_name)
+
+
+rename = identity
+
+
+class Detach(Identity):
+    differentiable = ()
+
+    def apply(self, *values: Array) -> Array:
+        return lax.stop_gradient(*values)
+
+
+def detach(t: Tensor) -> Tensor:
+    """Return a copy that no gradient flows through."""
+    return Detach()(t)
+
+
+def detach_(t: Tensor) -> Tensor:
+    """Return a view that no gradient flows through."""
+    return Detach(in_place=True)(t)
+
+
+@dataclass(frozen=True)
+class Move(Unary):
+    """A copy from one placement to another. Its gradient is the copy back."""
+
+    source: Placement
+    destination: Placement
+    saves = Saves.NOTHING
+
+    def adjoint(self, op: Op) -> Operator:
+        return type(self)(self.destination, self.source)
+
+    def input_placement(self, op: Op, index: int) -> Placement:
+        return self.source
+
+    def output_placement(self, op: Op, index: int) -> Placement:
+        return self.destination
+
+
+_ipu_copy_p = primitives.define("ipu_copy", lambda x, **_: x)
+_io_tile_copy_p = primitives.define("io_tile_copy", lambda x, **_: x)
+
+
+class IpuCopy(Move):
+    def apply(self, x: Array) -> Array:
+        return _ipu_copy_p.bind(x, source=self.source.ipu, ipu=self.destination.ipu)
+
+    def output_name(self, index: int, inputs: Sequence[Tensor]) -> str:
+        return f"{inputs[0].name}_c{self.destination.ipu}"
+
+
+def ipu_copy(t: Tensor, destination: int, source: int | None = None) -> Tensor:
+    """Return a copy on another IPU of the same replica. `source` defaults to the IPU of `t`."""
+    require(t=t)
+    context = get_current_context()
+    if source is None:
+        if (placement := placement_of(t)) is None:
+            raise ValueError(
+                f"Could not infer the ipu of {t.describe()}, as no op places it yet. "
+                f"Please specify `source` ({context.source()})."
+            )
+        source = placement.ipu
+    tile_set = context.settings().placement.tile_set
+    return IpuCopy(Placement(source, tile_set), Placement(destination, tile_set))(t)
+
+
+class IoTileCopy(Move):
+    def apply(self, x: Array) -> Array:
+        return _io_tile_copy_p.bind(x, **self.destination._asdict())
+
+    def output_name(self, index: int, inputs: Sequence[Tensor]) -> str:
+        return f"{inputs[0].name}_iotilecopy"
+
+
+def io_tile_copy(t: Tensor) -> Tensor:
+    """Return a copy on the other tile set of the same IPU."""
+    require(t=t)
+    source = placement_of(t) or get_current_context().settings().placement
+    destination = Placement(source.ipu, "compute" if source.tile_set == "io" else "io")
+    return IoTileCopy(source, destination)(t)

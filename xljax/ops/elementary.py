@@ -1,0 +1,3 @@
+"""Elementary functions of one tensor."""
+
+__all__: list[str] = []

@@ -1,0 +1,256 @@
+"""Transfers to and from the host and remote buffers."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from xljax.errors import ProgramError
+from xljax.ir import dtypes
+from xljax.ir.context import get_current_context, get_current_graph, get_ir
+from xljax.ir.graph import Graph
+from xljax.ir.op import Op
+from xljax.ir.operator import Operator
+from xljax.ir.remote import RemoteBuffer
+from xljax.ir.settings import ExecutionContext, Placement
+from xljax.ir.source import Source
+from xljax.ir.spec import TensorSpec
+from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
+from xljax.ir.tensor import Tensor
+from xljax.ir.variables import Constant, constant
+from xljax.ops.bases import require
+from xljax.ops.copies import Init
+
+__all__ = [
+    "host_load",
+    "host_store",
+    "remote_code_load",
+    "remote_load",
+    "remote_load_",
+    "remote_store",
+]
+
+
+class Transfer(NamedTuple):
+    """One load or store, as an op of its own or as a member of a merged exchange."""
+
+    operator: Exchange
+    placement: Placement
+    source: Source
+    first_input: int = 0
+    first_output: int = 0
+
+    def inputs(self, op: Op) -> list[Tensor]:
+        """Return the destination or the data, and then any offset."""
+        return op.operands[self.first_input : self.first_input + len(self.operator.operands)]
+
+    def output(self, op: Op) -> Tensor | None:
+        """Return the loaded tensor, if this is a load."""
+        return op.results[self.first_output] if self.operator.loads else None
+
+    def describe(self) -> str:
+        """Return the name and source line, as error messages give them."""
+        return f"`{self.operator.name}` ({self.source})"
+
+
+class Exchange(Operator):
+    """An operator that transfers data. The tracer runs it, as it holds the streams and buffers."""
+
+    loads: ClassVar[bool] = False
+    unplaced = ("t", "offset")
+    has_effects = True
+    differentiable = ()
+
+    def transfers(self, op: Op) -> Sequence[Transfer]:
+        """Return what the op transfers, in order."""
+        return [Transfer(self, op.placement, op.source)]
+
+    def infer(self, *inputs: TensorSpec) -> Sequence[TensorSpec]:
+        return inputs[:1] if self.loads else ()
+
+    def validate(self, op: Op) -> None:
+        for transfer in self.transfers(op):
+            transfer.operator.validate_transfer(op, *transfer.inputs(op))
+
+    def validate_transfer(self, op: Op, *args: Any, **kwargs: Any) -> None:
+        """Raise ProgramError if this transfer of `op`, given its inputs, cannot be compiled."""
+
+
+def transfers_of(op: Op) -> Sequence[Transfer]:
+    """Return what any op transfers itself, which for most is nothing."""
+    return op.operator.transfers(op) if isinstance(op.operator, Exchange) else ()
+
+
+@dataclass(frozen=True)
+class HostExchange(Exchange):
+    stream: Stream
+
+    @property
+    def resources(self) -> Sequence[Stream]:
+        return (self.stream,)
+
+    def validate_transfer(self, op: Op, t: Tensor) -> None:
+        if op.phase is not ExecutionContext.Normal:
+            raise ProgramError(f"Streams carry data only during a run, not in {op.phase.name}.")
+
+
+class HostLoad(HostExchange):
+    loads = True
+
+
+class HostStore(HostExchange):
+    pass
+
+
+def host_load(h2d_stream: HostToDeviceStream, name: str | None = None) -> Tensor:
+    """Return the stream's next value. Each load that runs takes one row of the host's array."""
+    _check_resource("h2d_stream", h2d_stream, HostToDeviceStream)
+    name = name or h2d_stream.tensor_id
+    destination = Init(h2d_stream.spec)(name=f"{name}_init")
+    return HostLoad(h2d_stream)(destination, name=f"{name}_hostload")
+
+
+def host_store(d2h_stream: DeviceToHostStream, t: Tensor) -> None:
+    """Send `t` to the host. Each store that runs fills one row of the host's array."""
+    _check_resource("d2h_stream", d2h_stream, DeviceToHostStream)
+    require(t=t)
+    if (t.shape, t.dtype) != (d2h_stream.shape, d2h_stream.dtype):
+        what = "dtype" if t.shape == d2h_stream.shape else "shape"
+        raise ValueError(
+            f"`host_store` ({get_current_context().source()}) needs the {what} of the stream, "
+            f"{getattr(d2h_stream, what)}, but got {getattr(t, what)}: "
+            f"{t.describe()} does not fit the {d2h_stream.describe()}."
+        )
+    HostStore(d2h_stream).emit(t)
+
+
+@dataclass(frozen=True)
+class RemoteExchange(Exchange):
+    buffer: RemoteBuffer
+    operands = ("t", "offset")
+
+    @property
+    def resources(self) -> Sequence[RemoteBuffer]:
+        return (self.buffer,)
+
+    def validate_transfer(self, op: Op, t: Tensor, offset: Tensor) -> None:
+        if (t.shape, t.dtype) != (self.buffer.tensor_shape, self.buffer.tensor_dtype):
+            raise ProgramError(f"{t.describe()} no longer fits the {self.buffer.describe()}.")
+        if offset.nelms != 1 or not offset.dtype.is_int:
+            raise ProgramError(f"An offset is one integer, unlike {offset.describe()}.")
+        if isinstance(offset, Constant) and not 0 <= offset.host_data.item() < self.buffer.entries:
+            raise ProgramError(
+                f"The offset {offset.host_data.item()} is out of range "
+                f"for the {self.buffer.describe()}."
+            )
+
+
+class RemoteLoad(RemoteExchange):
+    loads = True
+
+
+class RemoteStore(RemoteExchange):
+    pass
+
+
+def remote_load(
+    remote_buffer: RemoteBuffer, offset: int | Tensor, name: str | None = None
+) -> Tensor:
+    """Return a copy of one entry. A tensor as `offset` can differ between runs and replicas."""
+    offset = _offset_into(remote_buffer, offset)
+    name = name or f"buffer_{remote_buffer.remote_buffer_id}"
+    destination = Init(remote_buffer.spec)(name=f"{name}_init")
+    return RemoteLoad(remote_buffer)(destination, offset, name=f"{name}_remoteload")
+
+
+def remote_load_(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -> Tensor:
+    """Overwrite `t` with one entry. It takes the buffer's meta shape."""
+    offset = _offset_into(remote_buffer, offset, t)
+    t.spec = remote_buffer.spec
+    return RemoteLoad(remote_buffer, in_place=True)(t, offset, name=f"{t.name}_remoteload")
+
+
+def remote_store(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -> None:
+    """Overwrite one entry with `t`."""
+    RemoteStore(remote_buffer).emit(t, _offset_into(remote_buffer, offset, t))
+
+
+def _offset_into(buffer: RemoteBuffer, offset: Any, *data: Tensor) -> Tensor:
+    """Check the arguments of a remote transfer, and return its offset as a tensor."""
+    _check_resource("remote_buffer", buffer, RemoteBuffer)
+    for t in data:
+        require(t=t)
+        buffer.validate_tensor_matches_buffer(t)
+    if isinstance(offset, numbers.Integral):
+        # Outside uint32, keep the value that the error at compile is to quote.
+        return constant(
+            offset, dtypes.uint32 if 0 <= int(offset) < 2**32 else dtypes.int64, "offset"
+        )
+    require(offset=offset)
+    return offset
+
+
+def _check_resource(parameter: str, resource: Any, kind: type[Stream | RemoteBuffer]) -> None:
+    if not isinstance(resource, kind):
+        raise TypeError(
+            f"`{parameter}` ({get_current_context().source()}) must be a {kind.__name__}, "
+            f"but got {resource!r}."
+        )
+    if resource.ir is not get_ir():
+        raise ValueError(
+            f"The {resource.describe()} belongs to another Ir ({get_current_context().source()})."
+        )
+
+
+@dataclass(frozen=True)
+class RemoteCodeLoad(Exchange):
+    graph: Graph
+    operands = ()
+
+
+def remote_code_load(graph: Graph, destination: Literal["executable"]) -> None:
+    """Mark where an IPU would fetch a graph's code. A hint, without effect on results."""
+    if graph is get_current_graph():
+        raise ValueError(
+            f"The remote_code_load op cannot load the code for the graph that it is in, "
+            f"{graph.describe()} ({get_current_context().source()})."
+        )
+    if destination != "executable":
+        raise NotImplementedError(f'The only destination is "executable", not {destination!r}.')
+    RemoteCodeLoad(graph).emit()
+
+
+@dataclass(frozen=True)
+class MultiExchange(Exchange):
+    """Several transfers as one op, which act as if they ran one by one."""
+
+    members: tuple[Transfer, ...]
+
+    def transfers(self, op: Op) -> Sequence[Transfer]:
+        return self.members
+
+    def infer(self, *inputs: TensorSpec) -> Sequence[TensorSpec]:
+        return [inputs[load.first_input] for load in self._loads()]
+
+    @property
+    def resources(self) -> Sequence[Stream | RemoteBuffer]:
+        return [resource for member in self.members for resource in member.operator.resources]
+
+    @property
+    def writes(self) -> Sequence[int]:
+        return list(self.aliases.values())
+
+    @property
+    def aliases(self) -> Mapping[int, int]:
+        return {m.first_output: m.first_input for m in self._loads() if m.operator.in_place}
+
+    def input_placement(self, op: Op, index: int) -> Placement:
+        return next(m for m in reversed(self.members) if m.first_input <= index).placement
+
+    def output_placement(self, op: Op, index: int) -> Placement:
+        return next(load for load in self._loads() if load.first_output == index).placement
+
+    def _loads(self) -> Iterator[Transfer]:
+        return (member for member in self.members if member.operator.loads)

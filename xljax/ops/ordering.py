@@ -1,0 +1,3 @@
+"""Ops that sort, rank and count."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Printing tensors while a program runs."""
+
+__all__: list[str] = []

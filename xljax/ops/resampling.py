@@ -1,0 +1,3 @@
+"""Resizing images and regions of them."""
+
+__all__: list[str] = []

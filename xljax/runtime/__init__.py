@@ -1,0 +1,1 @@
+"""Running programs: sessions, and the host's side of streams and variables."""

@@ -1,0 +1,133 @@
+"""The arrays that feed and receive streams."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from xljax.errors import ProgramError, RunError
+from xljax.ir import dtypes
+from xljax.ir.host_data import DOWNCASTS, HostTensor, to_device_type, to_host_type, to_numpy
+from xljax.ir.source import user_source
+from xljax.ir.spec import Shape
+from xljax.ir.streams import Stream
+
+
+class HostIO:
+    """Checks the host's arrays, and converts between their layout and the engine's.
+
+    An array on the host has an axis for the transfers and then one for the replicas, each only if
+    there are several. The engine's always have both, in the other order.
+    """
+
+    def __init__(self, transfers: int, replicas: int) -> None:
+        self._transfers, self._replicas = transfers, replicas
+        self._leading = tuple(size for size in (transfers, replicas) if size > 1)
+
+    def full_shape(self, shape: Shape) -> Shape:
+        """Return the shape of the host's array for a stream of this shape."""
+        return (*self._leading, *shape)
+
+    def new_output(self, stream: Stream) -> np.ndarray:
+        """Return an array of zeros that can receive a stream."""
+        return np.zeros(self.full_shape(stream.shape), stream.dtype.as_numpy())
+
+    def feed(
+        self, expected: Iterable[Stream], inputs: Mapping[Any, HostTensor], downcast: bool
+    ) -> dict[Stream, np.ndarray]:
+        """Check the inputs, and return copies of them for the engine."""
+        _check_streams("inputs", expected, inputs)
+        arrays = {stream: _convert(stream, data, downcast) for stream, data in inputs.items()}
+        rows = {stream: self._rows(stream, array) for stream, array in arrays.items()}
+        return {stream: _for_device(stream, array).copy() for stream, array in rows.items()}
+
+    def check_outputs(self, expected: Iterable[Stream], outputs: Mapping[Any, Any]) -> None:
+        """Raise unless the caller's arrays can receive the streams."""
+        _check_streams("outputs", expected, outputs)
+        for stream, array in outputs.items():
+            if not isinstance(array, np.ndarray):
+                raise ProgramError(f"The output {_given(stream)} must be a NumPy array.")
+            self._rows(stream, array)
+            if not (array.flags.c_contiguous and array.flags.writeable):
+                raise ProgramError(f"The array {_given(stream)} must be C-contiguous and writable.")
+            if array.dtype != stream.dtype.as_numpy() and not _is_raw_float8(stream, array):
+                raise _wrong_dtype(stream, array)
+
+    def deliver(self, stream: Stream, stored: Sequence[np.ndarray], output: np.ndarray) -> None:
+        """Copy each replica's stored rows into the host's array. Other rows stay as they are."""
+        for rows, own in zip(self._rows(stream, output.view(stream.dtype.as_numpy())), stored):
+            rows[: len(own)] = to_host_type(own, stream.dtype)
+
+    def _rows(self, stream: Stream, array: np.ndarray) -> np.ndarray:
+        """Check the shape of a host array, and return a view of it with the engine's axes."""
+        transfers, replicas = self._transfers, self._replicas
+        leading, rest = array.shape[: len(self._leading)], array.shape[len(self._leading) :]
+        if transfers > 1 and (not leading or leading[0] < transfers):
+            problem = f"axis 0 must have a row for each of the {transfers} `num_host_transfers`"
+        elif replicas > 1 and (len(leading) < len(self._leading) or leading[-1] != replicas):
+            problem = f"axis {int(transfers > 1)} must have a row for each of {replicas} replicas"
+        elif rest != stream.shape and not math.prod(rest) == stream.spec.nelms == 1:
+            problem = f"the last axes must be the stream's shape, {stream.shape}"
+        else:
+            used = array[:transfers] if transfers > 1 else array
+            return used.reshape(transfers, replicas, *stream.shape).swapaxes(0, 1)
+        raise ValueError(
+            f"Shape mismatch in the array {_given(stream)}: {problem}. "
+            f"Expected {self.full_shape(stream.shape)}, but got {array.shape}."
+        )
+
+
+def _check_streams(what: str, expected: Iterable[Stream], given: Mapping[Any, Any]) -> None:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"The {what} ({user_source()}) must be a dict from streams to arrays.")
+    missing = [stream.describe() for stream in expected if stream not in given]
+    unexpected = [
+        key.describe() if isinstance(key, Stream) else repr(key)
+        for key in given
+        if key not in expected
+    ]
+    if missing or unexpected:
+        raise ValueError(
+            f"Unexpected/Missing {what} ({user_source()}). They must be exactly the streams that "
+            f"the program uses.\n  Unexpected: {', '.join(unexpected) or 'none'}"
+            f"\n  Missing: {', '.join(missing) or 'none'}"
+        )
+
+
+def _convert(stream: Stream, data: HostTensor, downcast: bool) -> np.ndarray:
+    plain = np.asarray(data) if isinstance(data, np.memmap) else data
+    try:
+        array = to_numpy(plain, downcast=False, copy=False)
+        narrows = downcast or stream.dtype is dtypes.int32
+        if narrows and array.dtype in DOWNCASTS and array.dtype != stream.dtype.as_numpy():
+            return to_numpy(array, copy=False)
+        return array
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"The data {_given(stream)} cannot be used. {error}") from None
+
+
+def _for_device(stream: Stream, array: np.ndarray) -> np.ndarray:
+    if array.dtype != stream.dtype.as_numpy() and not _is_raw_float8(stream, array):
+        raise _wrong_dtype(stream, array)
+    try:
+        return to_device_type(array, stream.dtype)
+    except ValueError as error:
+        raise ValueError(f"The device cannot hold the data {_given(stream)}. {error}") from None
+
+
+def _is_raw_float8(stream: Stream, array: np.ndarray) -> bool:
+    return stream.dtype.is_float8 and array.dtype == np.uint8
+
+
+def _wrong_dtype(stream: Stream, array: np.ndarray) -> RunError:
+    return RunError(
+        f"The array {_given(stream)} is of type {array.dtype}, but must be {stream.dtype.name}. "
+        "Nothing but the width of a 64-bit type is converted."
+    )
+
+
+def _given(stream: Stream) -> str:
+    return f"given at {user_source()} for the {stream.describe()}"

@@ -1,0 +1,218 @@
+"""Sessions: a compiled program, its state on the device and the host's view of both."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from xljax.device import Device, Engine, compile
+from xljax.ir.host_data import HostTensor
+from xljax.ir.ir import Ir
+from xljax.ir.source import user_source
+from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream
+from xljax.ir.variables import Constant, DataTensor, Variable
+from xljax.runtime import host_copies
+from xljax.runtime.descriptors import device_for
+from xljax.runtime.host_io import HostIO
+
+
+class Session:
+    """Compiles an Ir, once, and runs it inside `with session:`.
+
+    Entering uploads the variables' host copies, which the Ir owns. They then stay on the device
+    until they are asked for, or the block ends.
+
+    Args:
+        ir: The program. Later changes to it have no effect on this session.
+        device_desc: A Device, or the name of a kind. All kinds are emulated in the same way, but
+            `"cpu"` has only one IPU: use `"ipu_model"` or `"ipu_hw"` for more, or for replicas.
+        weights_to_host_on_exit: Whether the host copies are updated when the block ends without
+            an exception.
+    """
+
+    def __init__(
+        self, ir: Ir, device_desc: str | Device = "cpu", weights_to_host_on_exit: bool = True
+    ) -> None:
+        if not isinstance(ir, Ir):
+            raise TypeError(f"A Session ({user_source()}) takes an Ir, but got {ir!r}.")
+        self._ir = ir
+        self._device = device_for(ir, device_desc)
+        self._engine = Engine(compile(ir))
+        self._io = HostIO(ir.num_host_transfers, ir.instance_replication_factor)
+        self._input_streams = ir.get_all_h2d_streams()
+        self._output_streams = sorted(ir.get_all_d2h_streams(), key=lambda s: s.tensor_id)
+        self._read_only = [v for v in ir.main_graph.variables if not v.host_data.flags.writeable]
+        self.weights_to_host_on_exit = weights_to_host_on_exit and not self._read_only
+        self._was_attached_stack: list[bool] = []
+        # The version of the host copies that was last the same as our state on the device.
+        self._host_version: int | None = None
+        self._uploading_only: Collection[Variable] | None = None
+        if self.is_attached:
+            self.weights_from_host()
+
+    @property
+    def ir(self) -> Ir:
+        """The program."""
+        return self._ir
+
+    @property
+    def device(self) -> Device:
+        """The device that the program runs on."""
+        return self._device
+
+    @property
+    def is_attached(self) -> bool:
+        """Whether the session can run."""
+        return self._device.is_attached
+
+    def __enter__(self) -> Self:
+        was_attached = self.is_attached
+        if not was_attached:
+            self._device.attach()
+            try:
+                self.weights_from_host()
+            except BaseException:
+                self._detach()
+                raise
+        self._was_attached_stack.append(was_attached)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._was_attached_stack.pop():
+            return
+        try:
+            if kind is None and self.weights_to_host_on_exit and self.is_attached:
+                self.weights_to_host()
+        finally:
+            self._detach()
+
+    def expected_inputs(self) -> set[HostToDeviceStream]:
+        """Return the streams that each run needs data for."""
+        return set(self._input_streams)
+
+    def create_host_outputs(self) -> dict[DeviceToHostStream, np.ndarray]:
+        """Return a fresh array of zeros for each output stream, for `run_with_outputs`."""
+        return {stream: self._io.new_output(stream) for stream in self._output_streams}
+
+    def run(
+        self,
+        inputs: Mapping[HostToDeviceStream, HostTensor] | None = None,
+        downcast_inputs: bool = True,
+    ) -> dict[DeviceToHostStream, np.ndarray]:
+        """Execute the main graph once, and return a fresh array for each output stream.
+
+        The array for a stream of shape `s` has the shape `(transfers, replicas, *s)`, without
+        either leading axis if its size would be 1. If the run raises, the variables keep the
+        values that they had before it.
+
+        Args:
+            inputs: The data for each input stream, in the stream's dtype.
+            downcast_inputs: Whether 64-bit data is converted for 32-bit streams.
+        """
+        outputs = self.create_host_outputs()
+        self.run_with_outputs(inputs, outputs, downcast_inputs)
+        return outputs
+
+    def run_with_outputs(
+        self,
+        inputs: Mapping[HostToDeviceStream, HostTensor] | None = None,
+        outputs: Mapping[DeviceToHostStream, np.ndarray] | None = None,
+        downcast_inputs: bool = True,
+    ) -> None:
+        """Do as `run`, but fill the caller's arrays."""
+        engine = self._loaded_engine()
+        outputs = {} if outputs is None else outputs
+        rows = self._io.feed(self._input_streams, {} if inputs is None else inputs, downcast_inputs)
+        self._io.check_outputs(self._output_streams, outputs)
+        self._ir._host_in_sync = False
+        results: Mapping[Any, Any] = engine.run(rows)
+        for stream, stored in results.items():
+            self._io.deliver(stream, stored, outputs[stream])
+
+    def weights_from_host(self) -> None:
+        """Overwrite the variables on the device with their host copies."""
+        self._require_attached()
+        if not self._engine.is_loaded:
+            self._engine.load(self._device)
+        else:
+            self._engine.upload(self._uploading_only)
+            if self._uploading_only is not None:
+                return
+        self._host_version = self._ir._host_version
+
+    def weights_to_host(self) -> None:
+        """Overwrite the variables' host copies with their values on the device."""
+        engine = self._loaded_engine()
+        if self._read_only:
+            raise Exception(
+                f"Weights cannot be read back ({user_source()}), as "
+                f"{self._read_only[0].describe()} is a read-only memmap."
+            )
+        self._ir._host_version += 1
+        engine.download()
+        self._host_version, self._ir._host_in_sync = self._ir._host_version, True
+
+    def get_tensor_data(self, tensor: Variable | Constant) -> np.ndarray:
+        """Return the current value of a variable or constant.
+
+        It is a view of the host's copy, which later downloads and writes change.
+        """
+        return self.get_tensors_data([tensor])[tensor]
+
+    def get_tensors_data(
+        self, tensors: Iterable[Variable | Constant]
+    ) -> dict[Variable | Constant, np.ndarray]:
+        """Do as `get_tensor_data` for several tensors, with at most one download."""
+        tensors = list(tensors)
+        for tensor in tensors:
+            host_copies.check_holder(self._ir, tensor, DataTensor)
+        stale = not self._ir._host_in_sync or self._host_version != self._ir._host_version
+        if stale and self._engine.is_loaded and any(isinstance(t, Variable) for t in tensors):
+            self.weights_to_host()
+        return {tensor: host_copies.read(tensor) for tensor in tensors}
+
+    def write_variable_data(self, tensor: Variable, data: HostTensor) -> None:
+        """Give a variable a new value, of exactly its dtype and its shape on the host."""
+        self.write_variables_data({tensor: data})
+
+    def write_variables_data(self, tensors: Mapping[Variable, HostTensor]) -> None:
+        """Do as `write_variable_data` for several variables: for all, or for none if it raises."""
+        values = {}
+        for variable, data in tensors.items():
+            host_copies.check_holder(self._ir, variable, Variable)
+            values[variable] = host_copies.checked_value(variable, data)
+        for variable, value in values.items():
+            variable.host_data[...] = value
+        was_current = self._host_version == self._ir._host_version
+        self._ir._host_version += 1
+        if self.is_attached:
+            self._uploading_only = values  # the other host copies may be stale
+            try:
+                self.weights_from_host()
+            finally:
+                self._uploading_only = None
+            if was_current:
+                self._host_version = self._ir._host_version
+
+    def _loaded_engine(self) -> Engine:
+        if not self._engine.is_loaded:  # as when something else attached the device
+            self.weights_from_host()
+        return self._engine
+
+    def _require_attached(self) -> None:
+        if not self.is_attached:
+            raise ValueError(
+                f"Must be attached to device ({user_source()}). Do this inside `with session:`."
+            )
+
+    def _detach(self) -> None:
+        self._device.detach()
+        self._engine.unload()

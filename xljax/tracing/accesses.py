@@ -1,0 +1,108 @@
+"""The primitives for transfers. A stream or buffer is a table, and each transfer one row of it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from xljax import primitives
+
+
+class Access(NamedTuple):
+    """A load or store of one row, with the metadata that the jaxpr shows."""
+
+    loads: bool
+    stream: str | None = None
+    buffer: int | None = None
+    ipu: int | None = None
+    tile_set: str | None = None
+    checked: bool = False
+    """Whether the index may be out of range. A load then gives zeros, and a store is lost."""
+    rewrites: bool = False
+    """Whether a load writes its row back, which keeps XLA from copying a table that changes."""
+
+    @property
+    def table(self) -> tuple[str | None, int | None]:
+        """What identifies the stream or buffer."""
+        return self.stream, self.buffer
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The metadata that differs from the defaults."""
+        defaults = self._field_defaults.items()
+        return {k: getattr(self, k) for k, default in defaults if getattr(self, k) is not default}
+
+    def __repr__(self) -> str:
+        params = " ".join(f"{name}={value}" for name, value in self.params.items())
+        return f"{'load' if self.loads else 'store'}[{params}]"
+
+
+def bind(accesses: Sequence[Access], merged: bool, operands: Sequence[Array]) -> list[Array]:
+    """Add one equation that makes the accesses in order.
+
+    The operands are the tables in order of first use, then for each access its index and either
+    the row that it stores or, if it rewrites, a true that XLA cannot see through. The results are
+    the loaded rows, then the tables that change.
+    """
+    if merged:
+        return _multi_exchange_p.bind(*operands, members=tuple(accesses))
+    (access,) = accesses
+    return _SINGLE[access.stream is None, access.loads].bind(*operands, **access.params)
+
+
+def _perform(step: Callable[..., Any], *operands: Any, members: Sequence[Access]) -> list[Any]:
+    """Unpack the operands, and let `step` turn each access into a row or None, and a table."""
+    rest: Iterator[Any] = iter(operands)
+    tables = {table: next(rest) for table in dict.fromkeys(access.table for access in members)}
+    rows = []
+    for access in members:
+        index = next(rest)
+        extra = next(rest) if access.rewrites or not access.loads else None
+        row, tables[access.table] = step(access, tables[access.table], index, extra)
+        rows += [row] * access.loads
+    changed = {access.table for access in members if access.rewrites or not access.loads}
+    return rows + [value for table, value in tables.items() if table in changed]
+
+
+def _access(access: Access, table: Array, index: Array, extra: Array) -> tuple[Array | None, Array]:
+    def read() -> Array:
+        return lax.dynamic_index_in_dim(table, index, keepdims=False)
+
+    if not access.loads:
+        row = jnp.where(index < len(table), extra, read()) if access.checked else extra
+        return None, lax.dynamic_update_index_in_dim(table, row, index, 0)
+    if access.rewrites:
+        row = lax.cond(extra, read, lambda: jnp.zeros(table.shape[1:], table.dtype))
+        table = lax.dynamic_update_index_in_dim(table, row, index, 0)
+    else:
+        row = read()
+    return jnp.where(index < len(table), row, jnp.zeros_like(row)) if access.checked else row, table
+
+
+def _abstract_access(access: Access, table: Any, *_: Any) -> tuple[Any, Any]:
+    return primitives.reshaped(table, table.shape[1:]), table
+
+
+def _define(name: str, members_of: Callable[..., Sequence[Access]]) -> Any:
+    def perform(step: Callable[..., Any], *operands: Any, **params: Any) -> list[Any]:
+        return _perform(step, *operands, members=members_of(**params))
+
+    concrete, abstract = (functools.partial(perform, step) for step in (_access, _abstract_access))
+    return primitives.define(name, concrete, abstract, multiple_results=True)
+
+
+def _define_single(name: str, loads: bool) -> Any:
+    return _define(name, lambda **params: [Access(loads, **params)])
+
+
+_multi_exchange_p = _define("multi_exchange", lambda members: members)
+_SINGLE = {
+    (False, True): _define_single("host_load", True),
+    (False, False): _define_single("host_store", False),
+    (True, True): _define_single("remote_load", True),
+    (True, False): _define_single("remote_store", False),
+}

@@ -1,0 +1,88 @@
+"""Tracing calls, loops and conditionals. Each carries only the state that it changes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from xljax.ir.op import Op
+from xljax.ir.operator import Callee
+from xljax.ops.control_flow.operators import LOOP_HEADER, Call, Conditional, Repeat
+from xljax.tracing.state import Signal, State
+
+if TYPE_CHECKING:
+    from xljax.tracing.interpreter import Frame
+
+
+def call(frame: Frame, op: Op, operator: Call, inputs: Sequence[Any]) -> list[Array]:
+    """Return a call's outputs, then the final values of the inputs that are copied back."""
+
+    def body(state: State) -> list[Array]:
+        outputs, final = frame.tracer.call(operator.graph, inputs, state)
+        return outputs + [final[index] for index in operator.modified]
+
+    if not operator.isolated:
+        return body(frame.state)
+    like = [*op.results, *map(op.operand, operator.modified)]
+    return _choose(
+        frame, op, frame.state[Signal.LIVE], body, lambda _: [t.spec.zeros() for t in like]
+    )
+
+
+def conditional(frame: Frame, op: Op, operator: Conditional, inputs: Sequence[Any]) -> list[Array]:
+    """Return the outputs of the branch that this replica takes."""
+
+    def branch(callee: Callee, state: State) -> list[Array]:
+        arguments = inputs[callee.first_input :][: len(callee.graph.inputs)]
+        return frame.tracer.call(callee.graph, arguments, state)[0]
+
+    first, second = (functools.partial(branch, callee) for callee in operator.callees)
+    return _choose(frame, op, inputs[0].reshape(()).astype(bool), first, second)
+
+
+def _choose(
+    frame: Frame, op: Op, condition: Array, *branches: Callable[[State], list[Array]]
+) -> list[Array]:
+    changed = frame.tracer.usage.footprint([op]).changed
+
+    def pure(branch: Callable[[State], list[Array]]) -> tuple[list[Array], list[Array]]:
+        state = dict(frame.state)
+        return branch(state), [state[key] for key in changed]
+
+    results, new = lax.cond(condition, *(functools.partial(pure, branch) for branch in branches))
+    frame.state.update(zip(changed, new))
+    return results
+
+
+def repeat(frame: Frame, op: Op, loop: Repeat, inputs: Sequence[Any]) -> list[Array]:
+    """Return a loop's outputs, then the final values of the inputs that are copied back."""
+    changed = frame.tracer.usage.footprint([op]).changed
+    carried = range(LOOP_HEADER, LOOP_HEADER + loop.carried)
+    counter = loop.graph.inputs[0]
+    counts = bool(counter.consumers) or counter in loop.graph.outputs
+
+    def iteration(carry: Any, _: None) -> tuple[Any, list[Array]]:
+        number, fed_back, written, old = carry
+        # A carried input takes the last output, even if it is also passed by reference.
+        arguments = dict(enumerate(inputs)) | written | dict(zip(carried, fed_back))
+        arguments |= {0: number if counts else jnp.int32(0), 1: jnp.bool_(True)}
+        state = frame.state | dict(zip(changed, old))
+        outputs, final = frame.tracer.inline(loop.graph, list(arguments.values()), state)
+        written = {index: final[index] for index in loop.modified}
+        number = number + 1 if counts else None
+        new = [state[key] for key in changed]
+        return (number, outputs[1 : 1 + loop.carried], written, new), outputs[1 + loop.carried :]
+
+    start = (
+        jnp.int32(0) if counts else None,
+        [inputs[index] for index in carried],
+        {index: inputs[index] for index in loop.modified},
+        [frame.state[key] for key in changed],
+    )
+    (_, results, written, new), stacked = lax.scan(iteration, start, length=loop.count)
+    frame.state.update(zip(changed, new))
+    return [*results, *stacked, *(written[index] for index in loop.modified)]

@@ -1,0 +1,124 @@
+"""The one walk over a graph's ops, under JAX's tracer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+from xljax.errors import ProgramError
+from xljax.ir.aliasing import Aliases, view_operator
+from xljax.ir.graph import Graph
+from xljax.ir.inference import describe_use
+from xljax.ir.op import Op
+from xljax.ir.operator import Check, as_values
+from xljax.ir.tensor import Tensor
+from xljax.ops.control_flow.operators import Call, Conditional, Repeat
+from xljax.ops.exchange import Exchange
+from xljax.tracing import control_flow, faults, transfers
+from xljax.tracing.state import Signal, State, Usage
+from xljax.tracing.storage import Storage
+
+
+class Tracer:
+    """What all graphs of a program share while it is traced."""
+
+    def __init__(self, schedules: Mapping[Graph, Sequence[Op]], transfers: int) -> None:
+        self.schedules = schedules
+        self.usage = Usage(schedules, transfers)
+        self.aliases = Aliases()
+        self.faults: list[faults.Fault] = []
+        self._functions: dict[Graph, Callable[..., Any]] = {}
+
+    def inline(
+        self, graph: Graph, arguments: Sequence[Array], state: State
+    ) -> tuple[list[Array], list[Array]]:
+        """Trace a graph's ops here. Return its outputs and its inputs' final values."""
+        frame = Frame(self, dict(zip(graph.inputs, arguments)), state)
+        frame.run(self.schedules[graph])
+        read = frame.storage.read
+        return [*map(read, graph.outputs)], [*map(read, graph.inputs)]
+
+    def call(
+        self, graph: Graph, arguments: Sequence[Array], state: State
+    ) -> tuple[list[Array], list[Array]]:
+        """Do as `inline`, through a function that is traced only the first time."""
+        footprint = self.usage.footprints[graph]
+        keys, changed = footprint.keys, footprint.changed
+
+        def function(arguments: list[Array], values: list[Array]) -> Any:
+            own = dict(zip(keys, values))
+            outputs, final = self.inline(graph, arguments, own)
+            written = {
+                i: new for i, (old, new) in enumerate(zip(arguments, final)) if new is not old
+            }
+            return outputs, written, [own[key] for key in changed]
+
+        if graph not in self._functions:
+            function.__name__ = graph.id
+            self._functions[graph] = jax.jit(function)
+        outputs, written, new = self._functions[graph](list(arguments), [state[k] for k in keys])
+        state.update(zip(changed, new))
+        return outputs, [written.get(index, value) for index, value in enumerate(arguments)]
+
+
+class Frame:
+    """One execution of a graph: its tensors' values, and the state, which it updates."""
+
+    def __init__(self, tracer: Tracer, initial: Mapping[Tensor, Array], state: State) -> None:
+        self.tracer, self.state = tracer, state
+        self.storage = Storage(tracer.aliases, initial)
+
+    def run(self, ops: Sequence[Op]) -> None:
+        """Trace ops in order, with their IPUs and name scopes in the name stack."""
+        for op in ops:
+            if op.outputs and view_operator(op.results[0]):
+                continue  # a view is read when it is used
+            io = ("io_tiles",) * (op.placement.tile_set == "io")
+            with jax.named_scope("/".join((f"ipu{op.placement.ipu}", *io, *op.scope))):
+                named = set(op.operator.aliases.values())
+                unnamed = [op.operand(index) for index in op.operator.writes if index not in named]
+                for t, value in zip(op.results + unnamed, self._evaluate(op), strict=True):
+                    self.storage.write(t, _conform(op, value, t))
+
+    def check(self, check: Check) -> None:
+        """Record a failed check, unless an earlier one failed."""
+        self.state[Signal.FAULT] = faults.record(
+            self.tracer.faults, self.state[Signal.FAULT], check
+        )
+
+    def _evaluate(self, op: Op) -> Sequence[Array]:
+        """Return the outputs, then the new values of other inputs that the op writes."""
+        operator = op.operator
+        if isinstance(operator, Exchange):
+            return transfers.exchange(self, op)
+        inputs = [None if t is None else self.storage.read(t) for t in op.inputs]
+        match operator:
+            case Call():
+                return control_flow.call(self, op, operator, inputs)
+            case Repeat():
+                return control_flow.repeat(self, op, operator, inputs)
+            case Conditional():
+                return control_flow.conditional(self, op, operator, inputs)
+        try:
+            for check in operator.checks(op, *inputs):
+                self.check(check)
+            return as_values(operator.apply(*inputs))
+        except Exception as error:
+            raise _refusal(op, str(error).partition("\n")[0]) from error
+
+
+def _conform(op: Op, value: Array, t: Tensor) -> Array:
+    """Round a result to its tensor's dtype, and hold it to the shape that was inferred."""
+    if value.shape != t.shape:
+        raise _refusal(op, f"It gives the shape {value.shape} for {t.describe()}.")
+    if value.dtype != t.dtype.as_jax() or jax.typeof(value).weak_type:
+        return lax.convert_element_type(value, t.dtype.as_jax())
+    return value
+
+
+def _refusal(op: Op, reason: str) -> ProgramError:
+    use = describe_use(op.operator, op.inputs, op.source)
+    return ProgramError(f"An op cannot be compiled. {use} {reason}")

@@ -1,0 +1,138 @@
+"""Each phase of the main graph as one pure function of the state."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr
+
+from xljax.errors import ProgramError
+from xljax.ir import dtypes
+from xljax.ir.ir import Ir
+from xljax.ir.op import Op
+from xljax.ir.remote import RemoteBuffer
+from xljax.ir.settings import ExecutionContext
+from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
+from xljax.ir.tensor import Tensor
+from xljax.ir.validation import validate
+from xljax.ir.variables import Variable
+from xljax.primitives import REPLICA_AXIS
+from xljax.tracing.faults import Fault
+from xljax.tracing.interpreter import Frame, Tracer
+from xljax.tracing.state import Cursor, Footprint, Key, Signal, State, type_of
+
+
+@dataclass(frozen=True)
+class Program:
+    """The jaxpr of one phase on one replica, and the meaning of its arguments and results.
+
+    Arrays without elements are left out of both, as they crash some versions of XLA.
+    """
+
+    jaxpr: ClosedJaxpr
+    arguments: tuple[Key, ...]
+    results: tuple[Key, ...]
+    rows_stored: Mapping[Stream, int]
+    """For each output stream, how many rows a run fills, unless its cursor is a result."""
+    faults: Sequence[Fault]
+    uses_float64: bool
+
+
+@contextlib.contextmanager
+def neutral_config(float64: bool) -> Iterator[None]:
+    """Shut out the JAX settings of the user's own code, which would change or break a program."""
+    with (
+        jax.set_mesh(None),
+        jax.enable_x64(float64),
+        jax.disable_jit(False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.default_matmul_precision(None),
+    ):
+        yield
+
+
+def trace(ir: Ir, phases: Iterable[ExecutionContext]) -> dict[ExecutionContext, Program]:
+    """Validate a program, and trace some phases of its main graph."""
+    try:
+        schedules = validate(ir)
+        tracer = Tracer(schedules, ir.num_host_transfers)
+        types = {t.dtype for graph in schedules for t in graph.tensors}
+        float64 = not types.isdisjoint({dtypes.float64, dtypes.complex128})
+        with neutral_config(float64):
+            return {phase: _trace_phase(ir, tracer, phase, float64) for phase in phases}
+    except ProgramError as error:
+        # The message names the user's line. The frames of JAX's tracing would only bury it.
+        raise error.with_traceback(None) from error.__cause__
+
+
+def _trace_phase(ir: Ir, tracer: Tracer, phase: ExecutionContext, float64: bool) -> Program:
+    ops = [op for op in tracer.schedules[ir.main_graph] if op.phase is phase]
+    footprint = _tensor_footprint(tracer, tracer.schedules[ir.main_graph], phase)
+    for key, changes in tracer.usage.footprint(ops).changes.items():
+        footprint.add(key, changes)
+    changed = footprint.changed
+
+    def select(keys: Iterable[Key], *kinds: type) -> list[Key]:
+        return [k for kind in kinds for k in keys if isinstance(k, kind) and _has_elements(k)]
+
+    uses = tracer.usage.streams
+    outputs = [key for key in changed if isinstance(key, DeviceToHostStream)]
+    arguments = select(footprint.keys, Tensor, RemoteBuffer, HostToDeviceStream)
+    arguments += [Signal.LIVE] * (Signal.LIVE in footprint.changes)
+    results = select(changed, Tensor, RemoteBuffer, DeviceToHostStream)
+    results += [Cursor(stream) for stream in outputs if uses.least[stream] != uses.most[stream]]
+    results += [Signal.FAULT] * (Signal.FAULT in changed)
+
+    def step(state: State) -> list[Array]:
+        tensors = {key: value for key, value in state.items() if isinstance(key, Tensor)}
+        frame = Frame(tracer, tensors, state)
+        frame.run(ops)
+        return [frame.storage.read(k) if isinstance(k, Tensor) else state[k] for k in changed]
+
+    def function(*values: Array) -> list[Array]:
+        state: State = dict(zip(arguments, values))
+        for key in footprint.keys:
+            if key not in state:
+                state[key] = jnp.zeros(type_of(key).shape, type_of(key).dtype)
+        if Signal.LIVE in state and any(isinstance(key, RemoteBuffer) for key in changed):
+            # Only inside a loop does XLA update a buffer in place while a row of it is in use.
+            _, new = lax.while_loop(
+                lambda carry: carry[0],
+                lambda carry: (jnp.bool_(False), step(state | dict(zip(changed, carry[1])))),
+                (state[Signal.LIVE], [state[key] for key in changed]),
+            )
+        else:
+            new = step(state)
+        final = dict(zip(changed, new))
+        return [final[key] for key in results]
+
+    make_jaxpr = jax.make_jaxpr(function, axis_env=[(REPLICA_AXIS, ir.replication_factor)])
+    jaxpr = make_jaxpr(*map(type_of, arguments))
+    rows_stored: dict[Stream, int] = {stream: uses.most[stream] for stream in outputs}
+    return Program(jaxpr, tuple(arguments), tuple(results), rows_stored, tracer.faults, float64)
+
+
+def _tensor_footprint(tracer: Tracer, ops: Sequence[Op], phase: ExecutionContext) -> Footprint:
+    """Return the variables, and the tensors that outlive a phase, which a phase touches."""
+    footprint = Footprint()
+    for op in ops:
+        writes = set(op.operator.writes)
+        for index, t in enumerate(op.inputs):
+            for root in () if t is None else tracer.aliases.roots(t):
+                made_in = op.phase if root.producer is None else root.producer.phase
+                if op.phase is phase and (isinstance(root, Variable) or made_in is not phase):
+                    footprint.add(root, index in writes)
+                elif made_in is phase and op.phase is not phase:
+                    footprint.add(root, True)
+    return footprint
+
+
+def _has_elements(key: Key) -> bool:
+    return math.prod(type_of(key).shape) > 0

@@ -1,0 +1,171 @@
+"""The state that enters and leaves a jaxpr, and which of it each graph touches."""
+
+from __future__ import annotations
+
+import enum
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from xljax.ir.graph import Graph
+from xljax.ir.op import Op
+from xljax.ir.operator import Operator
+from xljax.ir.remote import RemoteBuffer
+from xljax.ir.streams import Stream
+from xljax.ir.tensor import Tensor
+from xljax.ir.variables import Constant
+from xljax.ops.control_flow.operators import Call, Conditional, Repeat
+from xljax.ops.exchange import RemoteStore, transfers_of
+
+
+class Cursor(NamedTuple):
+    """The number of rows of a stream that have been used."""
+
+    stream: Stream
+
+
+class Signal(enum.Enum):
+    """The state that belongs to no tensor, stream or buffer."""
+
+    FAULT = enum.auto()
+    """The number of the first check that failed, counting from 1, and the value that it saw."""
+    LIVE = enum.auto()
+    """Always true, but XLA cannot know: what runs under it is not moved, merged or fused."""
+
+
+Key: TypeAlias = Tensor | RemoteBuffer | Stream | Cursor | Signal
+State: TypeAlias = dict[Key, jax.Array]
+
+
+def type_of(key: Key) -> jax.ShapeDtypeStruct:
+    """Return the type of a piece of state on one replica."""
+    match key:
+        case Tensor():
+            return key.spec.as_jax()
+        case RemoteBuffer() if key.tensor_dtype.is_float8:
+            # XLA passes over a whole float8 array to update one row of it.
+            return jax.ShapeDtypeStruct((key.entries, *key.tensor_shape), np.uint8)
+        case RemoteBuffer():
+            return key.spec.as_jax(key.entries)
+        case Stream():
+            return key.spec.as_jax(key.ir.num_host_transfers)
+        case Signal.LIVE:
+            return jax.ShapeDtypeStruct((), np.bool_)
+    return jax.ShapeDtypeStruct((2,) if key is Signal.FAULT else (), np.uint32)
+
+
+@dataclass
+class StreamUses:
+    """The fewest and the most transfers that some ops make on each stream."""
+
+    least: Counter[Stream] = field(default_factory=Counter)
+    most: Counter[Stream] = field(default_factory=Counter)
+
+
+@dataclass
+class Footprint:
+    """The state that some ops touch, through their callees too. Each key says if it changes."""
+
+    changes: dict[Key, bool] = field(default_factory=dict)
+
+    def add(self, key: Key, changes: bool) -> None:
+        """Record a use of a piece of state."""
+        self.changes[key] = self.changes.get(key, False) or changes
+
+    @property
+    def keys(self) -> list[Key]:
+        """All the state that is touched."""
+        return list(self.changes)
+
+    @property
+    def changed(self) -> list[Key]:
+        """The state that is given new values."""
+        return [key for key, changes in self.changes.items() if changes]
+
+
+class Usage:
+    """What can be told before a run about a program's use of streams and remote buffers."""
+
+    def __init__(self, schedules: Mapping[Graph, Sequence[Op]], transfers: int) -> None:
+        uses: dict[Graph, StreamUses] = {}
+        for graph, ops in schedules.items():
+            self.streams = uses[graph] = _count_uses(ops, uses)  # the main graph comes last
+        self._overrun = {stream for stream, n in self.streams.most.items() if n > transfers}
+        self.stored = {
+            transfer.operator.buffer
+            for ops in schedules.values()
+            for op in ops
+            for transfer in transfers_of(op)
+            if isinstance(transfer.operator, RemoteStore)
+        }
+        self._may_fault = any(self._checks(op) for ops in schedules.values() for op in ops)
+        self.footprints: dict[Graph, Footprint] = {}
+        for graph, ops in schedules.items():
+            self.footprints[graph] = self.footprint(ops)
+
+    def may_overrun(self, resource: Stream | RemoteBuffer, inputs: Sequence[Tensor]) -> bool:
+        """Return whether a transfer with these inputs could reach past the last row."""
+        if isinstance(resource, Stream):
+            return resource in self._overrun
+        return not isinstance(inputs[1], Constant)
+
+    def footprint(self, ops: Iterable[Op]) -> Footprint:
+        """Return the state that some ops touch, apart from tensors."""
+        footprint = Footprint()
+        for op in ops:
+            for callee in op.operator.callees:
+                for key, changes in self.footprints[callee.graph].changes.items():
+                    footprint.add(key, changes)
+            if isinstance(op.operator, Call) and op.operator.isolated:
+                footprint.add(Signal.LIVE, False)
+            if self._checks(op):
+                footprint.add(Signal.FAULT, True)
+            for transfer in transfers_of(op):
+                for resource in transfer.operator.resources:
+                    self._add_transfer(footprint, resource, transfer.operator.loads)
+        return footprint
+
+    def _checks(self, op: Op) -> bool:
+        """Return whether an op has something to verify in a run."""
+        return type(op.operator).checks is not Operator.checks or any(
+            self.may_overrun(resource, transfer.inputs(op))
+            for transfer in transfers_of(op)
+            for resource in transfer.operator.resources
+        )
+
+    def _add_transfer(self, to: Footprint, resource: Stream | RemoteBuffer, loads: bool) -> None:
+        if isinstance(resource, Stream):
+            to.add(resource, not loads)
+            to.add(Cursor(resource), True)
+        else:
+            to.add(resource, resource in self.stored)
+            if loads and resource in self.stored:
+                to.add(Signal.LIVE, False)
+            if not loads and self._may_fault:
+                to.add(Signal.FAULT, False)
+
+
+def _count_uses(ops: Iterable[Op], of_graphs: Mapping[Graph, StreamUses]) -> StreamUses:
+    uses = StreamUses()
+    for op in ops:
+        inner = [of_graphs[callee.graph] for callee in op.operator.callees]
+        if isinstance(op.operator, Conditional):
+            least, most = inner[0].least & inner[1].least, inner[0].most | inner[1].most
+        elif inner:
+            times = op.operator.count if isinstance(op.operator, Repeat) else 1
+            least, most = _times(inner[0].least, times), _times(inner[0].most, times)
+        elif resources := op.operator.resources:
+            least = most = Counter(r for r in resources if isinstance(r, Stream))
+        else:
+            continue
+        uses.least.update(least)
+        uses.most.update(most)
+    return uses
+
+
+def _times(counts: Counter[Stream], factor: int) -> Counter[Stream]:
+    return Counter({stream: count * factor for stream, count in counts.items()})

@@ -1,0 +1,87 @@
+"""Tracing host and remote transfers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from xljax.errors import RunError
+from xljax.ir.op import Op
+from xljax.ir.operator import Check
+from xljax.ir.remote import RemoteBuffer
+from xljax.ir.streams import Stream
+from xljax.ops.exchange import MultiExchange, Transfer, transfers_of
+from xljax.tracing import accesses
+from xljax.tracing.accesses import Access
+from xljax.tracing.state import Cursor, Signal
+
+if TYPE_CHECKING:
+    from xljax.tracing.interpreter import Frame
+
+_NOWHERE = 2**32 - 1
+
+
+def exchange(frame: Frame, op: Op) -> list[Array]:
+    """Trace all of an op's transfers as one equation, and return what they load."""
+    members = [
+        (transfer, resource)
+        for transfer in transfers_of(op)
+        for resource in transfer.operator.resources
+    ]
+    if not members:
+        return []
+    planned = [_plan(frame, op, transfer, resource) for transfer, resource in members]
+    tables = list(dict.fromkeys(resource for _, resource in members))
+    operands = [frame.state[table] for table in tables]
+    operands += [operand for _, own in planned for operand in own]
+    merged = isinstance(op.operator, MultiExchange)
+    results = accesses.bind([access for access, _ in planned], merged, operands)
+
+    changed = {r for (_, r), (a, _) in zip(members, planned) if a.rewrites or not a.loads}
+    new_tables = results[len(op.outputs) :]
+    frame.state.update(zip((table for table in tables if table in changed), new_tables))
+    return [_as_type(row, t.dtype.as_jax()) for row, t in zip(results, op.results)]
+
+
+def _plan(
+    frame: Frame, op: Op, transfer: Transfer, resource: Stream | RemoteBuffer
+) -> tuple[Access, list[Array]]:
+    """Return a transfer's access and operands, and do its bookkeeping."""
+    state, usage, inputs = frame.state, frame.tracer.usage, transfer.inputs(op)
+    loads, checked = transfer.operator.loads, usage.may_overrun(resource, inputs)
+    ipu, tile_set = transfer.placement
+    access = Access(loads, ipu=ipu, tile_set=tile_set, checked=checked)
+    if isinstance(resource, Stream):
+        access = access._replace(stream=resource.tensor_id)
+        position = state[Cursor(resource)]
+        state[Cursor(resource)] = position + 1
+        problem = (
+            f"{transfer.describe()} needs row {{value}} of the {resource.describe()}, but "
+            f"`ir.num_host_transfers` is {len(state[resource])}. Raise it to the number of "
+            "transfers in one run."
+        )
+    else:
+        rewrites = loads and resource in usage.stored
+        access = access._replace(buffer=resource.remote_buffer_id, rewrites=rewrites)
+        position = frame.storage.read(inputs[1]).reshape(())
+        problem = (
+            f"{transfer.describe()} got the offset {{value}} from {inputs[1].describe()}, which "
+            f"is out of range for the {resource.describe()}."
+        )
+
+    index = position.astype(jnp.uint32)  # which puts negative ones out of range too
+    if checked:
+        frame.check(Check(index < len(state[resource]), position, problem, RunError))
+    if not loads and isinstance(resource, RemoteBuffer) and Signal.FAULT in state:
+        # What is computed after a fault is not to be kept.
+        access = access._replace(checked=True)
+        index = jnp.where(state[Signal.FAULT][0] == 0, index, jnp.uint32(_NOWHERE))
+    if loads:
+        return access, [index, state[Signal.LIVE]] if access.rewrites else [index]
+    return access, [index, _as_type(frame.storage.read(inputs[0]), state[resource].dtype)]
+
+
+def _as_type(row: Array, dtype: jnp.dtype) -> Array:
+    return row if row.dtype == dtype else lax.bitcast_convert_type(row, dtype)

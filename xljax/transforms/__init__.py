@@ -1,0 +1,22 @@
+"""Transforms: functions and blocks that rewrite graphs or derive new ones."""
+
+from xljax.transforms.gradients.autodiff import autodiff
+from xljax.transforms.gradients.decompose import decompose_sum
+from xljax.transforms.gradients.info import (
+    ExpectedConnection,
+    ExpectedConnectionType,
+    GradGraphInfo,
+)
+from xljax.transforms.gradients.recompute import recompute
+from xljax.transforms.merging import io_tile_exchange, merge_exchange
+
+__all__ = [
+    "ExpectedConnection",
+    "ExpectedConnectionType",
+    "GradGraphInfo",
+    "autodiff",
+    "decompose_sum",
+    "io_tile_exchange",
+    "merge_exchange",
+    "recompute",
+]

@@ -1,0 +1,1 @@
+"""Gradient graphs: making them, and rewriting them to use less memory."""

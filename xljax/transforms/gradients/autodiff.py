@@ -1,0 +1,122 @@
+"""Reverse-mode differentiation of graphs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal, overload
+
+from xljax.errors import ProgramError
+from xljax.ir.context import get_current_context
+from xljax.ir.graph import Graph
+from xljax.ir.schedule import reachable_graphs
+from xljax.ir.tensor import Tensor
+from xljax.ops.control_flow.operators import Call
+from xljax.transforms.gradients.backward import Backward
+from xljax.transforms.gradients.info import GradGraphInfo
+from xljax.transforms.gradients.replay import check_not_modifying
+
+
+@overload
+def autodiff(
+    graph: Graph,
+    grads_provided: Iterable[Tensor] | None = None,
+    grads_required: Iterable[Tensor] | None = None,
+    called_graphs_grad_info: Mapping[Graph, GradGraphInfo] | None = None,
+    return_all_grad_graphs: Literal[False] = False,
+) -> GradGraphInfo: ...
+
+
+@overload
+def autodiff(
+    graph: Graph,
+    grads_provided: Iterable[Tensor] | None = None,
+    grads_required: Iterable[Tensor] | None = None,
+    called_graphs_grad_info: Mapping[Graph, GradGraphInfo] | None = None,
+    *,
+    return_all_grad_graphs: Literal[True],
+) -> dict[Graph, GradGraphInfo]: ...
+
+
+def autodiff(
+    graph: Graph,
+    grads_provided: Iterable[Tensor] | None = None,
+    grads_required: Iterable[Tensor] | None = None,
+    called_graphs_grad_info: Mapping[Graph, GradGraphInfo] | None = None,
+    return_all_grad_graphs: bool = False,
+) -> GradGraphInfo | dict[Graph, GradGraphInfo]:
+    """Build a graph that computes the gradients of `graph`.
+
+    The new graph takes the provided gradients and then the forward values that it needs, sorted
+    by id. Those that are not yet inputs or outputs of `graph` are **appended to its outputs**,
+    at existing call sites too. If `autodiff` raises, no graph has changed.
+
+    Args:
+        graph: The forward graph. It may hold views, but no op that overwrites a tensor.
+        grads_provided: The tensors whose gradients are passed in. By default, all outputs.
+        grads_required: The tensors whose gradients are returned. By default, all inputs. It is an
+            error if no gradient reaches one of them.
+        called_graphs_grad_info: Gradients to use for called graphs, instead of deriving them.
+        return_all_grad_graphs: Whether to return a dict that has the called graphs' too.
+    """
+    if not isinstance(graph, Graph):
+        raise TypeError(f"`autodiff` takes a Graph, but got {graph!r}. Use `ir.create_graph`.")
+    provided = _listed(graph, "grads_provided", grads_provided, graph.outputs)
+    required = _listed(graph, "grads_required", grads_required, graph.inputs)
+    if not required:
+        raise ProgramError(
+            f"No gradient of {graph.describe()} is required ({get_current_context().source()})."
+        )
+    infos = dict(called_graphs_grad_info or {})
+
+    def differentiate(forward: Graph) -> Backward:
+        check_not_modifying(forward)
+        # Loops and branches wait until a gradient reaches them, as PopXL leaves them alone.
+        for op in forward.ops:
+            if isinstance(op.operator, Call):
+                info_of(op.operator.graph)
+        return Backward(forward, info_of)
+
+    def info_of(callee: Graph) -> GradGraphInfo:
+        if callee not in infos:
+            if not callee.safe_to_differentiate:
+                raise ProgramError(
+                    f"{callee.describe()} has been marked as unsafe to autodiff. "
+                    "Supply its gradient in `called_graphs_grad_info`."
+                )
+            outputs = list(dict.fromkeys(callee.outputs))
+            infos[callee] = differentiate(callee).build(outputs, callee.inputs, exact=False)
+        return infos[callee]
+
+    with undone_on_error(graph):
+        infos[graph] = differentiate(graph).build(provided, required, exact=True)
+    return infos if return_all_grad_graphs else infos[graph]
+
+
+@contextlib.contextmanager
+def undone_on_error(root: Graph) -> Iterator[None]:
+    """If the block raises, remove the graphs that it made and the outputs that it added."""
+    output_counts = {graph: len(graph.outputs) for graph in reachable_graphs(root)}
+    graph_count = len(root.ir.graphs)
+    try:
+        yield
+    except BaseException:
+        for graph in root.ir.graphs[graph_count:]:
+            root.ir.remove_graph(graph)
+        for graph, count in reversed(output_counts.items()):
+            for index in reversed(range(count, len(graph.outputs))):
+                graph.remove_output(index)
+        raise
+
+
+def _listed(
+    graph: Graph, parameter: str, tensors: Iterable[Tensor] | None, default: Iterable[Tensor]
+) -> list[Tensor]:
+    listed = list(default if tensors is None else tensors)
+    for t in listed:
+        if t not in graph:
+            raise ProgramError(
+                f"`{parameter}` ({get_current_context().source()}) lists {t.describe()}, which is "
+                f"not in {graph.describe()}. Use the graph's own tensors, not a caller's."
+            )
+    return listed

@@ -1,0 +1,59 @@
+"""Trading time for memory: gradients that recompute the forward pass."""
+
+from __future__ import annotations
+
+from xljax.ir.context import get_current_context
+from xljax.ir.placement import placement_of
+from xljax.ir.settings import ExecutionContext, Placement, Settings
+from xljax.ir.tensor import Tensor
+from xljax.ops.control_flow.operators import Call
+from xljax.transforms.gradients.autodiff import undone_on_error
+from xljax.transforms.gradients.info import GradGraphInfo, values_of
+from xljax.transforms.gradients.replay import Replay, check_not_modifying
+from xljax.transforms.gradients.writer import Writer
+
+
+def recompute(grad_info: GradGraphInfo) -> GradGraphInfo:
+    """Return a gradient that saves only inputs of the forward graph, and recomputes the rest.
+
+    It gives the same results, and is called in the same way. The activations then live only
+    while their own gradient runs. Any inputs that were added to the gradient graph come last.
+    A value that comes from a stream or remote buffer cannot be recomputed: that is an error.
+    """
+    forward, gradient = grad_info.forward_graph, grad_info.graph
+    check_not_modifying(forward)
+    placement = next(filter(None, map(placement_of, gradient.outputs)), Placement())
+    settings = Settings(placement, ExecutionContext.Normal, (), get_current_context().source())
+
+    with undone_on_error(forward):
+        inner = Writer(forward.ir.add_derived_graph(gradient, "replay"), settings)
+        replay = Replay(inner.graph, set(forward.inputs).__contains__, inner.capture)
+        connections = dict(zip(gradient.inputs, grad_info.expected_inputs))
+        saved = {t: c.fwd_tensor for t, c in connections.items() if not c.is_gradient}
+        arguments = [
+            replay.value(saved[t]) if t in saved else inner.capture(t) for t in gradient.inputs
+        ]
+        by_ref = [t for t in gradient.inputs if t in gradient._by_ref_inputs and t not in saved]
+        _call(inner, Call(gradient, modified=_indices(by_ref, gradient.inputs)), arguments)
+
+        # XLA would merge the replay with the forward pass, so it runs in an isolated call.
+        outer = Writer(forward.ir.add_derived_graph(gradient, "recomputed"), settings)
+        seeds = [t for t in connections if t not in saved]
+        kept = sorted((t for t in inner.captured if t.graph is forward), key=lambda t: t.id)
+        for t in (*seeds, *kept, *gradient.inputs[len(connections) :]):
+            outer.capture(t)
+        outer.graph._by_ref_inputs.update(outer.capture(t) for t in by_ref)
+        isolated = Call(inner.graph, True, modified=_indices(by_ref, tuple(inner.captured)))
+        _call(outer, isolated, [outer.capture(t) for t in inner.captured])
+
+    inputs = [connections[t] for t in seeds] + values_of(kept)
+    return GradGraphInfo._create(outer.graph, forward, inputs, grad_info.expected_outputs)
+
+
+def _call(writer: Writer, operator: Call, arguments: list[Tensor]) -> None:
+    for result in writer.append(operator, arguments):
+        writer.graph.add_output(result)
+
+
+def _indices(tensors: list[Tensor], among: tuple[Tensor, ...]) -> tuple[int, ...]:
+    return tuple(map(among.index, tensors))

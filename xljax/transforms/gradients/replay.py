@@ -1,0 +1,84 @@
+"""Computing forward values again, in another graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from xljax.errors import ProgramError
+from xljax.ir.aliasing import fold
+from xljax.ir.graph import Graph
+from xljax.ir.op import Op
+from xljax.ir.schedule import reachable_graphs
+from xljax.ir.tensor import Tensor
+from xljax.ir.variables import Constant
+from xljax.ops.control_flow.operators import Call
+from xljax.transforms.gradients.writer import Writer
+
+
+def check_not_modifying(graph: Graph) -> None:
+    """Raise if an op overwrites a tensor, as each then no longer stands for one value."""
+    for op in graph.ops:
+        for index in op.operator.writes:
+            raise ProgramError(
+                f"The graph {graph.id} contains a modifying op: {op.describe()} overwrites "
+                f"{op.operand(index).describe()}, and in-place modifying ops cannot be "
+                "differentiated. Use the form that returns a new tensor, and pass inputs by value."
+            )
+
+
+class Replay:
+    """Copies into `graph`, on demand, just the ops that a forward tensor depends on.
+
+    The forward tensors for which `is_given` holds are not computed, but taken from `given`.
+    """
+
+    def __init__(
+        self, graph: Graph, is_given: Callable[[Tensor], bool], given: Callable[[Tensor], Tensor]
+    ) -> None:
+        self._graph, self._is_given, self._given = graph, is_given, given
+        self._values: dict[Tensor, Tensor] = {}
+        self._copies: dict[Op, Callable[[int], Tensor]] = {}
+
+    def value(self, t: Tensor) -> Tensor:
+        """Return the tensor of our graph that holds the value of a forward one."""
+        return fold(t, self._values, self._needs, self._compute)
+
+    def _needs(self, t: Tensor) -> list[Tensor]:
+        return [] if self._is_given(t) or t.producer is None else t.producer.operands
+
+    def _compute(self, t: Tensor, _: list[Tensor]) -> Tensor:
+        if isinstance(t, Constant):
+            copy = self._graph.add_tensor(
+                Constant, self._graph.fresh_tensor_id(t.name), t.spec, t.source
+            )
+            copy.host_data = t.host_data
+            return copy
+        if self._is_given(t) or (op := t.producer) is None:
+            return self._given(t)
+        if op not in self._copies:
+            self._copies[op] = self._copy(op, t)
+        return self._copies[op](t.output_index)
+
+    def _copy(self, op: Op, wanted: Tensor) -> Callable[[int], Tensor]:
+        inputs = [None if t is None else self._values[t] for t in op.inputs]
+        if (transfer := next(_transfers(op), None)) is None:
+            names = [t.name for t in op.results]
+            return Writer(self._graph, op.settings).append(op.operator, inputs, names).__getitem__
+        if not isinstance(op.operator, Call):
+            raise ProgramError(
+                f"{wanted.describe()} cannot be recomputed for a gradient, as that would repeat "
+                f"{transfer.describe()}. Make the transfer outside, and pass the value in."
+            )
+        # Take from the callee only the ops that are needed, which may well leave its transfers out.
+        callee = op.operator.graph
+        check_not_modifying(callee)
+        arguments = dict(zip(callee.inputs, (self._values[t] for t in op.operands)))
+        inner = Replay(self._graph, arguments.__contains__, arguments.__getitem__)
+        return lambda index: inner.value(callee.outputs[index])
+
+
+def _transfers(op: Op) -> Iterator[Op]:
+    graphs = (graph for callee in op.operator.callees for graph in reachable_graphs(callee.graph))
+    for candidate in (op, *(inner for graph in graphs for inner in graph.ops)):
+        if candidate.operator.resources:
+            yield candidate

@@ -1,0 +1,117 @@
+"""Merging neighbouring host and remote transfers into one op."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+from xljax.ir.aliasing import Aliases
+from xljax.ir.context import get_current_context, get_current_graph, in_sequence, io_tiles
+from xljax.ir.op import Op
+from xljax.ir.tensor import Tensor
+from xljax.ops.copies import Init
+from xljax.ops.exchange import Exchange, MultiExchange, Transfer, transfers_of
+
+
+@contextlib.contextmanager
+def merge_exchange() -> Iterator[None]:
+    """On leaving the block, merge each run of transfers made in it into one op.
+
+    A run ends at any other op, and at a transfer that needs what the run loads. Results never
+    change: the members act as if they ran one by one.
+    """
+    graph = get_current_graph()
+    last_before = graph.ir._last_op_id
+    yield
+    merge_exchanges(graph.ops_after(last_before))
+
+
+@contextlib.contextmanager
+def io_tile_exchange(verify_overlap: bool = True) -> Iterator[None]:
+    """Place the block's transfers on the IO tiles and merge them, as one step of any sequence.
+
+    With `verify_overlap`, raise RuntimeError if more than one op remains, `init` ops aside.
+    """
+    graph = get_current_graph()
+    last_before = graph.ir._last_op_id
+    with io_tiles(), merge_exchange(), in_sequence(False):
+        yield
+    remaining = [op for op in graph.ops_after(last_before) if not isinstance(op.operator, Init)]
+    if verify_overlap and len(remaining) > 1:
+        raise RuntimeError(
+            f"More than one Op remained after `io_tile_exchange`. They are "
+            f"{', '.join(op.describe() for op in remaining)}. Keep only transfers in the block, "
+            "and none that needs the result of another."
+        )
+
+
+def merge_exchanges(ops: Iterable[Op]) -> None:
+    """Merge the runs of transfers among ops that are neighbours in one graph's program order."""
+    for members, inits in list(_runs(sorted(ops, key=lambda op: op.position))):
+        # The merged op runs where its last member did, so after the `Init`s among them.
+        if len(members) > 1 and not any(init.after.keys() & members for init in inits):
+            _merge(members)
+
+
+def _runs(ops: Sequence[Op]) -> Iterator[tuple[list[Op], list[Op]]]:
+    """Yield the members of each run, and the `Init`s between them."""
+    aliases = Aliases()
+    members: list[Op] = []
+    inits: list[Op] = []
+    overwritten: list[Tensor] = []
+
+    def joins(op: Op) -> bool:
+        if not isinstance(op.operator, Exchange) or op.phase is not members[0].phase:
+            return False
+        reads = [t for index, t in enumerate(op.operands) if index not in op.operator.writes]
+        return not (
+            any(t.producer in members for t in op.operands)
+            or any(aliases.overlap(t, target) for t in reads for target in overwritten)
+        )
+
+    def run() -> tuple[list[Op], list[Op]]:
+        return members, [init for init in inits if init.position < members[-1].position]
+
+    for op in ops:
+        if isinstance(op.operator, Init):
+            inits += [op] * bool(members)
+            continue
+        if members and not joins(op):
+            yield run()
+            members, inits, overwritten = [], [], []
+        if isinstance(op.operator, Exchange):
+            members.append(op)
+            overwritten += (op.operand(index) for index in op.operator.writes)
+    if members:
+        yield run()
+
+
+def _merge(members: Sequence[Op]) -> None:
+    inputs: list[Tensor] = []
+    outputs: list[Tensor] = []
+    transfers: list[Transfer] = []
+    for op in members:
+        transfers += (
+            transfer._replace(
+                first_input=len(inputs) + transfer.first_input,
+                first_output=len(outputs) + transfer.first_output,
+            )
+            for transfer in transfers_of(op)
+        )
+        inputs += op.operands
+        outputs += op.results
+
+    last, graph = members[-1], members[-1].graph
+    merged = graph.add_op(MultiExchange(tuple(transfers)), last.settings)
+    merged.position = last.position
+    for op in members:
+        graph.erase(op, successor=merged)
+    for index, tensor in enumerate(inputs):
+        graph.connect(merged, index, tensor)
+    for index, tensor in enumerate(outputs):
+        graph.connect_output(merged, index, tensor)
+
+    context = get_current_context()
+    if chain := context.chains.get((graph, merged.phase)):
+        chain.replace(set(members), merged, ordered=context.sequence_mode is True)
+    graph.run_op_created_hooks(merged)
