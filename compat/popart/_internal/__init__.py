@@ -1,0 +1,3 @@
+from popart._internal import ir
+
+__all__ = ["ir"]

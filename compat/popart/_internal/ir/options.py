@@ -1,0 +1,70 @@
+"""PopART's session options."""
+
+from __future__ import annotations
+
+import copy
+import enum
+from typing import Any
+
+from popart._internal.ir.views import View
+from xljax.ir.options import Options
+
+
+class VirtualGraphMode(enum.Enum):
+    Off = enum.auto()
+    Manual = enum.auto()
+    Auto = enum.auto()
+    ExecutionPhases = enum.auto()
+
+
+_FIELDS = {
+    "replicatedGraphCount": "replica_count",
+    "enableReplicatedGraphs": "replicated",
+    "enableInplaceAmbiguityChecking": "check_inplace_ambiguity",
+    "throwIfLog2ScaleTensorNotInRange": "check_log2_scale",
+    "partialsTypeMatMuls": "matmul_partials",
+    "enableEngineCaching": "cache_executables",
+    "cachePath": "cache_path",
+}
+
+_HINT_DEFAULTS: dict[str, Any] = {
+    "aliasZeroCopy": True,
+    "convolutionOptions": {},
+    "decomposeGradSum": True,
+    "enableDistributedReplicatedGraphs": False,
+    "enableExplicitMainLoops": True,
+    "enableFloatingPointChecks": False,
+    "enableOutlining": True,
+    "enablePrefetchDatastreams": True,
+    "enableStochasticRounding": False,
+    "enableVariablesCaching": False,
+    "engineOptions": {},
+    "explicitRecomputation": True,
+    "gclOptions": {},
+    "numIOTiles": 0,
+    "rearrangeAnchorsOnHost": True,
+    "reportOptions": {},
+    "useHostCopyOps": True,
+    "virtualGraphMode": VirtualGraphMode.Manual,
+}
+
+
+class SessionOptions(View[Options]):
+    """An option that xljax has no use for is stored as a hint, and has no effect on results."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _FIELDS:
+            return getattr(self.target, _FIELDS[name])
+        if name in _HINT_DEFAULTS:
+            return self.target.hints.setdefault(name, copy.copy(_HINT_DEFAULTS[name]))
+        if name != "target" and name in self.target.hints:
+            return self.target.hints[name]
+        raise AttributeError(f"There is no session option {name!r}.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "target":
+            super().__setattr__(name, value)
+        elif name in _FIELDS:
+            setattr(self.target, _FIELDS[name], value)
+        else:
+            self.target.hints[name] = value

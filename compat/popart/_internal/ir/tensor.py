@@ -1,0 +1,93 @@
+"""Low-level tensors and their types."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+
+import xljax
+from popart._internal.ir.views import View
+from xljax.ir.aliasing import viewed
+
+
+class DataType(enum.Enum):
+    UINT8 = xljax.uint8
+    INT8 = xljax.int8
+    UINT16 = xljax.uint16
+    INT16 = xljax.int16
+    INT32 = xljax.int32
+    INT64 = xljax.int64
+    UINT32 = xljax.uint32
+    UINT64 = xljax.uint64
+    BOOL = xljax.bool
+    FLOAT = xljax.float32
+    FLOAT16 = xljax.float16
+    DOUBLE = xljax.float64
+    FLOAT8_143 = xljax.float8_143
+    FLOAT8_152 = xljax.float8_152
+    COMPLEX64 = xljax.complex64
+    COMPLEX128 = xljax.complex128
+
+
+class TensorType(enum.Enum):
+    ActGrad = enum.auto()
+    Const = enum.auto()
+    Stream = enum.auto()
+    Unknown = enum.auto()
+    Variable = enum.auto()
+
+
+class TensorInfo:
+    def __init__(
+        self, dataType: DataType, shape: Iterable[int], metaShape: Iterable[int] = ()
+    ) -> None:
+        self.spec = xljax.TensorSpec(shape, dataType.value, metaShape)
+
+    def dataType(self) -> DataType:
+        return DataType(self.spec.dtype)
+
+    def shape(self) -> list[int]:
+        return list(self.spec.shape)
+
+    def metaShape(self) -> list[int]:
+        return list(self.spec.meta_shape)
+
+    def rank(self) -> int:
+        return self.spec.rank
+
+    def nelms(self) -> int:
+        return self.spec.nelms
+
+    def nbytes(self) -> int:
+        return self.spec.nelms * self.spec.dtype.as_numpy().itemsize
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorInfo) and self.spec == other.spec
+
+
+class Tensor(View[xljax.Tensor]):
+    @property
+    def id(self) -> str:
+        return self.target.id
+
+    @property
+    def info(self) -> TensorInfo:
+        return TensorInfo(DataType(self.target.dtype), self.target.shape, self.target.meta_shape)
+
+    @info.setter
+    def info(self, info: TensorInfo) -> None:
+        self.target.spec = info.spec
+
+    def tensorType(self) -> TensorType:
+        if isinstance(self.target, xljax.Variable):
+            return TensorType.Variable
+        if isinstance(self.target, xljax.Constant):
+            return TensorType.Const
+        return TensorType.Stream if self.target in self.target.ir._streams else TensorType.ActGrad
+
+    def hasTensorData(self) -> bool:
+        return isinstance(self.target, xljax.Variable | xljax.Constant)
+
+    def isAliased(self) -> bool:
+        results = (t for op in self.target.consumers for t in op.results)
+        return any(self.target in viewed(t) for t in results)

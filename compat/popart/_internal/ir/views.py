@@ -1,0 +1,20 @@
+"""The base of the low-level views."""
+
+from __future__ import annotations
+
+from typing import Any, Generic, Self, TypeVar
+
+T = TypeVar("T")
+
+
+class View(Generic[T]):
+    """PopART's face of an xljax object. It holds nothing else, and each object has just one."""
+
+    target: T
+
+    @classmethod
+    def of(cls, target: Any) -> Self:
+        if "_popart_view" not in vars(target):
+            target._popart_view = object.__new__(cls)
+            target._popart_view.target = target
+        return target._popart_view

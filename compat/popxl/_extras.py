@@ -1,0 +1,71 @@
+"""What PopXL's modules hold under names that xljax does not use."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import xljax
+from xljax.ir import dtypes, host_data
+
+
+def table_to_string(
+    rows: Sequence[Sequence[Any]], delimiter: str = " | ", header: bool = True
+) -> str:
+    """Return rows as aligned text, with a rule under the first if it is a `header`."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in itertools.zip_longest(*cells, fillvalue="")]
+    lines = [delimiter.join(map(str.ljust, row, widths)) for row in cells]
+    if header and lines:
+        lines.insert(1, "-" * max(map(len, lines)))
+    return "\n".join(lines)
+
+
+def _torch_dtypes() -> dict[Any, dtypes.dtype]:
+    table = {}
+    for dtype in dtypes._BY_NAME.values():
+        with contextlib.suppress(TypeError, ModuleNotFoundError):
+            table[dtype.as_torch()] = dtype
+    return table
+
+
+def _host_tensor_types() -> tuple[type, ...]:
+    torch = sys.modules.get("torch")
+    return np.ndarray, Iterable, *([torch.Tensor] if torch else [])
+
+
+def _on_demand(**makers: Callable[[], Any]) -> Callable[[str], Any]:
+    """Return a module's `__getattr__`, for names that would make `import popxl` import PyTorch."""
+
+    def get(name: str) -> Any:
+        if name not in makers:
+            raise AttributeError(f"The module has no attribute {name!r}.")
+        return makers[name]()
+
+    return get
+
+
+NAMES: dict[str, dict[str, Any]] = {
+    "context": {
+        "_execution_context": xljax.execution_context,
+        "gcg": xljax.gcg,
+        "gmg": xljax.gmg,
+        "gir": xljax.gir,
+    },
+    "dtypes": {"_NP_TO_POPXL": dtypes._BY_NUMPY},
+    "session": {
+        "d2hStreamBufferMaps": Mapping[xljax.DeviceToHostStream, np.ndarray],
+        "h2dStreamBufferMaps": Mapping[xljax.HostToDeviceStream, np.ndarray],
+    },
+    "utils": {"downcast_np_dtypes": host_data.DOWNCASTS, "table_to_string": table_to_string},
+}
+
+LAZY_NAMES = {
+    "dtypes": _on_demand(_PT_TO_POPXL=_torch_dtypes),
+    "tensor": _on_demand(host_tensor_types=_host_tensor_types),
+}

@@ -1,0 +1,88 @@
+"""PopXL's module paths, each filled from the modules of xljax that hold its names."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+import xljax
+from popxl import _extras
+
+# Each path with its sources. Without a list of names after a colon, it gets all their public ones.
+_MODULES = {
+    "context": "ir.context",
+    "dtypes": "ir.dtypes",
+    "errors": "errors",
+    "graph": "ir.graph:Graph",
+    "ir": "ir.ir:Ir",
+    "module": "ir.module:Module",
+    "random_seed": "ir.seeds",
+    "remote_buffer": "ir.remote:RemoteBuffer,remote_buffer",
+    "replica_grouping": "ir.grouping:ReplicaGrouping",
+    "session": "runtime.session:Session",
+    "streams": "ir.streams",
+    "tensor": "ir.tensor ir.variables ir.remote_variables ops.sharded_variables ir.functions",
+    "tensorlocation": "ir.location ir.settings",
+    "utils": "ir.host_data:to_numpy ir.dtypes:np_dtype_float8_143,np_dtype_float8_152",
+    "ops": "ops",
+    "ops.utils": "ops.utils",
+    "ops.collectives": "ops.collectives",
+    "ops.var_updates": "ops.var_updates",
+    "transforms": "transforms",
+    "transforms.autodiff": "transforms",
+    "transforms.decompose_sum": "transforms:decompose_sum",
+    "transforms.merge_exchange": "transforms:merge_exchange,io_tile_exchange",
+}
+
+# PopXL has a module for nearly every op. Each holds what its package does.
+_OP_MODULES = {
+    "ops": """
+        abs add argminmax batch_norm call cast ceil clip code_copy concat conditional conv cos
+        cumsum detach div dropout dynamic_slice dynamic_update equal exp floor fmod gather gelu
+        geluerf greater group_norm histogram host_load host_store identity increment_mod init
+        interpolate io_tile_copy ipu_copy isfinite isinf isnan l1 l2 lamb log logical_and
+        logical_not logical_or logsum logsumexp matmul max mean median min mul negate
+        negative_log_likelihood onehot pool pow print_tensor prod random random_seed relu
+        remote_load remote_store repeat reshape roialign scaled_add scatter scatter_reduce
+        shaped_dropout sign sin slice softmax split sqrt squeeze sub subsample sum sumsquare swish
+        tanh topk transpose where
+    """,
+    "ops.collectives": """
+        all_reduce collectives replicated_all_gather replicated_all_reduce
+        replicated_reduce_scatter
+    """,
+    "ops.var_updates": "accumulate adam_updater adam_var_update copy_var_update",
+}
+
+
+def install() -> None:
+    for path, sources in _MODULES.items():
+        _register(path, sources.split())
+    for package, modules in _OP_MODULES.items():
+        for module in modules.split():
+            _register(f"{package}.{module}", [package])
+
+
+def _register(path: str, sources: Iterable[str]) -> None:
+    name = f"popxl.{path}"
+    module = sys.modules[name] = ModuleType(name)
+    names = {name: value for source in sources for name, value in _names_in(source).items()}
+    vars(module).update(names, __all__=list(names), **_extras.NAMES.get(path, {}))
+    if path in _OP_MODULES or path == "transforms":
+        module.__path__ = []
+    if path in _extras.LAZY_NAMES:
+        vars(module)["__getattr__"] = _extras.LAZY_NAMES[path]
+    # Where a function has the module's name, the attribute stays the function.
+    parent, _, leaf = name.rpartition(".")
+    if not callable(getattr(sys.modules[parent], leaf, None)):
+        setattr(sys.modules[parent], leaf, module)
+
+
+def _names_in(source: str) -> dict[str, Any]:
+    path, _, listed = source.partition(":")
+    module = importlib.import_module(f"{xljax.__name__}.{path}")
+    public = getattr(module, "__all__", [name for name in vars(module) if name[0] != "_"])
+    return {name: getattr(module, name) for name in (listed.split(",") if listed else public)}

@@ -1,0 +1,39 @@
+"""The private attributes of PopXL's classes that existing programs use."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import popart._internal.ir as _ir
+import xljax
+from xljax.ir.context import Context, get_current_context
+
+
+def _target(view: Any) -> Any:
+    return view.target
+
+
+_ATTRIBUTES: dict[type, dict[str, Any]] = {
+    xljax.Ir: {"_pb_ir": property(_ir.Ir.of), "_from_pb": staticmethod(_target)},
+    xljax.Graph: {
+        "_pb_graph": property(_ir.Graph.of),
+        "_from_pb": staticmethod(_target),
+        "_ir": property(lambda graph: graph.ir),
+        "_create_tensor_id": lambda graph, name=None: graph.fresh_tensor_id(
+            name, get_current_context().scope
+        ),
+    },
+    xljax.Tensor: {
+        "_pb_tensor": property(_ir.Tensor.of),
+        "_from_pb_tensor": staticmethod(_target),
+        "_ensure_tensor": lambda tensor, value: xljax.ops.utils.ensure_tensor(value, like=tensor),
+    },
+    xljax.dtype: {"_pb_dtype": property(_ir.DataType)},
+    Context: {"_get_op_settings": lambda context, name: context.settings()},
+}
+
+
+def install() -> None:
+    for owner, attributes in _ATTRIBUTES.items():
+        for name, value in attributes.items():
+            setattr(owner, name, value)
