@@ -1,6 +1,6 @@
 """The exceptions that xljax raises, besides Python's own."""
 
-__all__ = ["InternalError", "ProgramError", "RunError", "UndefinedValue"]
+__all__ = ["DeviceError", "InternalError", "ProgramError", "RunError", "UndefinedValue"]
 
 
 class ProgramError(Exception):
@@ -13,6 +13,10 @@ class RunError(ProgramError):
 
 class InternalError(ProgramError):
     """A low-level edit would leave a graph inconsistent."""
+
+
+class DeviceError(Exception):
+    """An op met a value that it cannot work with, such as a float8 scale out of range."""
 
 
 class UndefinedValue(Exception):

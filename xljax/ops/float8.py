@@ -1,3 +1,98 @@
-"""Scaled conversions to and from float8."""
+"""Scaled conversions to and from float8, and the handling of `log2_scale` that other ops share."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from xljax.errors import DeviceError, ProgramError
+from xljax.ir import dtypes
+from xljax.ir.op import Op
+from xljax.ir.operator import Check, Operator, Saves
+from xljax.ir.spec import TensorSpec
+from xljax.ir.tensor import Tensor
+from xljax.ops.bases import widened
+
+__all__ = ["pow2scale_cast_from_fp8", "pow2scale_cast_to_fp8"]
+
+
+def check_log2_scale(spec: TensorSpec) -> None:
+    """Raise unless a scale is an int32 scalar."""
+    if spec.rank:
+        raise ValueError(f"`log2_scale` must be a scalar, but has the shape {spec.shape}.")
+    if spec.dtype is not dtypes.int32:
+        raise TypeError(f"`log2_scale` must be of type int32, but is {spec.dtype.name}.")
+
+
+def log2_scale_checks(op: Op, log2_scale: Array) -> Sequence[Check]:
+    """Return the check that a scale is in range, unless the program's options turn it off."""
+    if not op.graph.ir.options.check_log2_scale:
+        return ()
+    message = (
+        f"The `log2_scale` of {op.describe()} must be in the range [-32, 32), but is {{value}}."
+    )
+    return (Check((log2_scale >= -32) & (log2_scale < 32), log2_scale, message, DeviceError),)
+
+
+def pow2(log2_scale: Array) -> Array:
+    """Return `2 ** log2_scale` in float32. It is exact, which `jnp.exp2` is not."""
+    biased_exponent = jnp.clip(log2_scale, -126, 127).astype(jnp.int32) + 127
+    return lax.bitcast_convert_type(biased_exponent << 23, jnp.float32)
+
+
+@dataclass(frozen=True)
+class ScaledCast(Operator):
+    """A conversion that multiplies by a power of two."""
+
+    to: dtypes.dtype
+    operands = ("t", "log2_scale")
+    unplaced = ("log2_scale",)
+    saves = Saves.NOTHING
+
+    def checks(self, op: Op, x: Array, log2_scale: Array) -> Sequence[Check]:
+        return log2_scale_checks(op, log2_scale)
+
+    def adjoint(self, op: Op) -> NoReturn:
+        raise ProgramError(f"{op.describe()} has no gradient: float8 ops cannot be differentiated.")
+
+    def output_name(self, index: int, inputs: Sequence[Tensor]) -> str:
+        return f"{inputs[0].name}_{self.to.name}"
+
+
+class Pow2scaleCastToFp8(ScaledCast):
+    def infer(self, t: TensorSpec, log2_scale: TensorSpec) -> TensorSpec:
+        check_log2_scale(log2_scale)
+        if not self.to.is_float8:
+            raise TypeError(f"`data_type` must be float8_143 or float8_152, not {self.to.name}.")
+        return TensorSpec(t.shape, self.to, t.meta_shape)
+
+    def apply(self, x: Array, log2_scale: Array) -> Array:
+        wide = widened(x) if x.dtype.itemsize > 1 else x.astype(jnp.float32)
+        return wide * pow2(log2_scale)
+
+
+def pow2scale_cast_to_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Tensor:
+    """Return `t * 2**log2_scale`, rounded to a float8 type. Overflow gives NaN."""
+    return Pow2scaleCastToFp8(dtypes.dtype.as_dtype(data_type))(t, log2_scale)
+
+
+class Pow2scaleCastFromFp8(ScaledCast):
+    def infer(self, t: TensorSpec, log2_scale: TensorSpec) -> TensorSpec:
+        check_log2_scale(log2_scale)
+        if self.to not in (dtypes.float16, dtypes.float32):
+            raise TypeError(f"`data_type` must be float16 or float32, not {self.to.name}.")
+        if not t.dtype.is_float8:
+            raise ProgramError(f"The input must be of a float8 type, but is {t.dtype.name}.")
+        return TensorSpec(t.shape, self.to, t.meta_shape)
+
+    def apply(self, x: Array, log2_scale: Array) -> Array:
+        return x.astype(jnp.float32) * pow2(log2_scale)
+
+
+def pow2scale_cast_from_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Tensor:
+    """Return `t * 2**log2_scale` in float16 or float32. A round trip needs opposite scales."""
+    return Pow2scaleCastFromFp8(dtypes.dtype.as_dtype(data_type))(t, log2_scale)
