@@ -5,13 +5,11 @@ from jax import Array
 from xljax.errors import ProgramError
 from xljax.ir.op import Op
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import Unary
+from xljax.ops.var_updates.base import Update
 
 
-class CopyVarUpdate(Unary):
+class CopyVarUpdate(Update):
     operands = ("t", "X")
-    only_target_is_ordered = True
-    differentiable = ()
 
     def validate(self, op: Op) -> None:
         t, x = op.operands
@@ -23,5 +21,5 @@ class CopyVarUpdate(Unary):
 
 
 def copy_var_update_(t: Tensor, X: Tensor) -> Tensor:
-    """Overwrite `t` with `X`."""
+    """Overwrite `t` with `X`, which may overlap it."""
     return CopyVarUpdate(in_place=True)(t, X)

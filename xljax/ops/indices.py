@@ -1,0 +1,47 @@
+"""What an index means to every op that takes one: it never wraps, and it may be out of range."""
+
+from __future__ import annotations
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from xljax.errors import ProgramError
+from xljax.ir.tensor import Tensor
+from xljax.ops.bases import resized, widened
+
+
+def check_indices(indices: Tensor) -> None:
+    """Raise unless a tensor holds integers."""
+    if not indices.dtype.is_int:
+        raise ProgramError(f"Indices must be integers, but are {indices.dtype.name}.")
+
+
+def unwrapped(indices: Array) -> Array:
+    """Return indices as unsigned numbers, so that JAX takes negative ones as out of range."""
+    return indices.astype(jnp.uint32)
+
+
+def take(x: Array, indices: Array, axis: int) -> Array:
+    """Do as `np.take`, with zeros for indices out of range. `axis` counts from the front."""
+    if not x.size:
+        return jnp.zeros(resized(x.shape, axis, *indices.shape), x.dtype)
+    return (_take_float16 if x.dtype == jnp.float16 else _take)(x, unwrapped(indices), axis)
+
+
+def _take(x: Array, indices: Array, axis: int) -> Array:
+    return jnp.take(x, indices, axis, mode="fill", fill_value=0)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _take_float16(x: Array, indices: Array, axis: int) -> Array:
+    """Only the derivative is widened, so repeated indices add up their gradients in float32."""
+    return _take(x, indices, axis)
+
+
+@_take_float16.defjvp
+def _(axis: int, primals: tuple[Array, Array], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    x, indices = primals
+    return _take(x, indices, axis), _take(widened(tangents[0]), indices, axis).astype(x.dtype)

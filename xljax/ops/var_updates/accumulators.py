@@ -1,0 +1,112 @@
+"""Running sums and averages."""
+
+from __future__ import annotations
+
+import numbers
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import jax.numpy as jnp
+from jax import Array
+
+from xljax.ir import dtypes
+from xljax.ir.spec import TensorSpec
+from xljax.ir.tensor import Tensor
+from xljax.ir.variables import constant
+from xljax.ops.bases import Factor, join_factor, require, split_factor
+from xljax.ops.utils import check_tensor_ipu_and_tile_set
+from xljax.ops.var_updates.base import Update, as_float, check_given, matched, ready_to_scale
+
+Rule: TypeAlias = Literal["sum", "mean", "moving_average"]
+
+
+@dataclass(frozen=True)
+class Accumulate(Update):
+    rule: Rule
+    f: float | None
+    square: bool = False
+    operands = ("t", "X", "f")
+    optional = ("f",)
+
+    def operand_name(self, index: int) -> str:
+        return "step" if (self.rule, index) == ("mean", 2) else super().operand_name(index)
+
+    def infer(self, t: TensorSpec, *others: TensorSpec | None) -> TensorSpec:
+        check_given(self.operand_name(2), self.f, others[1])
+        return t
+
+    def apply(self, t: Array, x: Array, f: Array | None) -> Array:
+        t = ready_to_scale(t, self.f, f) if self.rule == "sum" else as_float(t)
+        x, f = matched(x, t), join_factor(self.f, f, t)
+        if self.square:
+            x = x * x
+        match self.rule:
+            case "sum":
+                return t + f * x
+            case "mean":
+                # Unlike `t + (x - t) / (f + 1)`, this leaves no trace of the old mean at step 0.
+                return f / (f + 1) * t + x / (f + 1)
+            case "moving_average":
+                return f * t + (1 - f) * x
+
+
+def _accumulate(rule: Rule, t: Tensor, X: Tensor, f: Factor, square: bool = False) -> Tensor:
+    number, tensor = split_factor(f)
+    return Accumulate(rule, number, square, in_place=True)(t, X, tensor)
+
+
+def accumulate_(t: Tensor, X: Tensor, f: Factor | None = None) -> Tensor:
+    """Add `f * X` to `t` in place. By default `f` is 1."""
+    return _accumulate("sum", t, X, 1 if f is None else f)
+
+
+def accumulate_square_(t: Tensor, X: Tensor, f: Factor | None = 1.0) -> Tensor:
+    """Add `f * X**2` to `t` in place."""
+    return _accumulate("sum", t, X, 1 if f is None else f, square=True)
+
+
+def accumulate_mean_(t: Tensor, X: Tensor, step: Factor) -> Tensor:
+    """Take `X` into `t`, the mean of `step` earlier values. The caller increments `step`."""
+    if isinstance(step, numbers.Real):
+        require(t=t, X=X)
+        check_tensor_ipu_and_tile_set(t=t, X=X)
+        step = constant(step, dtypes.float32)
+    return _accumulate("mean", t, X, step)
+
+
+def accumulate_moving_average_(t: Tensor, X: Tensor, f: Factor) -> Tensor:
+    """Overwrite `t` with `f * t + (1 - f) * X`."""
+    return _accumulate("moving_average", t, X, f)
+
+
+def accumulate_moving_average_square_(t: Tensor, X: Tensor, f: Factor) -> Tensor:
+    """Overwrite `t` with `f * t + (1 - f) * X**2`."""
+    return _accumulate("moving_average", t, X, f, square=True)
+
+
+@dataclass(frozen=True)
+class AccumulatorScale(Update):
+    f: float | None
+    operands = ("t", "f")
+    optional = ("f",)
+
+    def infer(self, t: TensorSpec, *others: TensorSpec | None) -> TensorSpec:
+        check_given("f", self.f, others[0])
+        return t
+
+    def apply(self, t: Array, f: Array | None) -> Array:
+        if self.f == 0:
+            return jnp.zeros_like(t)
+        t = ready_to_scale(t, self.f, f)
+        return join_factor(self.f, f, t) * t
+
+
+def accumulator_scale_(t: Tensor, f: Factor) -> Tensor:
+    """Multiply `t` by `f` in place. The number 0, unlike a tensor, clears NaN and infinity too."""
+    number, tensor = split_factor(f)
+    return AccumulatorScale(number, in_place=True)(t, tensor)
+
+
+def accumulator_zero_(t: Tensor) -> Tensor:
+    """Overwrite `t` with zeros."""
+    return accumulator_scale_(t, 0)

@@ -1,0 +1,67 @@
+"""Accumulation into some slices of a tensor, such as the rows of an embedding."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from xljax.errors import ProgramError
+from xljax.ir.op import Op
+from xljax.ir.tensor import Tensor
+from xljax.ops.bases import Factor, join_factor, resized, resolve_axis, split_factor
+from xljax.ops.indices import check_indices, take, unwrapped
+from xljax.ops.var_updates.base import Update, ready_to_scale
+
+
+@dataclass(frozen=True)
+class SparseAccumulate(Update):
+    axis: int
+    f: float | None
+    operands = ("t", "X", "f", "indices", "W")
+    optional = ("f", "W")
+    elementwise = ()
+
+    def validate(self, op: Op) -> None:
+        super().validate(op)
+        t, x, indices = op.operand(0), op.operand(1), op.operand(3)
+        check_indices(indices)
+        shape = resized(t.shape, resolve_axis(self.axis, t.rank), *indices.shape)
+        if x.nelms != math.prod(shape):
+            raise ProgramError(f"X must have the shape of the slices that indices picks, {shape}.")
+
+    def apply(self, t: Array, x: Array, f: Array | None, indices: Array, *hint: Any) -> Array:
+        if not t.size or not x.size:
+            return t
+        axis, indices = self.axis % t.ndim, unwrapped(indices).ravel()
+        x = x.reshape(resized(t.shape, axis, indices.size))
+        x = x.astype(ready_to_scale(jnp.zeros((), t.dtype), self.f, f).dtype)
+        x = join_factor(self.f, f, x) * x
+        before = (slice(None),) * axis
+        if x.dtype == t.dtype:
+            return t.at[*before, indices].add(x, mode="drop")
+        # To round once without widening all of `t`, equal indices add up in a slot that they share.
+        slots = jnp.searchsorted(jnp.sort(indices), indices)
+        totals = take(jnp.zeros_like(x).at[*before, slots].add(x), slots, axis)
+        new = take(t, indices, axis).astype(x.dtype) + totals
+        return t.at[*before, indices].set(new.astype(t.dtype), mode="drop")
+
+
+def sparse_accumulate_(
+    t: Tensor,
+    X: Tensor,
+    indices: Tensor,
+    axis: int = 0,
+    f: Factor | None = None,
+    W: Tensor | None = None,
+) -> Tensor:
+    """Add `f * X` in place to the slices `gather(t, indices, axis)`, whose shape `X` has.
+
+    Repeated indices add up, and those out of range are dropped. By default `f` is 1. `W`, the
+    weight that `t` accumulates for, is a layout hint with no effect on results.
+    """
+    number, tensor = split_factor(1 if f is None else f)
+    return SparseAccumulate(axis, number, in_place=True)(t, X, tensor, indices, W)
