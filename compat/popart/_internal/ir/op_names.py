@@ -75,6 +75,8 @@ _IRREGULAR = {
     "pow2scale_cast_to_fp8": "Pow2ScaleThenCast",
     "prod": "ReduceProd",
     "repeat": "Loop",
+    "replica_sharded_slice": "ReplicatedReduceScatter collectives.ReplicatedReduceScatterOp",
+    "replicated_slice": "ReplicatedReduceScatter collectives.ReplicatedReduceScatterOp",
     "scaled_add_": "ScaledAddLhsInplace",
     "sparse_accumulate": "PopartSparseAccumulate SparseAccumulateOp",
     "sub": "Sub SubtractOp",
