@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from xljax.ir.context import get_current_context
 from xljax.ir.spec import as_shape
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 class ReplicaGrouping:
     """A partition of the replicas into equal groups, whose members are ranked by replica index."""
 
-    _ir: Ir
+    ir: Ir
     _assignment: tuple[int, ...]
     groups: tuple[tuple[int, ...], ...]
     """The replicas of each group."""
@@ -27,26 +28,26 @@ class ReplicaGrouping:
     @classmethod
     def _strided(cls, ir: Ir, replicas: int, stride: int, size: int | None) -> ReplicaGrouping:
         if not 1 <= stride <= replicas or replicas % stride:
-            raise ValueError(f"The stride {stride} must divide the {replicas} replicas.")
+            raise _invalid(f"The stride {stride} must divide the {replicas} replicas")
         size = replicas // stride if size is None else size
         if not 1 <= size <= replicas or replicas % (stride * size):
-            raise ValueError(
+            raise _invalid(
                 f"The group size {size} times the stride {stride} must divide "
-                f"the {replicas} replicas."
+                f"the {replicas} replicas"
             )
         return cls._assigned(ir, _strided_assignment(replicas, stride, size))
 
     @classmethod
     def _assigned(cls, ir: Ir, assignment: Iterable[int]) -> ReplicaGrouping:
         self = object.__new__(cls)
-        self._ir, self._assignment = ir, as_shape(assignment)
+        self.ir, self._assignment = ir, as_shape(assignment)
         members: dict[int, list[int]] = {}
         for replica, group in enumerate(self._assignment):
             members.setdefault(group, []).append(replica)
         if list(members) != list(range(len(members))):
-            raise ValueError(f"Groups must first appear in the order 0, 1, 2...: {self.assignment}")
+            raise _invalid(f"Groups must first appear in the order 0, 1, 2...: {self.assignment}")
         if len({len(group) for group in members.values()}) != 1:
-            raise ValueError(f"All groups must be of the same size: {self.assignment}")
+            raise _invalid(f"All groups must be of the same size: {self.assignment}")
         self.groups = tuple(map(tuple, members.values()))
         return self
 
@@ -94,7 +95,7 @@ class ReplicaGrouping:
             for _, run in itertools.groupby(enumerate(group), lambda m: m[1] - m[0] * stride)
         ]
         assignment = _strided_assignment(self.num_replicas, stride, math.gcd(*runs))
-        return self._assigned(self._ir, assignment)
+        return self._assigned(self.ir, assignment)
 
     @property
     def to_device_map(self) -> list[int] | None:
@@ -116,7 +117,7 @@ class ReplicaGrouping:
 
     def transpose(self) -> ReplicaGrouping:
         """Return the grouping that puts replicas of equal rank together."""
-        return self._assigned(self._ir, self.ranks())
+        return self._assigned(self.ir, self.ranks())
 
     def _gaps(self) -> set[int]:
         return {b - a for group in self.groups for a, b in itertools.pairwise(group)}
@@ -124,10 +125,10 @@ class ReplicaGrouping:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ReplicaGrouping):
             raise TypeError(f"A ReplicaGrouping cannot be compared with a {type(other).__name__}.")
-        return self._ir is other._ir and self._assignment == other._assignment
+        return self.ir is other.ir and self._assignment == other._assignment
 
     def __hash__(self) -> int:
-        return hash((self._ir, self._assignment))
+        return hash((self.ir, self._assignment))
 
     def __repr__(self) -> str:
         if not self.is_const:
@@ -140,3 +141,7 @@ class ReplicaGrouping:
 
 def _strided_assignment(replicas: int, stride: int, size: int) -> list[int]:
     return [r % stride + stride * (r // (stride * size)) for r in range(replicas)]
+
+
+def _invalid(problem: str) -> ValueError:
+    return ValueError(f"{problem} ({get_current_context().source()}).")

@@ -1,5 +1,29 @@
 """Ops that combine values across replicas, or across the IPUs of one replica."""
 
-from xljax.ops.collectives.replicated import replicated_all_reduce, replicated_all_reduce_
+from xljax.ops.collectives.across_ipus import (
+    all_reduce,
+    all_reduce_identical_grad_inputs,
+    all_reduce_identical_inputs,
+)
+from xljax.ops.collectives.combining import CollectiveOps
+from xljax.ops.collectives.replicated import (
+    replica_sharded_slice,
+    replicated_all_gather,
+    replicated_all_reduce,
+    replicated_all_reduce_,
+    replicated_reduce_scatter,
+    replicated_slice,
+)
 
-__all__ = ["replicated_all_reduce", "replicated_all_reduce_"]
+__all__ = [
+    "CollectiveOps",
+    "all_reduce",
+    "all_reduce_identical_grad_inputs",
+    "all_reduce_identical_inputs",
+    "replica_sharded_slice",
+    "replicated_all_gather",
+    "replicated_all_reduce",
+    "replicated_all_reduce_",
+    "replicated_reduce_scatter",
+    "replicated_slice",
+]

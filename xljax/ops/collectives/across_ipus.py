@@ -1,0 +1,133 @@
+"""Collectives across the IPUs of one replica."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from xljax import primitives
+from xljax.errors import ProgramError
+from xljax.ir.context import get_current_context
+from xljax.ir.op import Op
+from xljax.ir.operator import Operator, Saves
+from xljax.ir.placement import placement_of
+from xljax.ir.settings import Placement
+from xljax.ir.spec import TensorSpec, as_shape
+from xljax.ir.tensor import Tensor
+from xljax.ops.bases import require
+from xljax.ops.collectives.combining import (
+    CollectiveOps,
+    check_op,
+    check_reducible,
+    combine,
+    fold_rows,
+)
+
+
+def _reduce(*xs: Array, op: CollectiveOps, **_: Any) -> list[Array]:
+    return [combine(op, jnp.stack(xs), len(xs), fold_rows)] * len(xs)
+
+
+_all_reduce_p = primitives.define("all_reduce", _reduce, lambda *xs, **_: xs, multiple_results=True)
+
+
+@dataclass(frozen=True)
+class AllReduce(Operator):
+    """Reduces one input from each of `ipus`, and leaves the result on each."""
+
+    op: CollectiveOps
+    ipus: tuple[int, ...]
+    identical_inputs: bool = False
+    """Whether each output is just its input."""
+    identical_grad_inputs: bool = False
+    """Whether each input's gradient is just that of its output."""
+    operands = unplaced = ("ts",)
+    saves = Saves.NOTHING
+
+    def infer(self, *ts: TensorSpec) -> Sequence[TensorSpec]:
+        check_op(self.op)
+        if len(ts) != len(self.ipus):
+            raise ValueError(f"The {len(ts)} tensors need one IPU each, but got {self.ipus}.")
+        if not ts:
+            raise ProgramError("There is nothing to reduce.")
+        if len({(t.shape, t.dtype) for t in ts}) > 1:
+            raise ProgramError("All tensors to reduce must have the same shape and dtype.")
+        return ts
+
+    def validate(self, op: Op) -> None:
+        if not self.identical_inputs:
+            check_reducible(self.op, op.operand(0).dtype)
+
+    def apply(self, *xs: Array) -> Sequence[Array]:
+        return xs if self.identical_inputs else _all_reduce_p.bind(*xs, op=self.op, ipus=self.ipus)
+
+    def adjoint(self, op: Op) -> Operator:
+        if self.op != "add":
+            raise ProgramError(f'{op.describe()} has a gradient only for "add", not {self.op!r}.')
+        return AllReduceGrad(self.op, self.ipus, self.identical_grad_inputs, self.identical_inputs)
+
+    def input_placement(self, op: Op, index: int) -> Placement:
+        return op.placement._replace(ipu=self.ipus[index])
+
+    output_placement = input_placement
+
+
+class AllReduceGrad(AllReduce):
+    pass
+
+
+def all_reduce(
+    ts: Iterable[Tensor], ipus: Iterable[int] | None = None, op: CollectiveOps = "add"
+) -> list[Tensor]:
+    """Reduce tensors that are on different IPUs, and return the result on each of those.
+
+    `ipus` defaults to the tensors' own. Each input's gradient is the sum of the outputs'.
+    """
+    return _emit(ts, ipus, op)
+
+
+def all_reduce_identical_inputs(
+    ts: Iterable[Tensor], ipus: Iterable[int] | None = None, op: CollectiveOps = "add"
+) -> list[Tensor]:
+    """Return copies of the tensors, with the gradient of `all_reduce`.
+
+    Use it where one value enters a computation that is split over IPUs.
+    """
+    return _emit(ts, ipus, op, identical_inputs=True)
+
+
+def all_reduce_identical_grad_inputs(
+    ts: Iterable[Tensor], ipus: Iterable[int] | None = None, op: CollectiveOps = "add"
+) -> list[Tensor]:
+    """Do as `all_reduce`, but give each input the gradient of its own output alone.
+
+    Use it where the parts of a split computation meet.
+    """
+    return _emit(ts, ipus, op, identical_grad_inputs=True)
+
+
+def _emit(
+    ts: Iterable[Tensor], ipus: Iterable[int] | None, op: CollectiveOps, **flags: bool
+) -> list[Tensor]:
+    if isinstance(ts, Tensor):
+        raise TypeError(
+            f"`ts` ({get_current_context().source()}) must be a list of tensors, one for each IPU, "
+            f"but is {ts.describe()}."
+        )
+    ts = list(ts)
+    ipus = [_ipu_of(t) for t in ts] if ipus is None else ipus
+    return list(AllReduce(op, as_shape(ipus), **flags).emit(*ts).results)
+
+
+def _ipu_of(t: Tensor) -> int:
+    require(ts=t)
+    if (placement := placement_of(t)) is None or placement.ipu is None:
+        raise ValueError(
+            f"Could not infer the ipu of {t.describe()}, as no op places it yet. "
+            f"Please specify `ipus` ({get_current_context().source()})."
+        )
+    return placement.ipu
