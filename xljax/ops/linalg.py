@@ -1,41 +1,153 @@
-"""Matrix products."""
+"""Matrix products and Einstein sums."""
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from dataclasses import dataclass
+from typing import ClassVar, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
-from xljax.ir.operator import Operator, Saves
-from xljax.ir.spec import TensorSpec
+from xljax.ir.context import get_current_context
+from xljax.ir.operator import Operator, Saves, SavesRule
+from xljax.ir.spec import Shape, TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import broadcast_shapes, widened
+from xljax.ops.bases import broadcast_shapes, check_same_dtype, widened
+from xljax.ops.products import Pow2Scaled, Product
 
-__all__ = ["matmul"]
+__all__ = ["einsum", "matmul", "matmul_pow2scaled"]
+
+_PARTIALS_TYPES = {"": dtypes.float32, "float": dtypes.float32, "half": dtypes.float16}
+
+# An axis of an Einstein sum: a letter or, under an ellipsis, a negative position from its end.
+_Label: TypeAlias = str | int
 
 
 @dataclass(frozen=True)
-class Matmul(Operator):
+class Matmul(Product):
+    available_memory_proportion: float | None = None
     output_type: dtypes.dtype | None = None
-    operands = ("lhs", "rhs")
-    saves = (Saves.SIBLINGS, Saves.SIBLINGS)
+    partials_type: dtypes.dtype = dtypes.float32
+    operands: ClassVar[tuple[str, ...]] = ("lhs", "rhs")
 
-    def infer(self, lhs: TensorSpec, rhs: TensorSpec) -> TensorSpec:
-        if not lhs.rank or not rhs.rank:
+    def result_shape(self, lhs: Shape, rhs: Shape) -> Shape:
+        if self.partials_type not in (dtypes.float16, dtypes.float32):
+            raise ValueError(f"`partials_type` is float16 or float32, not {self.partials_type}.")
+        if not lhs or not rhs:
             raise ProgramError("A matrix product does not take scalars.")
-        if lhs.shape[-1] != (inner := rhs.shape[-min(2, rhs.rank)]):
-            raise ProgramError(f"The contracting sizes {lhs.shape[-1]} and {inner} differ.")
-        batch = broadcast_shapes(lhs.shape[:-2], rhs.shape[:-2])
-        columns = rhs.shape[-1:] if rhs.rank > 1 else ()
-        return TensorSpec((*batch, *lhs.shape[-2:-1], *columns), self.output_type or lhs.dtype)
+        inner, *columns = rhs[-2:]
+        if lhs[-1] != inner:
+            raise ProgramError(f"The contracting sizes {lhs[-1]} and {inner} differ.")
+        return (*broadcast_shapes(lhs[:-2], rhs[:-2]), *lhs[-2:-1], *columns)
 
-    def apply(self, lhs: Array, rhs: Array) -> Array:
-        return jnp.matmul(widened(lhs), widened(rhs))
+    def result_dtype(self, lhs: dtypes.dtype) -> dtypes.dtype:
+        return self.output_type or lhs
+
+    def multiply(self, lhs: Array, rhs: Array) -> Array:
+        return jnp.matmul(lhs, rhs)
 
 
-def matmul(lhs: Tensor, rhs: Tensor) -> Tensor:
-    """Return the matrix product, as `np.matmul` does."""
-    return Matmul()(lhs, rhs)
+def matmul(
+    lhs: Tensor,
+    rhs: Tensor,
+    available_memory_proportion: float | None = None,
+    output_type: dtypes.dtype | None = None,
+    partials_type: dtypes.dtype | None = None,
+) -> Tensor:
+    """Return the matrix product, as `np.matmul` does, in `output_type` or the dtype of `lhs`.
+
+    `available_memory_proportion` and `partials_type` (by default `ir.options.matmul_partials`)
+    are hints with no effect on results: float16 always accumulates in float32.
+    """
+    output = None if output_type is None else dtypes.dtype.as_dtype(output_type)
+    partials = _default_partials() if partials_type is None else partials_type
+    return Matmul(available_memory_proportion, output, dtypes.dtype.as_dtype(partials))(lhs, rhs)
+
+
+def _default_partials() -> dtypes.dtype:
+    context = get_current_context()
+    option = context.graph.ir.options.matmul_partials
+    if (partials := _PARTIALS_TYPES.get(str(option).lower())) is None:
+        raise ValueError(
+            f"`matmul` ({context.source()}) needs the option `matmul_partials` "
+            f"(partialsTypeMatMuls) to be 'float' or 'half', but it is {option!r}."
+        )
+    return partials
+
+
+class MatmulPow2scaled(Pow2Scaled, Matmul):
+    operands = ("lhs", "rhs", "log2_scale")
+
+
+def matmul_pow2scaled(
+    lhs: Tensor, rhs: Tensor, log2_scale: Tensor, available_memory_proportion: float | None = None
+) -> Tensor:
+    """Return the matrix product of float8 tensors times `2**log2_scale`, in float16.
+
+    `available_memory_proportion` is a hint with no effect on results.
+    """
+    operator = MatmulPow2scaled(available_memory_proportion, dtypes.float16, dtypes.float16)
+    return operator(lhs, rhs, log2_scale)
+
+
+@dataclass(frozen=True)
+class Einsum(Operator):
+    subscripts: str
+    operands = ("operands",)
+
+    @property
+    def saves(self) -> SavesRule:
+        return (Saves.SIBLINGS,) * (self.subscripts.count(",") + 1)
+
+    def infer(self, *operands: TensorSpec) -> TensorSpec:
+        if not isinstance(self.subscripts, str):
+            raise TypeError(f"`subscripts` must be a string, but is {self.subscripts!r}.")
+        inputs, arrow, output = self.subscripts.replace(" ", "").partition("->")
+        if len(terms := inputs.split(",")) != len(operands):
+            raise ValueError(f"{self.subscripts!r} takes {len(terms)} operands.")
+        check_same_dtype(*operands)
+        if operands[0].dtype.is_float8:
+            raise ProgramError("float8 operands need a scale: use `matmul_pow2scaled`.")
+
+        sizes: dict[_Label, int] = {}
+        for term, operand in zip(terms, operands):
+            for label, size in _sizes_by_label(term, operand.shape).items():
+                (sizes[label],) = broadcast_shapes((sizes.get(label, 1),), (size,))
+        if not arrow:
+            counts = Counter(filter(str.isalpha, inputs))
+            output = "..." + "".join(sorted(c for c in counts if counts[c] == 1))
+        batch = [label for label in sizes if isinstance(label, int)]
+        labels = _labels(output, len(batch))
+        if len(set(labels)) < len(labels) or not set(batch) <= set(labels) <= set(sizes):
+            raise ValueError(
+                f"The output of {self.subscripts!r} must have distinct letters from the inputs, "
+                "and '...' if that stands for any of their axes."
+            )
+        return TensorSpec([sizes[label] for label in labels], operands[0].dtype)
+
+    def apply(self, *operands: Array) -> Array:
+        return jnp.einsum(self.subscripts, *map(widened, operands))
+
+
+def _labels(term: str, ellipsis_rank: int) -> list[_Label]:
+    if not re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", term):
+        raise ValueError(f"The subscripts {term!r} may hold only letters and one '...'.")
+    before, ellipsis, after = term.partition("...")
+    return [*before, *range(-ellipsis_rank if ellipsis else 0, 0), *after]
+
+
+def _sizes_by_label(term: str, shape: Shape) -> dict[_Label, int]:
+    labels = _labels(term, len(shape) - len(term.replace("...", "")))
+    sizes = dict(zip(labels, shape))
+    if tuple(map(sizes.get, labels)) != shape:
+        raise ProgramError(f"The subscripts {term!r} do not fit the shape {shape}.")
+    return sizes
+
+
+def einsum(subscripts: str, *operands: Tensor) -> Tensor:
+    """Return an Einstein sum of tensors of one dtype, with the subscripts of `np.einsum`."""
+    return Einsum(subscripts)(*operands)

@@ -1,14 +1,17 @@
-"""Loss functions."""
+"""Loss functions. The class axis is the last."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from xljax.errors import ProgramError
 from xljax.ir import dtypes
 from xljax.ir.operator import Operator
 from xljax.ir.spec import TensorSpec
@@ -16,34 +19,120 @@ from xljax.ir.tensor import Tensor
 from xljax.ir.variables import constant
 from xljax.ops.bases import Factor, widened
 
-__all__ = ["nll_loss_with_softmax_grad"]
+__all__ = ["nll_loss", "nll_loss_with_softmax_grad"]
 
 LossReduction: TypeAlias = Literal["mean", "sum", "none"]
 
+_SMALLEST_NORMAL_FLOAT16 = 6.104e-5
+
 
 @dataclass(frozen=True)
-class NllLossWithSoftmaxGrad(Operator):
+class LabelledLoss(Operator):
+    """A loss for each labelled item, and their reduction."""
+
     ignore_index: int | None
     reduction: LossReduction
     operands = ("probs", "labels", "loss_grad")
+
+    def loss_spec(self, probs: TensorSpec, labels: TensorSpec) -> TensorSpec:
+        """Return the spec of the reduced loss."""
+        if self.reduction not in (valid := get_args(LossReduction)):
+            raise ValueError(f"`reduction` is one of {valid}, not {self.reduction!r}.")
+        return TensorSpec(labels.shape if self.reduction == "none" else (), probs.dtype)
+
+    def shares(self, values: Array, labels: Array) -> Array:
+        """Return each item's value as it enters the reduction: zero if ignored, else divided."""
+        counted = jnp.ones(labels.shape, bool)
+        if self.ignore_index is not None:
+            # In 32 signed bits, -1 also matches the largest unsigned label.
+            counted = labels.astype(jnp.int32) != np.asarray(self.ignore_index).astype(np.int32)
+        if self.reduction == "mean":
+            values = values / jnp.maximum(1, counted.sum())
+        return jnp.where(counted, values, 0)
+
+    def reduce(self, losses: Array, labels: Array) -> Array:
+        """Return the loss, given that of each item."""
+        shares = self.shares(losses, labels)
+        return shares if self.reduction == "none" else shares.sum()
+
+    def logits_grad(self, loss_grad: Array, probs: Array, labels: Array) -> Array:
+        """Return the gradient of the loss for the logits whose softmax is `probs`."""
+        loss_grad = widened(loss_grad).reshape(() if loss_grad.size == 1 else labels.shape)
+        return (widened(probs) - _one_hot(labels, probs)) * self.shares(loss_grad, labels)[
+            ..., None
+        ]
+
+    def output_name(self, index: int, inputs: Sequence[Tensor]) -> str:
+        return ("loss", "dx")[index]
+
+
+def _at_labels(probs: Array, labels: Array) -> Array:
+    """Return each item's entry for its label, or zero for a label that is no class."""
+    indices = labels.astype(jnp.int32)
+    picked = jnp.take_along_axis(probs, indices[..., None], axis=-1, mode="clip")[..., 0]
+    return jnp.where((indices >= 0) & (indices < probs.shape[-1]), widened(picked), 0)
+
+
+def _one_hot(labels: Array, probs: Array) -> Array:
+    return jax.nn.one_hot(labels.astype(jnp.int32), probs.shape[-1], dtype=bool)
+
+
+def _clamped_at_labels(probs: Array, labels: Array, least: float) -> Array:
+    least = _SMALLEST_NORMAL_FLOAT16 if probs.dtype == jnp.float16 else least
+    return jnp.maximum(_at_labels(probs, labels), least)
+
+
+@dataclass(frozen=True)
+class NllLoss(LabelledLoss):
+    log_prob: bool
+    differentiable = (0,)
+
+    def infer(self, probs: TensorSpec, labels: TensorSpec) -> TensorSpec:
+        loss = self.loss_spec(probs, labels)
+        if not labels.dtype.is_int:
+            raise ProgramError(f"The labels must be integers, but are {labels.dtype.name}.")
+        if not probs.rank or labels.shape != probs.shape[:-1]:
+            raise ProgramError("The labels must have the shape of `probs` without its last axis.")
+        return loss
+
+    def apply(self, probs: Array, labels: Array) -> Array:
+        if self.log_prob:
+            return self.reduce(-_at_labels(probs, labels), labels)
+        return self.reduce(-jnp.log(_clamped_at_labels(probs, labels, 1e-7)), labels)
+
+    def grad(self, dy: Array, probs: Array, labels: Array) -> Array:
+        slopes = -widened(dy)
+        if not self.log_prob:
+            slopes /= _clamped_at_labels(probs, labels, 1e-10)
+        # Unlike a scatter, this fuses into whatever reads the gradient.
+        return jnp.where(_one_hot(labels, probs), self.shares(slopes, labels)[..., None], 0)
+
+
+def nll_loss(
+    probs: Tensor,
+    labels: Tensor,
+    ignore_index: int | None = None,
+    reduction: LossReduction = "mean",
+    log_prob: bool = False,
+) -> Tensor:
+    """Return the negative log-likelihood of probabilities or, with `log_prob`, their logarithms.
+
+    Probabilities are clamped from below, so that the loss and its gradient are finite. Items
+    labelled `ignore_index` add nothing to either, and the mean does not count them.
+    """
+    return NllLoss(ignore_index, reduction, log_prob)(probs, labels)
+
+
+class NllLossWithSoftmaxGrad(LabelledLoss):
     differentiable = ()
 
     def infer(self, probs: TensorSpec, labels: TensorSpec, _: TensorSpec) -> list[TensorSpec]:
-        if self.reduction not in get_args(LossReduction):
-            raise ValueError(f"`reduction` is one of {get_args(LossReduction)}.")
-        return [TensorSpec(labels.shape if self.reduction == "none" else (), probs.dtype), probs]
+        return [self.loss_spec(probs, labels), probs]
 
     def apply(self, probs: Array, labels: Array, loss_grad: Array) -> tuple[Array, Array]:
-        probs = widened(probs)
-        counted = jnp.ones_like(labels, bool)
-        if self.ignore_index is not None:
-            counted = labels.astype(jnp.int32) != self.ignore_index
-        hot = jax.nn.one_hot(labels, probs.shape[-1], dtype=bool)
-        losses = jnp.where(counted, -jnp.log(jnp.where(hot, probs, 0).sum(-1) + 1e-7), 0)
-        count = jnp.maximum(1, counted.sum()) if self.reduction == "mean" else 1
-        scale = jnp.where(counted, loss_grad / count, 0)
-        loss = losses if self.reduction == "none" else losses.sum() / count
-        return loss, (probs - hot) * scale[..., None]
+        items = labels.reshape(probs.shape[:-1])
+        losses = -jnp.log(_at_labels(probs, items) + 1e-7).reshape(labels.shape)
+        return self.reduce(losses, labels), self.logits_grad(loss_grad, probs, items)
 
 
 def nll_loss_with_softmax_grad(
@@ -53,9 +142,16 @@ def nll_loss_with_softmax_grad(
     ignore_index: int | None = None,
     reduction: LossReduction = "mean",
 ) -> tuple[Tensor, Tensor]:
-    """Return the negative log-likelihood of softmax outputs, and its gradient for their logits."""
-    if not isinstance(loss_grad, Tensor):
-        loss_grad = constant(loss_grad, dtypes.float32)
-    operator = NllLossWithSoftmaxGrad(ignore_index, reduction)
-    loss, dx = operator.emit(probs, labels, loss_grad, names=("loss", "dx")).results
+    """Return the negative log-likelihood of softmax outputs, and its gradient for their logits.
+
+    The gradient is multiplied by `loss_grad`. The op itself cannot be differentiated.
+    """
+    factor = loss_grad if isinstance(loss_grad, Tensor) else constant(loss_grad, dtypes.float32)
+    try:
+        op = NllLossWithSoftmaxGrad(ignore_index, reduction).emit(probs, labels, factor)
+    except Exception:
+        if factor is not loss_grad:
+            factor.graph.remove_tensor(factor)
+        raise
+    loss, dx = op.results
     return loss, dx
