@@ -1,3 +1,185 @@
-"""Pooling."""
+"""Pooling of images, which have the shape `(N, C, *spatial)`."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from xljax.errors import ProgramError
+from xljax.ir.op import Op
+from xljax.ir.operator import Operator, Saves
+from xljax.ir.spec import Shape, TensorSpec
+from xljax.ir.tensor import Tensor
+from xljax.ops.bases import widened
+from xljax.ops.windows import PadType, Sizes, Sweep, as_pad_type, as_sizes, sweeps
+
+__all__ = ["average_pool", "max_pool"]
+
+
+@dataclass(frozen=True)
+class Pool(Operator):
+    """A reduction over each position of a window."""
+
+    kernel_size: Shape
+    stride: Shape
+    padding: Shape
+    out_pads: Shape
+    dilation: Shape
+    in_dilations: Shape
+    auto_pad: PadType
+    ceil_mode: bool
+
+    @classmethod
+    def of(cls, window: Sequence[Sizes], auto_pad: PadType, *others: Any) -> Self:
+        """Make the operator from a function's arguments, given in the order of the fields."""
+        fields: list[Any] = [*map(as_sizes, window), as_pad_type(auto_pad, KeyError), *others]
+        return cls(*fields)
+
+    def sweeps(self, shape: Shape) -> list[Sweep]:
+        """Return the window's path along each spatial axis."""
+        axes = sweeps(shape[2:], self.kernel_size, self.stride, self.dilation, self.padding)
+        axes = [axis.padded(self.auto_pad) for axis in axes]
+        if self.ceil_mode and self.auto_pad in ("not_set", "valid"):
+            return [axis.rounded_up() for axis in axes]
+        return axes
+
+    def infer(self, t: TensorSpec) -> TensorSpec:
+        if t.rank < 3 or len(self.kernel_size) != t.rank - 2:
+            raise ProgramError(
+                f"`kernel_size` must have an entry for each spatial axis of an (N, C, *spatial) "
+                f"image, but is {self.kernel_size}."
+            )
+        return TensorSpec((*t.shape[:2], *(axis.steps for axis in self.sweeps(t.shape))), t.dtype)
+
+    def validate(self, op: Op) -> None:
+        if any(self.out_pads) or set(self.in_dilations) - {1}:
+            raise ProgramError("Pools support only `out_pads` of 0 and `in_dilations` of 1.")
+
+    def reduce(self, x: Array, identity: Any, combine: Callable[[Array, Array], Array]) -> Array:
+        """Combine the elements of each window, with `identity` as the padding."""
+        axes = self.sweeps(x.shape)
+        return lax.reduce_window(
+            x,
+            np.asarray(identity, x.dtype),
+            combine,
+            window_dimensions=(1, 1, *self.kernel_size),
+            window_strides=(1, 1, *(axis.stride for axis in axes)),
+            padding=((0, 0), (0, 0), *((axis.start, axis.end) for axis in axes)),
+            window_dilation=(1, 1, *(axis.dilation for axis in axes)),
+        )
+
+
+class AveragePool(Pool):
+    saves = Saves.NOTHING
+
+    def apply(self, x: Array) -> Array:
+        sums = self.reduce(widened(x), 0, lax.add)
+        counts = functools.reduce(np.multiply.outer, map(_taps_inside, self.sweeps(x.shape)))
+        return lax.div(sums, np.maximum(counts, 1).astype(sums.dtype)[None, None])
+
+
+def _taps_inside(axis: Sweep) -> np.ndarray:
+    """Count, for each position of the window, the elements under it that are not padding."""
+    firsts = np.arange(axis.steps) * axis.stride - axis.start
+    taps = np.add.outer(firsts, np.arange(axis.kernel) * axis.dilation)
+    return ((taps >= 0) & (taps < axis.size)).sum(axis=1)
+
+
+def average_pool(
+    t: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sizes = None,
+    padding: Sizes = None,
+    out_pads: Sizes = None,
+    dilation: Sizes = None,
+    in_dilations: Sizes = None,
+    auto_pad: PadType = "not_set",
+    ceil_mode: bool = False,
+) -> Tensor:
+    """Return the mean of each window, leaving out the padding. The stride defaults to 1.
+
+    `padding` holds all the starts, then all the ends, and counts only if `auto_pad` is `"not_set"`.
+    `ceil_mode` keeps a partial last window. Compiling refuses `out_pads` other than 0 and
+    `in_dilations` other than 1.
+    """
+    window = (kernel_size, stride, padding, out_pads, dilation, in_dilations)
+    return AveragePool.of(window, auto_pad, ceil_mode)(t)
+
+
+@dataclass(frozen=True)
+class MaxPool(Pool):
+    storage_order: str
+    saves = Saves.INPUTS | Saves.RESULT
+
+    def infer(self, t: TensorSpec) -> TensorSpec:
+        if self.storage_order != "row":
+            raise ProgramError(f"`storage_order` must be 'row', not {self.storage_order!r}.")
+        return super().infer(t)
+
+    def apply(self, x: Array) -> Array:
+        lowest = jnp.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, jnp.integer) else -np.inf
+        return self.reduce(x, lowest, lax.max)
+
+    def grad(self, dy: Array, x: Array, y: Array) -> Array:
+        # Each axis is cut into blocks of one stride, so that window `i` starts at block `i`. Moving
+        # the outputs along by whole blocks then lines them up with their inputs, with no scatter.
+        axes = [a._replace(stride=a.extent) if a.steps == 1 else a for a in self.sweeps(x.shape)]
+        taps = [*map(_taps_by_block, axes)]
+        cuts = [(axis.steps + len(own) - 1, axis.stride) for axis, own in zip(axes, taps)]
+        margins = [(a.start, n * s - a.start - a.size) for a, (n, s) in zip(axes, cuts)]
+        padded = _pad(x, margins)
+        blocks = padded.reshape(*x.shape[:2], *itertools.chain(*cuts))
+
+        def contribution(shifts: Shape) -> Array:
+            moves = [(shift, len(own) - 1 - shift) for shift, own in zip(shifts, taps)]
+            masks = [own[shift, None] for shift, own in zip(shifts, taps)]
+            maxima, slopes = (
+                lax.expand_dims(_pad(value, moves), range(3, blocks.ndim, 2))
+                for value in (y, widened(dy))
+            )
+            is_tap = functools.reduce(np.logical_and.outer, masks)
+            return jnp.where((blocks == maxima) & is_tap, slopes, 0)
+
+        all_shifts = itertools.product(*(range(len(own)) for own in taps))
+        dx = functools.reduce(lax.add, map(contribution, all_shifts))
+        return _pad(dx.reshape(padded.shape), [(-start, -end) for start, end in margins])
+
+
+def _taps_by_block(axis: Sweep) -> np.ndarray:
+    """Return a mask of the elements that a window reads, in rows of one stride."""
+    blocks = -(-axis.extent // axis.stride)
+    offsets = np.arange(blocks * axis.stride).reshape(blocks, axis.stride)
+    return (offsets < axis.extent) & (offsets % axis.dilation == 0)
+
+
+def _pad(x: Array, margins: Sequence[tuple[int, int]]) -> Array:
+    """Pad the spatial axes with zeros. A negative margin crops."""
+    config = [(start, end, 0) for start, end in ((0, 0), (0, 0), *margins)]
+    return lax.pad(x, np.zeros((), x.dtype), config)
+
+
+def max_pool(
+    t: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sizes = None,
+    padding: Sizes = None,
+    out_pads: Sizes = None,
+    dilation: Sizes = None,
+    in_dilations: Sizes = None,
+    auto_pad: PadType = "not_set",
+    ceil_mode: bool = False,
+    storage_order: Literal["row", "column"] = "row",
+) -> Tensor:
+    """Return the maximum of each window. Tied maxima each get the whole gradient.
+
+    The windows are those of `average_pool`. `storage_order="column"` is refused.
+    """
+    window = (kernel_size, stride, padding, out_pads, dilation, in_dilations)
+    return MaxPool.of(window, auto_pad, ceil_mode, storage_order)(t)

@@ -1,0 +1,91 @@
+"""How the window of a convolution or a pool moves over an image."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+from xljax.errors import ProgramError
+from xljax.ir.context import get_current_context
+from xljax.ir.spec import Shape, as_shape
+from xljax.ops.bases import as_tuple
+
+PadType: TypeAlias = Literal["not_set", "same_upper", "same_lower", "valid"]
+"""`not_set` pads as given and `valid` not at all. The others pad for `ceil(size / stride)` outputs,
+with an odd unit at the end (upper) or the start (lower)."""
+
+Sizes: TypeAlias = Sequence[int] | None
+
+
+class Sweep(NamedTuple):
+    """A window's path along one axis, which is padded by `start` and `end`."""
+
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    start: int
+    end: int
+
+    @property
+    def extent(self) -> int:
+        """The length that the dilated kernel spans."""
+        return self.dilation * (self.kernel - 1) + 1
+
+    @property
+    def travel(self) -> int:
+        """How far the window can move."""
+        return self.start + self.size + self.end - self.extent
+
+    @property
+    def steps(self) -> int:
+        """The number of positions that the window takes."""
+        return self.travel // self.stride + 1
+
+    def padded(self, pad_type: PadType) -> Sweep:
+        """Return the sweep with the padding that a mode asks for."""
+        if pad_type == "not_set":
+            return self
+        last_position = (self.size - 1) // self.stride * self.stride
+        total = 0 if pad_type == "valid" else max(0, last_position + self.extent - self.size)
+        return self.with_total(total, odd_at_start=pad_type == "same_lower")
+
+    def with_total(self, total: int, odd_at_start: bool) -> Sweep:
+        """Return the sweep with this much padding, shared between the two ends."""
+        start = (total + odd_at_start) // 2
+        return self._replace(start=start, end=total - start)
+
+    def rounded_up(self) -> Sweep:
+        """Return the sweep padded at the end, so that a partial last window counts."""
+        return self._replace(end=self.end + -self.travel % self.stride)
+
+
+def sweeps(
+    sizes: Shape, kernel: Shape, stride: Shape, dilation: Shape, padding: Shape
+) -> list[Sweep]:
+    """Return a sweep for each spatial axis. `padding` has all the starts, then all the ends."""
+    rank = len(sizes)
+    stride, dilation = fitted(stride, rank, 1), fitted(dilation, rank, 1)
+    if min(*kernel, *stride, *dilation) < 1:
+        raise ProgramError(
+            f"The kernel size {kernel}, stride {stride} and dilation {dilation} must be positive."
+        )
+    padding = fitted(padding, 2 * rank, 0)
+    return [*map(Sweep, sizes, kernel, stride, dilation, padding[:rank], padding[rank:])]
+
+
+def fitted(values: Shape, length: int, filler: int) -> Shape:
+    """Return values cut or filled to a length."""
+    return (values + (filler,) * length)[:length]
+
+
+def as_sizes(value: Any) -> Shape:
+    """Return an attribute that is given as None, an int or several, as a tuple."""
+    return () if value is None else as_shape(as_tuple(value))
+
+
+def as_pad_type(mode: PadType, error: type[Exception]) -> PadType:
+    """Return a pad mode if it is known. PopXL's ops differ in the error that they raise if not."""
+    if mode not in (valid := get_args(PadType)):
+        raise error(f"The pad mode {mode!r} ({get_current_context().source()}) is not in {valid}.")
+    return mode
