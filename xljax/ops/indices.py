@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,14 @@ def check_indices(indices: Tensor) -> None:
     """Raise unless a tensor holds integers."""
     if not indices.dtype.is_int:
         raise ProgramError(f"Indices must be integers, but are {indices.dtype.name}.")
+
+
+def check_groups(group_size: int, operands: Iterable[Tensor]) -> None:
+    """Raise unless there is one group, or every operand has a leading axis of groups."""
+    if group_size < 1:
+        raise ProgramError(f"group_size must be at least 1, but is {group_size}.")
+    if group_size > 1 and any(t.shape[:1] != (group_size,) for t in operands):
+        raise ProgramError(f"Axis 0 of each operand must have the size group_size, {group_size}.")
 
 
 def unwrapped(indices: Array) -> Array:
