@@ -133,6 +133,11 @@ class Operator:
         return ()
 
     @property
+    def needs_float64(self) -> bool:
+        """Whether `apply` computes in float64 although none of the op's tensors has that dtype."""
+        return False
+
+    @property
     def writes(self) -> Sequence[int]:
         """The inputs that the op overwrites."""
         return (0,) if self.in_place else ()

@@ -64,7 +64,9 @@ def trace(ir: Ir, phases: Iterable[ExecutionContext]) -> dict[ExecutionContext, 
         schedules = validate(ir)
         tracer = Tracer(schedules, ir.num_host_transfers)
         types = {t.dtype for graph in schedules for t in graph.tensors}
-        float64 = not types.isdisjoint({dtypes.float64, dtypes.complex128})
+        float64 = not types.isdisjoint({dtypes.float64, dtypes.complex128}) or any(
+            op.operator.needs_float64 for ops in schedules.values() for op in ops
+        )
         with neutral_config(float64):
             return {phase: _trace_phase(ir, tracer, phase, float64) for phase in phases}
     except ProgramError as error:

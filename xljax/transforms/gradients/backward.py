@@ -126,6 +126,10 @@ def _dependents(required: Iterable[Tensor], ops: Sequence[Op]) -> set[Tensor]:
     """Return the tensors whose gradients can contribute to those of `required`."""
     active = set(required)
     for op in ops:
-        if any(op.inputs[index] in active for index in differentiable_inputs(op)):
+        sources = [op.operand(index) for index in differentiable_inputs(op)]
+        # A gradient is followed up to an op that stops it unexpectedly, in order to warn there.
+        if not active.isdisjoint(
+            op.operands if op.operator.stops_gradient_unexpectedly else sources
+        ):
             active.update(op.results)
     return active

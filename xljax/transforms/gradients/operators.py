@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,11 @@ class Grad(Operator):
         """Whether each forward input has a gradient op of its own."""
         return isinstance(self.forward.saves, tuple)
 
+    @property
+    def needs_float64(self) -> bool:
+        # JAX differentiates only floats, and float64 holds every 32-bit integer exactly.
+        return type(self.forward).grad is Operator.grad and bool(self._integer_inputs())
+
     def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
         return [spec for index in self.wrt if (spec := self.input_specs[index]) is not None]
 
@@ -60,27 +65,23 @@ class Grad(Operator):
     def _derived(self, dys: Sequence[Array], saved: Sequence[Array]) -> list[Array]:
         # What was not saved does not affect the gradient, so zeros can stand in for it.
         inputs = _with_zeros(dict(zip(self.saved, saved)), self.input_specs)
-        primals = [inputs[index] for index in self.wrt]
+        for index in self._integer_inputs():
+            inputs[index] = inputs[index].astype(jnp.float64)
 
-        def forward(*varied: Array) -> list[Array]:
+        def forward(*varied: Array) -> list[Array | None]:
             replaced = dict(zip(self.wrt, varied))
             ys = as_values(self.forward.apply(*(replaced.get(i, x) for i, x in enumerate(inputs))))
-            return [ys[index] for index in self.given]
+            return [ys[index] if _is_inexact(ys[index]) else None for index in self.given]
 
-        is_linear = not set(self.wrt) & set(self.saved)
-        if is_linear and not any(map(_is_inexact, (*primals, *dys))):
-            return list(jax.linear_transpose(forward, *primals)(list(dys)))
-        return _pull_back(forward, [x if _is_inexact(x) else x * 1.0 for x in primals], dys)
+        ys, pullback = jax.vjp(forward, *(inputs[index] for index in self.wrt))
+        return list(pullback([y if y is None else dy.astype(y.dtype) for y, dy in zip(ys, dys)]))
 
-
-def _pull_back(
-    function: Callable[..., list[Array]], primals: Sequence[Array], dys: Sequence[Array]
-) -> list[Array]:
-    """Apply `jax.vjp`, ignoring outputs such as indices."""
-    ys, pullback = jax.vjp(
-        lambda *xs: [y if _is_inexact(y) else None for y in function(*xs)], *primals
-    )
-    return list(pullback([None if y is None else dy.astype(y.dtype) for y, dy in zip(ys, dys)]))
+    def _integer_inputs(self) -> list[int]:
+        return [
+            index
+            for index, spec in enumerate(self.input_specs)
+            if spec is not None and spec.dtype.is_int and self.forward.has_gradient(index, spec)
+        ]
 
 
 def _is_inexact(x: Array) -> bool:
