@@ -1,0 +1,1 @@
+"""Random programs as plain data, a builder for xljax, and evaluators that know nothing of it."""

@@ -1,0 +1,45 @@
+"""Random programs against evaluators that share no code with the tracer."""
+
+import jax
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import xljax
+from helpers import floats, gradients, run
+from random_programs.build import Builder, check_against_numpy
+from random_programs.evaluate import in_jax
+from random_programs.generate import pure_programs, stateful_programs
+from xljax import transforms
+
+
+@given(stateful_programs)
+def test_views_writes_control_flow_and_transfers_match_numpy(program):
+    check_against_numpy(program)
+
+
+def _decomposed(info):
+    transforms.decompose_sum(info.graph)
+    return info
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(pure_programs, st.sampled_from([lambda info: info, transforms.recompute, _decomposed]))
+def test_gradients_match_jax_grad(program, transform):
+    arrays = [floats(*shape, seed=i) for i, shape in enumerate(program.parameters)]
+    dys = [floats(*shape, seed=10 + i) for i, shape in enumerate(program.output_shapes)]
+
+    def build(*tensors):
+        builder = Builder(xljax.gir(), xljax.float32)
+        outputs, grads = gradients(
+            lambda *xs: builder.function(program, xs), tensors, dys, transform=transform
+        )
+        return [*outputs, *grads]
+
+    def loss(xs):
+        outputs = in_jax(program, *xs)
+        return sum((y * dy).sum() for y, dy in zip(outputs, dys)), outputs
+
+    grads, outputs = jax.grad(loss, has_aux=True)(arrays)
+    for actual, expected in zip(run(build, *arrays), [*outputs, *grads], strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
