@@ -1,0 +1,62 @@
+"""A mistake gets a message that names the user's tensor and line, and a short traceback."""
+
+import numpy as np
+import pytest
+
+import xljax
+from helpers import store
+from xljax import ops
+from xljax.errors import ProgramError
+
+
+def on_ipu_1():
+    with xljax.ipu(1):
+        return ops.init((2, 3), xljax.float32)
+
+
+MISTAKES = {
+    "shape": (ProgramError, lambda h: h @ h),
+    "broadcast": (ProgramError, lambda h: h + np.ones(2)),
+    "dtype": (ProgramError, lambda h: h * xljax.constant(1)),
+    "graph": (ValueError, lambda h: xljax.gir().create_graph(lambda: -h)),
+    "ipu": (ValueError, lambda h: h - on_ipu_1()),
+    "stream": (ValueError, lambda h: ops.host_store(xljax.d2h_stream((2,), h.dtype), h)),
+    "buffer": (ValueError, lambda h: ops.remote_store(xljax.remote_buffer((), h.dtype), 0, h)),
+    "call": (ProgramError, lambda h: ops.call(xljax.gir().create_graph(ops.relu, h.T), h)),
+    "reshape": (ProgramError, lambda h: h.reshape((4,))),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_mistake_in_building(ir, name):
+    kind, mistake = MISTAKES[name]
+    h = ops.init((2, 3), xljax.float32, "hidden")
+    with pytest.raises(kind) as error:
+        mistake(h)
+    assert f"`hidden` (float32[2, 3], {h.source})" in str(error.value)
+    assert f"test_errors.py:{mistake.__code__.co_firstlineno}" in str(error.value)
+    assert len(error.traceback) <= 10
+
+
+def test_a_failure_while_tracing_names_the_op_and_hides_jaxs_frames(ir):
+    flag = ops.init((2,), xljax.bool, "flag")
+    graph = ir.create_graph(lambda flag: -flag, flag)
+    ops.repeat(graph, 2, flag)
+    with pytest.raises(
+        ProgramError, match=r"`negate` \(test_errors.py:\d+\), with t `flag`"
+    ) as error:
+        xljax.Session(ir)
+    assert len(error.traceback) <= 10
+
+
+def test_a_run_without_its_stream_names_it_and_leaves_the_weights(ir):
+    stream = xljax.h2d_stream((), xljax.float32, "features")
+    w = xljax.variable(1.0)
+    store(ops.add_(w, ops.host_load(stream)))
+    with xljax.Session(ir) as session:
+        for feed in ({}, {stream: [1.0, 2.0]}, {stream: 1}):
+            with pytest.raises(
+                (ValueError, ProgramError), match=f"`features`.*{stream.tensor.source}"
+            ):
+                session.run(feed)
+        assert session.get_tensor_data(w) == 1
