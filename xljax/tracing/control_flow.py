@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from xljax.ir.op import Op
 from xljax.ir.operator import Callee
+from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import LOOP_HEADER, Call, Conditional, Repeat
+from xljax.tracing import agreement
 from xljax.tracing.state import Signal, State
 
 if TYPE_CHECKING:
     from xljax.tracing.interpreter import Frame
+
+Branch: TypeAlias = Callable[[State], list[Array]]
 
 
 def call(frame: Frame, op: Op, operator: Call, inputs: Sequence[Any]) -> list[Array]:
@@ -27,10 +31,8 @@ def call(frame: Frame, op: Op, operator: Call, inputs: Sequence[Any]) -> list[Ar
 
     if not operator.isolated:
         return body(frame.state)
-    like = [*op.results, *map(op.operand, operator.modified)]
-    return _choose(
-        frame, op, frame.state[Signal.LIVE], body, lambda _: [t.spec.zeros() for t in like]
-    )
+    skip = _zeros([*op.results, *map(op.operand, operator.modified)])
+    return _choose(frame, op, frame.state[Signal.LIVE], skip, body)
 
 
 def conditional(frame: Frame, op: Op, operator: Conditional, inputs: Sequence[Any]) -> list[Array]:
@@ -40,20 +42,29 @@ def conditional(frame: Frame, op: Op, operator: Conditional, inputs: Sequence[An
         arguments = inputs[callee.first_input :][: len(callee.graph.inputs)]
         return frame.tracer.call(callee.graph, arguments, state)[0]
 
-    first, second = (functools.partial(branch, callee) for callee in operator.callees)
-    return _choose(frame, op, inputs[0].reshape(()).astype(bool), first, second)
+    if_true, if_false = (functools.partial(branch, callee) for callee in operator.callees)
+    condition = inputs[0].reshape(()).astype(bool)
+    if not (collectives := frame.tracer.usage.agreements.needed_by(op)):
+        return _choose(frame, op, condition, if_false, if_true)
+    agreed = agreement.verify(frame, op, condition, collectives)
+    index = jnp.where(agreed, condition, jnp.int32(2))
+    return _choose(frame, op, index, if_false, if_true, _zeros(op.results))
 
 
-def _choose(
-    frame: Frame, op: Op, condition: Array, *branches: Callable[[State], list[Array]]
-) -> list[Array]:
+def _zeros(like: Sequence[Tensor]) -> Branch:
+    return lambda _: [t.spec.zeros() for t in like]
+
+
+def _choose(frame: Frame, op: Op, index: Array, *branches: Branch) -> list[Array]:
     changed = frame.tracer.usage.footprint([op]).changed
 
-    def pure(branch: Callable[[State], list[Array]]) -> tuple[list[Array], list[Array]]:
+    def pure(branch: Branch) -> tuple[list[Array], list[Array]]:
         state = dict(frame.state)
         return branch(state), [state[key] for key in changed]
 
-    results, new = lax.cond(condition, *(functools.partial(pure, branch) for branch in branches))
+    results, new = lax.switch(
+        index.astype(jnp.int32), [functools.partial(pure, branch) for branch in branches]
+    )
     frame.state.update(zip(changed, new))
     return results
 

@@ -20,6 +20,7 @@ from xljax.ir.tensor import Tensor
 from xljax.ir.variables import Constant
 from xljax.ops.control_flow.operators import Call, Conditional, Repeat
 from xljax.ops.exchange import RemoteStore, transfers_of
+from xljax.tracing.agreement import Agreements
 
 
 class Cursor(NamedTuple):
@@ -88,7 +89,7 @@ class Footprint:
 
 
 class Usage:
-    """What can be told before a run about a program's use of streams and remote buffers."""
+    """What can be told before a run about a program's use of streams, buffers and replicas."""
 
     def __init__(self, schedules: Mapping[Graph, Sequence[Op]], transfers: int) -> None:
         uses: dict[Graph, StreamUses] = {}
@@ -102,6 +103,7 @@ class Usage:
             for transfer in transfers_of(op)
             if isinstance(transfer.operator, RemoteStore)
         }
+        self.agreements = Agreements(schedules)
         self._may_fault = any(self._checks(op) for ops in schedules.values() for op in ops)
         self.footprints: dict[Graph, Footprint] = {}
         for graph, ops in schedules.items():
@@ -131,7 +133,9 @@ class Usage:
 
     def _checks(self, op: Op) -> bool:
         """Return whether an op has something to verify in a run."""
-        return type(op.operator).checks is not Operator.checks or any(
+        if type(op.operator).checks is not Operator.checks or self.agreements.needed_by(op):
+            return True
+        return any(
             self.may_overrun(resource, transfer.inputs(op))
             for transfer in transfers_of(op)
             for resource in transfer.operator.resources
