@@ -130,7 +130,8 @@ class Dropout(Seeded):
     def apply(self, x: Array, seed: Array) -> Array:
         if self.p in (0, 1):
             return jnp.zeros_like(x) if self.p else x
-        is_kept = random_bits.survivors(seed, self.mask_shape(x.shape), self.p)
+        shape = self.mask_shape(x.shape)
+        is_kept = random_bits.survivors(seed, shape, self.p, is_broadcast=math.prod(shape) < x.size)
         return jnp.where(is_kept, widened(x) * (1 / (1 - self.p)), 0)
 
     def grad(self, dy: Array, seed: Array) -> Array:

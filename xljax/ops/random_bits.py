@@ -25,15 +25,24 @@ _PARITY = 0x1BD11BDA
 
 def child_seed(seed: Array, modifier: Array) -> Array:
     """Return a new seed. For one parent, different modifiers never give the same child."""
-    # JAX's loop suits this: a fused child would be worked out again for each number drawn from it.
-    return threefry_2x32(seed, jnp.stack([modifier, jnp.uint32(_CHILDREN)]))
+    return _unfused(seed, modifier, _CHILDREN)
+
+
+def _unfused(seed: Array, counters: Array, purpose: int) -> Array:
+    """Use JAX's loop, for words that a fused op would work out again each time it reads them."""
+    blocks = jnp.stack([counters, jnp.full_like(counters, purpose)])
+    return threefry_2x32(seed.ravel().astype(jnp.uint32), blocks)
+
+
+def _counters(shape: Shape) -> Array:
+    return lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
 
 
 def words(seed: Array, shape: Shape) -> tuple[Array, Array]:
     """Return two independent arrays of random uint32."""
     k0, k1 = seed.ravel().astype(jnp.uint32)
     keys = (k0, k1, k0 ^ k1 ^ _PARITY)
-    a, b = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) + k0, _NUMBERS + k1
+    a, b = _counters(shape) + k0, _NUMBERS + k1
     for group in range(1, 6):
         for bits in _ROTATIONS[(group - 1) % 2]:
             a = a + b
@@ -50,6 +59,7 @@ def fractions(seed: Array, shape: Shape, dtype: DTypeLike) -> Array:
     return ((high >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
 
 
-def survivors(seed: Array, shape: Shape, p: float) -> Array:
+def survivors(seed: Array, shape: Shape, p: float, *, is_broadcast: bool) -> Array:
     """Return booleans, each of which is false with probability `p`, which is below 1."""
-    return words(seed, shape)[0] >= jnp.uint32(int(p * 2**32))
+    drawn = _unfused(seed, _counters(shape), _NUMBERS) if is_broadcast else words(seed, shape)
+    return drawn[0] >= jnp.uint32(int(p * 2**32))
