@@ -26,10 +26,11 @@ class Update(Unary):
 
     def validate(self, op: Op) -> None:
         shape, count = op.results[0].shape, op.results[0].nelms
-        for name, t in zip(self.operands, op.inputs):
-            if t is not None and name in self.elementwise and t.nelms != count:
+        for index, (role, t) in enumerate(zip(self.operands, op.inputs)):
+            name = self.operand_name(index)
+            if t is not None and role in self.elementwise and t.nelms != count:
                 raise ProgramError(f"{name} must have the shape {shape}: it is not broadcast.")
-            if t is not None and name in self.scalars and t.nelms != 1:
+            if t is not None and role in self.scalars and t.nelms != 1:
                 raise ProgramError(f"{name} must be a scalar.")
 
 
