@@ -40,12 +40,16 @@ class LabelledLoss(Operator):
             raise ValueError(f"`reduction` is one of {valid}, not {self.reduction!r}.")
         return TensorSpec(labels.shape if self.reduction == "none" else (), probs.dtype)
 
+    def counted(self, labels: Array) -> Array:
+        """Return which items are not ignored."""
+        if self.ignore_index is None:
+            return jnp.ones(labels.shape, bool)
+        # In 32 signed bits, -1 also matches the largest unsigned label.
+        return labels.astype(jnp.int32) != np.asarray(self.ignore_index).astype(np.int32)
+
     def shares(self, values: Array, labels: Array) -> Array:
         """Return each item's value as it enters the reduction: zero if ignored, else divided."""
-        counted = jnp.ones(labels.shape, bool)
-        if self.ignore_index is not None:
-            # In 32 signed bits, -1 also matches the largest unsigned label.
-            counted = labels.astype(jnp.int32) != np.asarray(self.ignore_index).astype(np.int32)
+        counted = self.counted(labels)
         if self.reduction == "mean":
             values = values / jnp.maximum(1, counted.sum())
         return jnp.where(counted, values, 0)
@@ -57,10 +61,10 @@ class LabelledLoss(Operator):
 
     def logits_grad(self, loss_grad: Array, probs: Array, labels: Array) -> Array:
         """Return the gradient of the loss for the logits whose softmax is `probs`."""
-        loss_grad = widened(loss_grad).reshape(() if loss_grad.size == 1 else labels.shape)
-        return (widened(probs) - _one_hot(labels, probs)) * self.shares(loss_grad, labels)[
-            ..., None
-        ]
+        errors = widened(probs) - _one_hot(labels, probs)
+        loss_grad = loss_grad.reshape(() if loss_grad.size == 1 else labels.shape)
+        scales = self.shares(loss_grad.astype(errors.dtype), labels)
+        return jnp.where(self.counted(labels)[..., None], errors * scales[..., None], 0)
 
     def output_name(self, index: int, inputs: Sequence[Tensor]) -> str:
         return ("loss", "dx")[index]

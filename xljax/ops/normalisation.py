@@ -17,10 +17,6 @@ from xljax.ops.bases import widened
 
 __all__ = ["batch_norm_inference", "group_norm", "layer_norm"]
 
-# Group norm works on a view with the axes (sample, group, channel of the group, position).
-_WITHIN_GROUP = (2, 3)
-_WITHIN_CHANNEL = (0, 3)
-
 
 @dataclass(frozen=True)
 class GroupNorm(Operator):
@@ -46,37 +42,37 @@ class GroupNorm(Operator):
             raise ProgramError(f"{t.shape[1]} channels do not make {self.num_groups} equal groups.")
 
     def apply(self, x: Array, weight: Array, bias: Array) -> tuple[Array, Array, Array]:
-        groups = self._grouped(x)
-        mean, inv_std = self._statistics(groups)
-        y = (groups - mean) * inv_std * self._by_channel(weight) + self._by_channel(bias)
-        return y.reshape(x.shape), mean.ravel(), inv_std.ravel()
+        rows = self._rows(x)
+        mean, inv_std = self._statistics(rows)
+        normal = ((rows - mean) * inv_std).reshape(x.shape)
+        return normal * _on_axis_1(weight, x) + _on_axis_1(bias, x), mean.ravel(), inv_std.ravel()
 
     def grad(self, dy: Array, *others: Array) -> tuple[Array, Array, Array]:
         _, _, x, weight, _, _, mean, inv_std = others
-        groups, dy = self._grouped(x), self._grouped(dy)
+        rows, dy, mean, inv_std = self._rows(x), widened(dy), mean[:, None], inv_std[:, None]
         if x.dtype == jnp.float16:  # the saved statistics are too coarse, or even infinite
-            mean, inv_std = self._statistics(groups)
-        mean, inv_std = (saved.reshape(*groups.shape[:2], 1, 1) for saved in (mean, inv_std))
-        normal, dnormal = (groups - mean) * inv_std, dy * self._by_channel(weight)
-        dx = inv_std * (dnormal - _group_mean(dnormal) - normal * _group_mean(dnormal * normal))
-        dweight, dbias = (dy * normal).sum(_WITHIN_CHANNEL), dy.sum(_WITHIN_CHANNEL)
-        return dx.reshape(x.shape), dweight.ravel(), dbias.ravel()
+            mean, inv_std = self._statistics(rows)
+        normal, dnormal = (rows - mean) * inv_std, self._rows(dy * _on_axis_1(weight, x))
+        dx = inv_std * (dnormal - _row_mean(dnormal) - normal * _row_mean(dnormal * normal))
+        axes = (0, *range(2, x.ndim))
+        return dx.reshape(x.shape), (dy * normal.reshape(x.shape)).sum(axes), dy.sum(axes)
 
-    def _grouped(self, x: Array) -> Array:
-        samples, channels, *positions = x.shape
-        shape = (samples, self.num_groups, channels // self.num_groups, math.prod(positions))
-        return widened(x).reshape(shape)
+    def _rows(self, x: Array) -> Array:
+        """Return a row for each sample and group. XLA reduces that far faster than more axes."""
+        length = math.prod(x.shape[1:]) // self.num_groups
+        return widened(x).reshape(len(x) * self.num_groups, length)
 
-    def _by_channel(self, parameter: Array) -> Array:
-        return widened(parameter).reshape(self.num_groups, -1, 1)
-
-    def _statistics(self, groups: Array) -> tuple[Array, Array]:
-        mean = _group_mean(groups)
-        return mean, lax.rsqrt(_group_mean(jnp.square(groups - mean)) + self.eps)
+    def _statistics(self, rows: Array) -> tuple[Array, Array]:
+        mean = _row_mean(rows)
+        return mean, lax.rsqrt(_row_mean(jnp.square(rows - mean)) + self.eps)
 
 
-def _group_mean(groups: Array) -> Array:
-    return groups.mean(_WITHIN_GROUP, keepdims=True)
+def _row_mean(rows: Array) -> Array:
+    return rows.mean(axis=1, keepdims=True)
+
+
+def _on_axis_1(parameter: Array, x: Array) -> Array:
+    return lax.expand_dims(widened(parameter), (0, *range(2, x.ndim)))
 
 
 def _check_channels(t: TensorSpec, least_rank: int, **parameters: TensorSpec) -> None:
@@ -119,8 +115,7 @@ class BatchNormInference(Operator):
         return t
 
     def apply(self, x: Array, *parameters: Array) -> Array:
-        positions = range(1, x.ndim - 1)
-        scale, bias, mean, var = (lax.expand_dims(widened(p), positions) for p in parameters)
+        scale, bias, mean, var = (_on_axis_1(parameter, x) for parameter in parameters)
         return (widened(x) - mean) * (scale * lax.rsqrt(var + self.epsilon)) + bias
 
 

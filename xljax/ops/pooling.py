@@ -124,13 +124,15 @@ class MaxPool(Pool):
         return super().infer(t)
 
     def apply(self, x: Array) -> Array:
+        if x.dtype.itemsize == 1:  # bool and float8 have no minus infinity
+            x = x.astype(jnp.float32)
         lowest = jnp.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, jnp.integer) else -np.inf
         return self.reduce(x, lowest, lax.max)
 
     def grad(self, dy: Array, x: Array, y: Array) -> Array:
         # Each axis is cut into blocks of one stride, so that window `i` starts at block `i`. Moving
         # the outputs along by whole blocks then lines them up with their inputs, with no scatter.
-        axes = [a._replace(stride=a.extent) if a.steps == 1 else a for a in self.sweeps(x.shape)]
+        axes = [*map(_with_fewest_blocks, self.sweeps(x.shape))]
         taps = [*map(_taps_by_block, axes)]
         cuts = [(axis.steps + len(own) - 1, axis.stride) for axis, own in zip(axes, taps)]
         margins = [(a.start, n * s - a.start - a.size) for a, (n, s) in zip(axes, cuts)]
@@ -150,6 +152,11 @@ class MaxPool(Pool):
         all_shifts = itertools.product(*(range(len(own)) for own in taps))
         dx = functools.reduce(lax.add, map(contribution, all_shifts))
         return _pad(dx.reshape(padded.shape), [(-start, -end) for start, end in margins])
+
+
+def _with_fewest_blocks(axis: Sweep) -> Sweep:
+    """Give a window that never moves, as in global pooling, a stride that spans it."""
+    return axis._replace(stride=max(axis.stride, axis.extent)) if axis.steps == 1 else axis
 
 
 def _taps_by_block(axis: Sweep) -> np.ndarray:
