@@ -1,6 +1,13 @@
 """The exceptions that xljax raises, besides Python's own."""
 
-__all__ = ["DeviceError", "InternalError", "ProgramError", "RunError", "UndefinedValue"]
+__all__ = [
+    "DeviceError",
+    "InternalError",
+    "ProgramError",
+    "RunError",
+    "TargetError",
+    "UndefinedValue",
+]
 
 
 class ProgramError(Exception):
@@ -17,6 +24,10 @@ class InternalError(ProgramError):
 
 class DeviceError(Exception):
     """An op met a value that it cannot work with, such as a float8 scale out of range."""
+
+
+class TargetError(Exception):
+    """A program was compiled for another target than that of the device that is to load it."""
 
 
 class UndefinedValue(Exception):

@@ -1,20 +1,43 @@
-"""PopART's names for xljax's exceptions, and for the internals that PopXL programs reach into."""
+"""PopART's names for xljax's exceptions and devices, and for the internals that programs use."""
 
 import xljax
-from popart import _internal
-from xljax.errors import InternalError, ProgramError, RunError
+from popart import _devices, _internal, _session
+from popart._devices import (
+    DeviceConnectionType,
+    DeviceInfo,
+    DeviceManager,
+    DeviceSelectionCriterion,
+    DeviceType,
+    SyncPattern,
+)
+from popart._session import PyWeightsIO
+from xljax.errors import DeviceError, InternalError, ProgramError, RunError, TargetError
 
 __all__ = [
+    "DeviceConnectionType",
+    "DeviceInfo",
+    "DeviceManager",
+    "DeviceSelectionCriterion",
+    "DeviceType",
+    "PyWeightsIO",
+    "SyncPattern",
     "_internal",
     "popart_exception",
     "popart_internal_exception",
     "popart_runtime_error",
+    "poplar_application_runtime_error",
+    "poplar_exception",
     "versionString",
 ]
 
 popart_exception = ProgramError
 popart_internal_exception = InternalError
 popart_runtime_error = RunError
+poplar_application_runtime_error = DeviceError
+poplar_exception = TargetError
+
+_devices.install()
+_session.install()
 
 
 def versionString() -> str:

@@ -1,7 +1,19 @@
 """Emulated IPU systems, and the programs that are compiled for them and run on them."""
 
-from xljax.device.devices import Device
+from xljax.device.devices import ConnectionType, Device, DeviceKind
 from xljax.device.engine import Engine
 from xljax.device.executable import Executable, compile
+from xljax.device.manager import DeviceManager
+from xljax.device.targets import SyncPattern, Target
 
-__all__ = ["Device", "Engine", "Executable", "compile"]
+__all__ = [
+    "ConnectionType",
+    "Device",
+    "DeviceKind",
+    "DeviceManager",
+    "Engine",
+    "Executable",
+    "SyncPattern",
+    "Target",
+    "compile",
+]

@@ -2,25 +2,96 @@
 
 from __future__ import annotations
 
+import enum
+from typing import Self
+
+from xljax.device.targets import Target
+from xljax.errors import ProgramError
+
+
+class DeviceKind(enum.Enum):
+    """What a device stands for. All but offline devices run programs, and in the same way."""
+
+    CPU = enum.auto()
+    MODEL = enum.auto()
+    SIMULATOR = enum.auto()
+    HARDWARE = enum.auto()
+    OFFLINE = enum.auto()
+    """Only a target to compile for."""
+
+
+class ConnectionType(enum.Enum):
+    """When a device that is acquired is attached."""
+
+    ALWAYS = enum.auto()
+    """At once."""
+    ON_DEMAND = enum.auto()
+    """When a program is loaded."""
+    NEVER = enum.auto()
+    """Not at all: the device is offline."""
+
 
 class Device:
-    """Some emulated IPUs. What is loaded on them lasts until they are detached."""
+    """Some emulated IPUs, detached at first. What is loaded lasts until they are detached.
 
-    def __init__(self, num_ipus: int) -> None:
-        self.num_ipus = num_ipus
-        self.attachment: object | None = None
-        """A token that is new each time the device is attached, and None while it is not."""
+    `with device:` does not attach, but detaches at its end.
+    """
+
+    def __init__(self, target: Target, kind: DeviceKind = DeviceKind.MODEL) -> None:
+        if not isinstance(target, Target) or not isinstance(kind, DeviceKind):
+            raise TypeError(f"A Device takes a Target and a DeviceKind, not {target!r}, {kind!r}.")
+        self._target, self._kind, self._id = target, kind, 0
+        offline = kind is DeviceKind.OFFLINE
+        self._connection = ConnectionType.NEVER if offline else ConnectionType.ALWAYS
+        # New each time, so that an engine can tell that the device was detached in between.
+        self._attachment: object | None = None
+
+    @property
+    def target(self) -> Target:
+        """What a program must be compiled for to load here."""
+        return self._target
+
+    @property
+    def kind(self) -> DeviceKind:
+        """What the device stands for."""
+        return self._kind
+
+    @property
+    def connection(self) -> ConnectionType:
+        """How the device was acquired."""
+        return self._connection
+
+    @property
+    def id(self) -> int:
+        """The DeviceManager's number for this device, or 0 if it is not from there."""
+        return self._id
 
     @property
     def is_attached(self) -> bool:
         """Whether programs can run."""
-        return self.attachment is not None
+        return self._attachment is not None
 
     def attach(self) -> bool:
         """Attach, unless attached already. Emulated IPUs are never busy, so this returns True."""
-        self.attachment = self.attachment or object()
+        self._refuse_offline("attached")
+        self._attachment = self._attachment or object()
         return True
 
     def detach(self) -> None:
-        """Detach, which ends the state of all that is loaded."""
-        self.attachment = None
+        """Detach, if attached, which ends the state of all that is loaded."""
+        self._refuse_offline("detached")
+        self._attachment = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._attachment = None
+
+    def __repr__(self) -> str:
+        state = "attached" if self.is_attached else "detached"
+        return f"Device[{self.kind.name} {self.id}, {self.target}, {state}]"
+
+    def _refuse_offline(self, done: str) -> None:
+        if self.kind is DeviceKind.OFFLINE:
+            raise ProgramError(f"An offline device cannot be {done}. It is only for compiling.")

@@ -1,166 +1,177 @@
-"""A compiled program on a device, with the state that it keeps there."""
+"""A compiled program on a device."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from xljax.device.devices import Device
-from xljax.device.executable import Executable, Phase
+from xljax.device.executable import Executable
+from xljax.device.host_io import HostIO
 from xljax.device.interrupts import uninterrupted
 from xljax.device.layout import Layout
-from xljax.errors import RunError
+from xljax.device.state import DeviceState
+from xljax.errors import RunError, TargetError
+from xljax.ir.host_data import HostTensor
 from xljax.ir.settings import ExecutionContext
-from xljax.ir.streams import Stream
+from xljax.ir.source import user_source
+from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream
 from xljax.ir.variables import Variable
-from xljax.tracing.state import Cursor, Key, Signal
+from xljax.tracing.state import Cursor, Key
 
 
 class Engine:
     """Runs an Executable. Each engine has state of its own, even on a shared device."""
 
     def __init__(self, executable: Executable) -> None:
-        self.executable = executable
-        self._replicas = executable.replicas
+        if not isinstance(executable, Executable):
+            raise TypeError(f"An Engine takes the result of `compile`, but got {executable!r}.")
+        self._executable, self._ir = executable, executable.ir
+        self._io = HostIO(executable.num_host_transfers, executable.replicas.count)
+        self._state = DeviceState(executable)
         self._device: Device | None = None
         self._attachment: object | None = None
-        self._state: dict[Key, Any] = {}
-        self._in_flight: tuple[Phase, dict[Key, Any], dict[Key, Any]] | None = None
+        self._lock = threading.RLock()
+        # Engines share the host copies. This is the version of them that last matched our state.
+        self._host_version: int | None = None
+
+    @property
+    def executable(self) -> Executable:
+        """The program."""
+        return self._executable
 
     @property
     def is_loaded(self) -> bool:
         """Whether the engine was loaded on a device that has stayed attached since."""
-        return self._device is not None and self._device.attachment is self._attachment
+        return self._device is not None and self._device._attachment is self._attachment
 
     def load(self, device: Device) -> None:
-        """Attach to a device and start afresh on it, with the variables' host copies."""
-        self.unload()
-        device.attach()
-        self._device, self._attachment = device, device.attachment
-        try:
-            self.upload()
-        except BaseException:
+        """Attach to a device and start afresh on it, with the variables' host copies.
+
+        If the device's target is not the executable's, this raises TargetError and does nothing.
+        """
+        if not isinstance(device, Device):
+            raise TypeError(f"An Engine loads on a Device ({user_source()}), not on {device!r}.")
+        if device.target != self._executable.target:
+            raise TargetError(
+                f"The program cannot be loaded on this device ({user_source()})."
+                f"\n  It was compiled for: {self._executable.target}"
+                f"\n  The device has:      {device.target}"
+            )
+        with self._lock:
+            device.attach()
             self.unload()
-            raise
+            self._device, self._attachment = device, device._attachment
+            try:
+                self.upload()
+            except BaseException:
+                self.unload()
+                raise
 
     def unload(self) -> None:
-        """Free the state."""
-        self._settle()
-        self._device, self._state = None, {}
+        """Free the state, without saving it. The device stays attached."""
+        with self._lock:
+            state, self._state, self._device = self._state, DeviceState(self._executable), None
+            state.settle()
 
     def upload(self, only: Collection[Variable] | None = None) -> None:
         """Overwrite the device's variables, all or `only` some, with their host copies."""
-        self._require_loaded()
-        executable = self.executable
-        if only is not None and ExecutionContext.WeightsFromHostFragment in executable.phases:
-            # The upload phase is about to load shards from their buffers, so save them there.
-            self._run_phase(ExecutionContext.WeightsToHostFragment, {})
-        layouts = [layout for v, layout in executable.layouts.items() if only is None or v in only]
-        new: dict[Key, np.ndarray] = {}
-        for layout in layouts:
-            if (slot := layout.slot) is None:
-                new[layout.variable] = layout.spread()
-            else:
-                if slot.buffer not in new:
-                    new[slot.buffer] = self._read(slot.buffer)
-                new[slot.buffer][:, slot.offset] = layout.spread().view(new[slot.buffer].dtype)
-        for key in executable.state_types.keys() - self._state.keys() - new.keys():
-            new[key] = self._read(key)
-        with jax.enable_x64(True):  # which keeps float64, and changes no other type
-            placed = {key: self._replicas.put(a) for key, a in new.items() if a.size}
-        self._state.update(placed)
-        for layout in layouts:
-            layout.variable.replica_data = None
-        self._run_phase(ExecutionContext.WeightsFromHostFragment, {})
+        executable = self._executable
+        with self._lock:
+            state = self._settled_state()
+            chosen = [lay for v, lay in executable.layouts.items() if only is None or v in only]
+            values = [layout.spread() for layout in chosen]  # which may refuse one
+            with uninterrupted():
+                if (
+                    only is not None
+                    and ExecutionContext.WeightsFromHostFragment in executable.phases
+                ):
+                    # That phase is about to load shards from their buffers, so save them there.
+                    state.run(ExecutionContext.WeightsToHostFragment, {})
+                self._place(chosen, values)
+                state.run(ExecutionContext.WeightsFromHostFragment, {})
+                if only is None:
+                    self._host_version = self._ir._host_version
 
     def download(self) -> None:
         """Overwrite the variables' host copies with their values on the device."""
-        self._require_loaded()
-        self._run_phase(ExecutionContext.WeightsToHostFragment, {})
-        for layout in self.executable.layouts.values():
-            layout.gather(functools.partial(self._read_variable, layout))
+        layouts, ir = self._executable.layouts, self._ir
+        with self._lock:
+            state = self._settled_state()
+            for variable in layouts:
+                if not variable.host_data.flags.writeable:
+                    raise Exception(
+                        f"Weights cannot be read back ({user_source()}), as "
+                        f"{variable.describe()} is a read-only memmap."
+                    )
+            with uninterrupted():
+                state.run(ExecutionContext.WeightsToHostFragment, {})
+                ir._host_version += 1
+                for layout in layouts.values():
+                    layout.gather(functools.partial(self._read_variable, layout))
+                self._host_version, ir._host_in_sync = ir._host_version, True
 
-    def run(self, inputs: Mapping[Stream, np.ndarray] | None = None) -> dict[Stream, Sequence[Any]]:
-        """Run the main graph once, and wait for it.
+    def run(
+        self,
+        inputs: Mapping[HostToDeviceStream, HostTensor] | None = None,
+        outputs: Mapping[DeviceToHostStream, np.ndarray] | None = None,
+        *,
+        downcast_inputs: bool = True,
+    ) -> dict[DeviceToHostStream, np.ndarray]:
+        """Execute the main graph once, as `Session.run` does, and return the outputs.
 
-        Args:
-            inputs: For each input stream, an array of shape `(replicas, transfers, *shape)` in the
-                device's type, which the caller must not change afterwards.
-
-        Returns:
-            For each output stream and each replica, the rows that were stored.
+        They are the arrays in `outputs` if it is given, and otherwise fresh ones.
         """
-        self._require_loaded()
-        results = self._run_phase(ExecutionContext.Normal, inputs or {})
-        program = self.executable.phases[ExecutionContext.Normal].program
-        outputs: dict[Stream, Sequence[Any]] = {}
+        executable, io = self._executable, self._io
+        with self._lock:
+            state = self._settled_state()
+            rows = io.feed(executable.inputs, {} if inputs is None else inputs, downcast_inputs)
+            if outputs is None:
+                outputs = io.new_outputs(executable.outputs)
+            else:
+                io.check_outputs(executable.outputs, outputs)
+            self._ir._host_in_sync, self._host_version = False, None
+            self._deliver(state.run(ExecutionContext.Normal, rows), outputs)
+        return dict(outputs)
+
+    def _settled_state(self) -> DeviceState:
+        if not self.is_loaded:
+            raise RunError(
+                f"The engine is not loaded on an attached device ({user_source()}). Call `load`."
+            )
+        self._state.settle()
+        return self._state
+
+    def _deliver(self, results: Mapping[Key, Any], outputs: Mapping[Any, np.ndarray]) -> None:
+        get = self._executable.replicas.get
+        program = self._executable.phases[ExecutionContext.Normal].program
         for stream, count in program.rows_stored.items():
             if stream in results:
-                rows = self._replicas.get(results[stream])
-                if Cursor(stream) in results:
-                    counts = self._replicas.get(results[Cursor(stream)])
-                    outputs[stream] = [own[:n] for own, n in zip(rows, counts)]
-                else:
-                    outputs[stream] = rows[:, :count]  # type: ignore[assignment]
-        return outputs
+                cursor = results.get(Cursor(stream))
+                counts = count if cursor is None else get(cursor)
+                self._io.deliver(stream, get(results[stream]), counts, outputs[stream])
 
-    def _run_phase(self, which: ExecutionContext, inputs: Mapping[Any, Any]) -> dict[Key, Any]:
-        if (phase := self.executable.phases.get(which)) is None:
-            return {}
-        program, state = phase.program, self._state
-        arguments = [state[key] if key in state else inputs[key] for key in program.arguments]
-        before = {key: state[key] for key in phase.restored}
-        # The call consumes the old state, so the new one must be bound whatever happens.
-        with uninterrupted(), jax.enable_x64(True) if program.uses_float64 else _NO_CONTEXT:
-            results = dict(zip(program.results, phase.function(*arguments)))
-            state.update((key, results[key]) for key in phase.kept)
-            self._in_flight = phase, results, before
-        if (error := self._settle()) is not None:
-            raise error
-        return results
-
-    def _settle(self) -> Exception | None:
-        """Wait for the last call. If it recorded a fault, undo it and return the exception.
-
-        After Ctrl-C this is left to the next use: calls that overlap can deadlock in XLA.
-        """
-        if self._in_flight is None:
-            return None
-        phase, results, before = self._in_flight
-        jax.block_until_ready(list(results.values()))
-        error = None
-        if Signal.FAULT in results:
-            records = self._replicas.get(results[Signal.FAULT])
-            for replica in np.flatnonzero(records[:, 0])[:1]:
-                number, value = records[replica]
-                error = phase.program.faults[number - 1].exception(value, replica)
-                self._state.update(before)
-        self._in_flight = None
-        return error
-
-    def _require_loaded(self) -> None:
-        if not self.is_loaded:
-            raise RunError("The engine is not loaded on an attached device. Call `load` first.")
-        self._settle()
-
-    def _read(self, key: Key, replicas: Sequence[int] | None = None) -> np.ndarray:
-        """Return a copy of some state, or its initial value if the device holds none yet."""
-        if key in self._state:
-            return self._replicas.get(self._state[key], replicas)
-        like = self.executable.state_types[key]
-        count = self._replicas.count if replicas is None else len(replicas)
-        return (np.ones if key is Signal.LIVE else np.zeros)((count, *like.shape), like.dtype)
+    def _place(self, layouts: Sequence[Layout], values: Sequence[np.ndarray]) -> None:
+        state = self._state
+        new: dict[Key, np.ndarray] = {}
+        for layout, value in zip(layouts, values):
+            layout.variable.replica_data = None
+            if (slot := layout.slot) is None:
+                new[layout.variable] = value
+            else:
+                if slot.buffer not in new:
+                    new[slot.buffer] = state.read(slot.buffer)
+                new[slot.buffer][:, slot.offset] = value.view(new[slot.buffer].dtype)
+        for key in self._executable.state_types:
+            if key in new or key not in state.arrays:
+                state.write(key, new.pop(key) if key in new else state.read(key))
 
     def _read_variable(self, layout: Layout, replicas: Sequence[int] | None) -> np.ndarray:
-        if (slot := layout.slot) is None or slot.buffer not in self._state:
-            return self._read(layout.variable if slot is None else slot.buffer, replicas)
-        entry = self._replicas.get(self._state[slot.buffer], replicas, slot.offset)
+        if (slot := layout.slot) is None:
+            return self._state.read(layout.variable, replicas)
+        entry = self._state.read(slot.buffer, replicas, slot.offset)
         return entry.view(layout.variable.dtype.as_jax())
-
-
-_NO_CONTEXT = contextlib.nullcontext()

@@ -2,47 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 import jax
 
 from xljax import tracing
+from xljax.device import memory
 from xljax.device.layout import Layout
 from xljax.device.replicas import Replicas
+from xljax.device.targets import Target
+from xljax.errors import ProgramError
 from xljax.ir.ir import Ir
+from xljax.ir.options import check_replica_count
 from xljax.ir.remote import RemoteBuffer
 from xljax.ir.schedule import reachable_graphs
 from xljax.ir.settings import ExecutionContext
+from xljax.ir.source import user_source
+from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
 from xljax.ir.tensor import Tensor
 from xljax.ir.validation import ipus_of
 from xljax.ir.variables import Variable
 from xljax.tracing.state import Key, Signal, type_of
+
+S = TypeVar("S", bound=Stream)
 
 
 class Phase(NamedTuple):
     """One phase of the main graph, compiled."""
 
     program: tracing.Program
-    function: Callable[..., Any]
+    function: jax.stages.Compiled
     kept: tuple[Key, ...]
     """The results that stay on the device, as state."""
     restored: tuple[Key, ...]
     """The state that is not donated, so that it can be put back after a fault."""
+    restored_entries: Mapping[Key, list[int]]
+    """The same for donated buffers: the entries that hold variables, which are copied first."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Executable:
-    """An Ir, compiled. Later changes to the Ir do not reach it."""
+    """An Ir, compiled. Later changes to the Ir do not reach it.
+
+    Its public fields are `ir`, `target`, `inputs` and `outputs`. The others are for the Engine.
+    """
 
     ir: Ir
+    target: Target
+    inputs: Collection[HostToDeviceStream]
+    """The streams that each run needs data for."""
+    outputs: Collection[DeviceToHostStream]
+    """The streams that each run returns data for."""
     replicas: Replicas
     num_host_transfers: int
     phases: Mapping[ExecutionContext, Phase]
     layouts: Mapping[Variable, Layout]
     state_types: Mapping[Key, jax.ShapeDtypeStruct]
     """The type, on one replica, of each tensor and remote buffer that the device keeps."""
+
+    def __repr__(self) -> str:
+        return f"Executable[{self.ir!r} for {self.target}]"
 
 
 def count_ipus(ir: Ir) -> int:
@@ -52,30 +73,66 @@ def count_ipus(ir: Ir) -> int:
     return max(ipus, default=-1) + 1
 
 
-def compile(ir: Ir) -> Executable:
-    """Check, trace and compile a program. Its replication factor is fixed from then on."""
+def smallest_target(ir: Ir) -> Target:
+    """Return the target with the lowest power of two of IPUs that holds all replicas."""
+    check_replica_count(ir.replication_factor)
+    needed = max(count_ipus(ir), 1) * ir.instance_replication_factor
+    return Target(1 << (needed - 1).bit_length())
+
+
+def compile(ir: Ir, target: Target | None = None) -> Executable:
+    """Check, trace and compile a program. Its replication factor is fixed from then on.
+
+    The target needs the IPUs of one replica. By default it has enough for all of them.
+    """
+    if not isinstance(ir, Ir) or not isinstance(target, Target | None):
+        raise TypeError(f"`compile` takes an Ir and a Target, but got {ir!r} and {target!r}.")
+    check_replica_count(ir.replication_factor)
+    target = target or smallest_target(ir)
+    if (count := count_ipus(ir)) > target.num_ipus:
+        raise ProgramError(
+            f"The program uses IPU {count - 1}, but is compiled ({user_source()}) for {target}."
+        )
     layouts = {v: Layout(v, ir.replication_factor) for v in ir.main_graph.variables}
+    homes: list[Key] = [v if v.remote_slot is None else v.remote_slot.buffer for v in layouts]
+    memory.check_declared(ir, homes)
+
     used = {ExecutionContext.Normal, *(op.phase for op in ir.main_graph.ops)}
     programs = tracing.trace(ir, sorted(used))
     replicas = Replicas(ir.replication_factor)
-    phases = {phase: _compile_phase(program, replicas) for phase, program in programs.items()}
+    phases = {which: _compile_phase(ir, program, replicas) for which, program in programs.items()}
+    arguments = (key for phase in phases.values() for key in phase.program.arguments)
+    types = {key: type_of(key) for key in (*homes, *filter(_is_kept, arguments))}
+    for phase in phases.values():
+        memory.check_compiled(phase, types, replicas.count)
 
-    state: list[Key] = [v if v.remote_slot is None else v.remote_slot.buffer for v in layouts]
-    state += (key for program in programs.values() for key in program.arguments if _is_kept(key))
-    types = {key: type_of(key) for key in state}
     ir._prepared = True
-    return Executable(ir, replicas, ir.num_host_transfers, phases, layouts, types)
+    inputs, outputs = _by_name(ir.get_all_h2d_streams()), _by_name(ir.get_all_d2h_streams())
+    return Executable(
+        ir, target, inputs, outputs, replicas, ir.num_host_transfers, phases, layouts, types
+    )
 
 
-def _compile_phase(program: tracing.Program, replicas: Replicas) -> Phase:
+def _compile_phase(ir: Ir, program: tracing.Program, replicas: Replicas) -> Phase:
     kept = tuple(filter(_is_kept, program.results))
-    may_fault = Signal.FAULT in program.results
-    # Remote buffers are too large to hold twice. The program stops storing to them instead.
-    restored = tuple(key for key in kept if may_fault and isinstance(key, Tensor))
+    at_risk = set(kept) if Signal.FAULT in program.results else set()
+    restored = tuple(key for key in at_risk if isinstance(key, Tensor))
+    # Remote buffers are too large to hold twice, and the program stops storing after a fault.
+    entries: dict[Key, list[int]] = {}
+    for variable in ir.main_graph.variables:
+        if (slot := variable.remote_slot) is not None and slot.buffer in at_risk:
+            entries.setdefault(slot.buffer, []).append(slot.offset)
     given_up = set(kept) - set(restored)
     donated = [index for index, key in enumerate(program.arguments) if key in given_up]
+    cache = ir.options.cache_path if ir.options.cache_executables else None
     with tracing.neutral_config(program.uses_float64):
-        return Phase(program, replicas.compile(program.jaxpr, donated), kept, restored)
+        function = replicas.compile(program.jaxpr, donated, cache)
+    program = replace(program, arguments=program.arguments or (Signal.LIVE,))
+    return Phase(program, function, kept, restored, entries)
+
+
+def _by_name(streams: Iterable[S]) -> Collection[S]:
+    return dict.fromkeys(sorted(streams, key=lambda stream: stream.tensor_id)).keys()
 
 
 def _is_kept(key: Key) -> bool:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from xljax.device.cache import compile_cached
 from xljax.primitives import REPLICA_AXIS
 
 # XLA aborts the process when a replica is a minute late to a collective, as on a busy machine.
@@ -38,19 +40,29 @@ class Replicas:
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self._devices = cpu_devices(count)
+        # A client and its threads are never freed, so similar counts share one.
+        self._devices = cpu_devices(1 << (count - 1).bit_length())[:count]
         mesh = Mesh(np.array(self._devices), (REPLICA_AXIS,))
         self._sharding = NamedSharding(mesh, PartitionSpec(REPLICA_AXIS))
 
-    def compile(self, jaxpr: ClosedJaxpr, donated: Sequence[int]) -> Callable[..., Any]:
-        """Return a jaxpr as a compiled function that runs it on each replica."""
+    def compile(
+        self, jaxpr: ClosedJaxpr, donated: Sequence[int], cache: str | None
+    ) -> jax.stages.Compiled:
+        """Return a jaxpr as a compiled function that runs it on each replica.
+
+        If the jaxpr has no arguments, the function takes a bool: `pmap` needs one to map over.
+        """
         types = [self._type(aval.shape, aval.dtype) for aval in jaxpr.in_avals]
-        function = jaxpr_as_fun(jaxpr)
-        if types:
-            return self._pmap(function, types, donated)
-        # `pmap` needs an argument to map over.
-        compiled = self._pmap(lambda _: function(), [self._type((), np.bool_)], ())
-        return functools.partial(compiled, self.put(np.ones(self.count, bool)))
+
+        def function(*arguments: jax.Array) -> Any:
+            return jaxpr_as_fun(jaxpr)(*arguments[: len(types)])
+
+        # The name becomes part of that of the cache's file, and tells most programs apart.
+        outline = str((self.count, jaxpr.in_avals, jaxpr.out_avals, len(jaxpr.eqns)))
+        function.__name__ = name = f"xljax_{zlib.crc32(outline.encode()):08x}"
+        mapped = jax.pmap(function, REPLICA_AXIS, devices=self._devices, donate_argnums=donated)
+        lowered = mapped.lower(*types or [self._type((), np.bool_)])
+        return lowered.compile() if cache is None else compile_cached(lowered, name, cache)
 
     def put(self, array: np.ndarray) -> jax.Array:
         """Place an array. The device may use its memory, so the caller must not keep it."""
@@ -67,9 +79,3 @@ class Replicas:
 
     def _type(self, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((self.count, *shape), dtype, sharding=self._sharding)
-
-    def _pmap(
-        self, function: Callable[..., Any], types: Sequence[Any], donated: Sequence[int]
-    ) -> Callable[..., Any]:
-        mapped = jax.pmap(function, REPLICA_AXIS, devices=self._devices, donate_argnums=donated)
-        return mapped.lower(*types).compile()

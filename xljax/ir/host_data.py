@@ -46,7 +46,7 @@ def to_numpy(
         _check_memmap(x, dtype)
         return np.array(x) if copy else x
 
-    array = _as_array(x)
+    array = as_array(x)
     if dtype is None:
         wanted = dtypes.dtype.as_dtype(array.dtype).as_numpy()
         if downcast and wanted in DOWNCASTS:
@@ -61,7 +61,8 @@ def to_numpy(
     return array.astype(wanted, order="C", copy=copy)
 
 
-def _as_array(x: HostTensor) -> np.ndarray:
+def as_array(x: HostTensor) -> np.ndarray:
+    """Return host data as an array of whatever type and layout it has."""
     if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
         x = x.numpy(force=True)
     array = np.asarray(x)

@@ -15,7 +15,7 @@ from xljax.ir.functions import build_graph
 from xljax.ir.graph import Graph
 from xljax.ir.grouping import ReplicaGrouping
 from xljax.ir.module import Module
-from xljax.ir.options import Options
+from xljax.ir.options import Options, check_replica_count
 from xljax.ir.schedule import reachable_graphs
 from xljax.ir.settings import ExecutionContext, Placement
 from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
@@ -92,7 +92,8 @@ class Ir:
             raise RuntimeError(
                 "The replication factor cannot change: a Session has already prepared this Ir."
             )
-        self.options.replica_count = _positive("replication_factor", count)
+        check_replica_count(_positive("replication_factor", count))
+        self.options.replica_count = int(count)
         self.options.replicated |= count > 1
 
     @property

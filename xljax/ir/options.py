@@ -6,6 +6,19 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from xljax.ir.source import user_source
+
+MAX_REPLICAS = 512
+"""Each replica is an XLA device with threads of its own, and a process has only so many."""
+
+
+def check_replica_count(count: int) -> None:
+    """Raise ValueError unless this many replicas can be run."""
+    if not 1 <= count <= MAX_REPLICAS:
+        raise ValueError(
+            f"A program has from 1 to {MAX_REPLICAS} replicas, not {count} ({user_source()})."
+        )
+
 
 def _cache_dir() -> str | None:
     return os.environ.get("POPXL_CACHE_DIR") or os.environ.get("POPART_CACHE_DIR")

@@ -2,30 +2,43 @@
 
 from __future__ import annotations
 
-from xljax.device.devices import Device
-from xljax.device.executable import count_ipus
-from xljax.errors import ProgramError
-from xljax.ir.ir import Ir
+import os
 
-_NAMES = ("ipu_hw", "ipu_model", "cpu")
+from xljax.device import ConnectionType, Device, DeviceKind, DeviceManager, Target
+from xljax.device.executable import count_ipus, smallest_target
+from xljax.device.targets import architecture_of
+from xljax.ir.ir import Ir
+from xljax.ir.source import user_source
+
+_OVERRIDE = "POPXL_OFFLINE_DEVICE"
 
 
 def device_for(ir: Ir, descriptor: str | Device) -> Device:
     """Return the device that is given, or a new and detached one that is large enough."""
-    per_replica = count_ipus(ir)
     if isinstance(descriptor, Device):
-        if per_replica > descriptor.num_ipus:
-            raise ProgramError(
-                f"The program uses IPU {per_replica - 1}, but the device has {descriptor.num_ipus}."
-            )
-        return descriptor
-    if not per_replica:
+        offline = descriptor.kind is DeviceKind.OFFLINE
+        return Device(descriptor.target, DeviceKind.HARDWARE) if offline else descriptor
+    if not count_ipus(ir):
         raise RuntimeError(f"{ir!r} has no graphs with ops in them, so there is nothing to run.")
-    if descriptor not in _NAMES:
-        raise ValueError(f"The device is a Device or one of {_NAMES}, not {descriptor!r}.")
-    count = 1 << (per_replica * ir.instance_replication_factor - 1).bit_length()
-    if descriptor == "cpu" and count > 1:
-        raise ValueError(
-            f'The "cpu" device has one IPU, but the program needs {count}. Use "ipu_model".'
+    target = smallest_target(ir)
+    override = os.environ.get(_OVERRIDE) if isinstance(descriptor, str) else None
+    name = override or descriptor
+    if name == "cpu":
+        if target.num_ipus > 1:
+            raise ValueError(
+                f'The "cpu" device ({user_source()}) has one IPU, but the program needs '
+                f'{target.num_ipus}. Use "ipu_model".'
+            )
+        return Device(target, DeviceKind.CPU)
+    if name == "ipu_model":
+        return Device(target, DeviceKind.MODEL)
+    if name == "ipu_hw":
+        return DeviceManager().acquire(target, ConnectionType.ON_DEMAND)
+    if architecture_of(name):
+        return DeviceManager().acquire(
+            Target.from_system(name, target.num_ipus), ConnectionType.ON_DEMAND
         )
-    return Device(count)
+    raise ValueError(
+        f'The device ({_OVERRIDE if override else user_source()}) is "ipu_hw", "ipu_model", "cpu", '
+        f'the name of a system such as "ipu2", or a Device, but not {name!r}.'
+    )

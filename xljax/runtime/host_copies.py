@@ -41,13 +41,23 @@ def read(tensor: DataTensor) -> np.ndarray:
     return data if isinstance(data, np.memmap) else data.view()
 
 
+def write(variable: Variable, value: np.ndarray) -> None:
+    """Overwrite the host's copy in place, so that earlier views and any file follow."""
+    variable.host_data[...] = value
+    if isinstance(variable.host_data, np.memmap):
+        variable.host_data.flush()
+
+
 def checked_value(variable: Variable, data: HostTensor) -> np.ndarray:
     """Return data as an array that can replace the variable's host copy."""
     where = f"The data ({user_source()}) for {variable.describe()}"
-    if isinstance(data, numbers.Number):
+    if isinstance(data, numbers.Number | np.bool_):
         if variable.dtype.is_float8:
             raise TypeError(f"{where} must be packed float8, not a number.")
-        data = np.asarray(data, variable.dtype.as_numpy())
+        try:
+            data = np.asarray(data, variable.dtype.as_numpy())
+        except OverflowError as error:
+            raise ValueError(f"{where} is out of range. {error}") from None
     array = to_numpy(np.asarray(data) if isinstance(data, np.memmap) else data, downcast=False)
     if array.dtype != variable.dtype.as_numpy():
         raise TypeError(f"{where} must be of dtype {variable.dtype.name}, but is {array.dtype}.")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from xljax.device import Device, Engine, compile
+from xljax.device.interrupts import uninterrupted
 from xljax.ir.host_data import HostTensor
 from xljax.ir.ir import Ir
 from xljax.ir.source import user_source
@@ -16,7 +17,6 @@ from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream
 from xljax.ir.variables import Constant, DataTensor, Variable
 from xljax.runtime import host_copies
 from xljax.runtime.descriptors import device_for
-from xljax.runtime.host_io import HostIO
 
 
 class Session:
@@ -27,10 +27,12 @@ class Session:
 
     Args:
         ir: The program. Later changes to it have no effect on this session.
-        device_desc: A Device, or the name of a kind. All kinds are emulated in the same way, but
-            `"cpu"` has only one IPU: use `"ipu_model"` or `"ipu_hw"` for more, or for replicas.
+        device_desc: A Device, `"cpu"`, `"ipu_model"`, `"ipu_hw"` or the name of a system such as
+            `"ipu2"`. All are emulated in the same way, but `"cpu"` has room for only one IPU of
+            one replica.
         weights_to_host_on_exit: Whether the host copies are updated when the block ends without
-            an exception.
+            an exception. An exception that leaves the block, Ctrl-C included, discards what the
+            device has computed since the last download.
     """
 
     def __init__(
@@ -40,15 +42,10 @@ class Session:
             raise TypeError(f"A Session ({user_source()}) takes an Ir, but got {ir!r}.")
         self._ir = ir
         self._device = device_for(ir, device_desc)
-        self._engine = Engine(compile(ir))
-        self._io = HostIO(ir.num_host_transfers, ir.instance_replication_factor)
-        self._input_streams = ir.get_all_h2d_streams()
-        self._output_streams = sorted(ir.get_all_d2h_streams(), key=lambda s: s.tensor_id)
-        self._read_only = [v for v in ir.main_graph.variables if not v.host_data.flags.writeable]
-        self.weights_to_host_on_exit = weights_to_host_on_exit and not self._read_only
+        self._engine = Engine(compile(ir, self._device.target))
+        writable = all(v.host_data.flags.writeable for v in ir.main_graph.variables)
+        self.weights_to_host_on_exit = weights_to_host_on_exit and writable
         self._was_attached_stack: list[bool] = []
-        # The version of the host copies that was last the same as our state on the device.
-        self._host_version: int | None = None
         self._uploading_only: Collection[Variable] | None = None
         if self.is_attached:
             self.weights_from_host()
@@ -96,11 +93,11 @@ class Session:
 
     def expected_inputs(self) -> set[HostToDeviceStream]:
         """Return the streams that each run needs data for."""
-        return set(self._input_streams)
+        return set(self._engine.executable.inputs)
 
     def create_host_outputs(self) -> dict[DeviceToHostStream, np.ndarray]:
         """Return a fresh array of zeros for each output stream, for `run_with_outputs`."""
-        return {stream: self._io.new_output(stream) for stream in self._output_streams}
+        return self._engine._io.new_outputs(self._engine.executable.outputs)
 
     def run(
         self,
@@ -117,9 +114,7 @@ class Session:
             inputs: The data for each input stream, in the stream's dtype.
             downcast_inputs: Whether 64-bit data is converted for 32-bit streams.
         """
-        outputs = self.create_host_outputs()
-        self.run_with_outputs(inputs, outputs, downcast_inputs)
-        return outputs
+        return self._loaded_engine().run(inputs, downcast_inputs=downcast_inputs)
 
     def run_with_outputs(
         self,
@@ -128,37 +123,20 @@ class Session:
         downcast_inputs: bool = True,
     ) -> None:
         """Do as `run`, but fill the caller's arrays."""
-        engine = self._loaded_engine()
         outputs = {} if outputs is None else outputs
-        rows = self._io.feed(self._input_streams, {} if inputs is None else inputs, downcast_inputs)
-        self._io.check_outputs(self._output_streams, outputs)
-        self._ir._host_in_sync = False
-        results: Mapping[Any, Any] = engine.run(rows)
-        for stream, stored in results.items():
-            self._io.deliver(stream, stored, outputs[stream])
+        self._loaded_engine().run(inputs, outputs, downcast_inputs=downcast_inputs)
 
     def weights_from_host(self) -> None:
         """Overwrite the variables on the device with their host copies."""
         self._require_attached()
-        if not self._engine.is_loaded:
-            self._engine.load(self._device)
-        else:
+        if self._engine.is_loaded:
             self._engine.upload(self._uploading_only)
-            if self._uploading_only is not None:
-                return
-        self._host_version = self._ir._host_version
+        else:
+            self._engine.load(self._device)
 
     def weights_to_host(self) -> None:
         """Overwrite the variables' host copies with their values on the device."""
-        engine = self._loaded_engine()
-        if self._read_only:
-            raise Exception(
-                f"Weights cannot be read back ({user_source()}), as "
-                f"{self._read_only[0].describe()} is a read-only memmap."
-            )
-        self._ir._host_version += 1
-        engine.download()
-        self._host_version, self._ir._host_in_sync = self._ir._host_version, True
+        self._loaded_engine().download()
 
     def get_tensor_data(self, tensor: Variable | Constant) -> np.ndarray:
         """Return the current value of a variable or constant.
@@ -174,7 +152,7 @@ class Session:
         tensors = list(tensors)
         for tensor in tensors:
             host_copies.check_holder(self._ir, tensor, DataTensor)
-        stale = not self._ir._host_in_sync or self._host_version != self._ir._host_version
+        stale = not (self._ir._host_in_sync and self._host_is_current())
         if stale and self._engine.is_loaded and any(isinstance(t, Variable) for t in tensors):
             self.weights_to_host()
         return {tensor: host_copies.read(tensor) for tensor in tensors}
@@ -189,22 +167,27 @@ class Session:
         for variable, data in tensors.items():
             host_copies.check_holder(self._ir, variable, Variable)
             values[variable] = host_copies.checked_value(variable, data)
-        for variable, value in values.items():
-            variable.host_data[...] = value
-        was_current = self._host_version == self._ir._host_version
-        self._ir._host_version += 1
-        if self.is_attached:
-            self._uploading_only = values  # the other host copies may be stale
-            try:
-                self.weights_from_host()
-            finally:
-                self._uploading_only = None
-            if was_current:
-                self._host_version = self._ir._host_version
+        with uninterrupted():
+            was_current = self._host_is_current()
+            for variable, value in values.items():
+                host_copies.write(variable, value)
+            self._ir._host_version += 1
+            if self.is_attached:
+                self._uploading_only = values  # the other host copies may be stale
+                try:
+                    self.weights_from_host()
+                finally:
+                    self._uploading_only = None
+                if was_current:
+                    self._engine._host_version = self._ir._host_version
+
+    def _host_is_current(self) -> bool:
+        return self._engine._host_version == self._ir._host_version
 
     def _loaded_engine(self) -> Engine:
         if not self._engine.is_loaded:  # as when something else attached the device
-            self.weights_from_host()
+            self._require_attached()
+            self._engine.load(self._device)
         return self._engine
 
     def _require_attached(self) -> None:

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
 from xljax.errors import ProgramError, RunError
 from xljax.ir import dtypes
-from xljax.ir.host_data import DOWNCASTS, HostTensor, to_device_type, to_host_type, to_numpy
+from xljax.ir.host_data import (
+    DOWNCASTS,
+    HostTensor,
+    as_array,
+    to_device_type,
+    to_host_type,
+    to_numpy,
+)
 from xljax.ir.source import user_source
 from xljax.ir.spec import Shape
 from xljax.ir.streams import Stream
+
+S = TypeVar("S", bound=Stream)
 
 
 class HostIO:
@@ -31,35 +40,41 @@ class HostIO:
         """Return the shape of the host's array for a stream of this shape."""
         return (*self._leading, *shape)
 
-    def new_output(self, stream: Stream) -> np.ndarray:
-        """Return an array of zeros that can receive a stream."""
-        return np.zeros(self.full_shape(stream.shape), stream.dtype.as_numpy())
+    def new_outputs(self, streams: Iterable[S]) -> dict[S, np.ndarray]:
+        """Return arrays of zeros that can receive streams."""
+        return {s: np.zeros(self.full_shape(s.shape), s.dtype.as_numpy()) for s in streams}
 
     def feed(
-        self, expected: Iterable[Stream], inputs: Mapping[Any, HostTensor], downcast: bool
+        self, expected: Collection[Stream], inputs: Mapping[Any, HostTensor], downcast: bool
     ) -> dict[Stream, np.ndarray]:
-        """Check the inputs, and return copies of them for the engine."""
+        """Check the inputs, and return copies of them for the device, which may keep them."""
         _check_streams("inputs", expected, inputs)
-        arrays = {stream: _convert(stream, data, downcast) for stream, data in inputs.items()}
-        rows = {stream: self._rows(stream, array) for stream, array in arrays.items()}
+        rows = {s: self._rows(s, _convert(s, data, downcast)) for s, data in inputs.items()}
         return {stream: _for_device(stream, array).copy() for stream, array in rows.items()}
 
-    def check_outputs(self, expected: Iterable[Stream], outputs: Mapping[Any, Any]) -> None:
+    def check_outputs(self, expected: Collection[Stream], outputs: Mapping[Any, Any]) -> None:
         """Raise unless the caller's arrays can receive the streams."""
         _check_streams("outputs", expected, outputs)
         for stream, array in outputs.items():
             if not isinstance(array, np.ndarray):
                 raise ProgramError(f"The output {_given(stream)} must be a NumPy array.")
-            self._rows(stream, array)
+            self._rows(stream, np.asarray(array))
             if not (array.flags.c_contiguous and array.flags.writeable):
                 raise ProgramError(f"The array {_given(stream)} must be C-contiguous and writable.")
             if array.dtype != stream.dtype.as_numpy() and not _is_raw_float8(stream, array):
                 raise _wrong_dtype(stream, array)
 
-    def deliver(self, stream: Stream, stored: Sequence[np.ndarray], output: np.ndarray) -> None:
-        """Copy each replica's stored rows into the host's array. Other rows stay as they are."""
-        for rows, own in zip(self._rows(stream, output.view(stream.dtype.as_numpy())), stored):
-            rows[: len(own)] = to_host_type(own, stream.dtype)
+    def deliver(
+        self, stream: Stream, stored: np.ndarray, counts: int | np.ndarray, output: np.ndarray
+    ) -> None:
+        """Copy the first `counts` rows, of all replicas or of each, into the host's array."""
+        rows = self._rows(stream, np.asarray(output).view(stream.dtype.as_numpy()))
+        stored = to_host_type(stored, stream.dtype)
+        if isinstance(counts, int):
+            rows[:, :counts] = stored[:, :counts]
+        else:
+            for replica, count in enumerate(counts):
+                rows[replica, :count] = stored[replica, :count]
 
     def _rows(self, stream: Stream, array: np.ndarray) -> np.ndarray:
         """Check the shape of a host array, and return a view of it with the engine's axes."""
@@ -80,9 +95,11 @@ class HostIO:
         )
 
 
-def _check_streams(what: str, expected: Iterable[Stream], given: Mapping[Any, Any]) -> None:
+def _check_streams(what: str, expected: Collection[Stream], given: Mapping[Any, Any]) -> None:
     if not isinstance(given, Mapping):
         raise TypeError(f"The {what} ({user_source()}) must be a dict from streams to arrays.")
+    if given.keys() == expected:
+        return
     missing = [stream.describe() for stream in expected if stream not in given]
     unexpected = [
         key.describe() if isinstance(key, Stream) else repr(key)
@@ -98,15 +115,19 @@ def _check_streams(what: str, expected: Iterable[Stream], given: Mapping[Any, An
 
 
 def _convert(stream: Stream, data: HostTensor, downcast: bool) -> np.ndarray:
-    plain = np.asarray(data) if isinstance(data, np.memmap) else data
+    wanted = stream.dtype.as_numpy()
+    if type(data) is np.ndarray and data.dtype == wanted:
+        return data
     try:
-        array = to_numpy(plain, downcast=False, copy=False)
+        array = as_array(data)
+        array = array.astype(array.dtype.newbyteorder("="), copy=False)
         narrows = downcast or stream.dtype is dtypes.int32
-        if narrows and array.dtype in DOWNCASTS and array.dtype != stream.dtype.as_numpy():
+        if narrows and array.dtype in DOWNCASTS and DOWNCASTS[array.dtype] == wanted:
             return to_numpy(array, copy=False)
         return array
     except (TypeError, ValueError) as error:
-        raise type(error)(f"The data {_given(stream)} cannot be used. {error}") from None
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"The data {_given(stream)} cannot be used. {error}") from None
 
 
 def _for_device(stream: Stream, array: np.ndarray) -> np.ndarray:
@@ -119,12 +140,14 @@ def _for_device(stream: Stream, array: np.ndarray) -> np.ndarray:
 
 
 def _is_raw_float8(stream: Stream, array: np.ndarray) -> bool:
-    return stream.dtype.is_float8 and array.dtype == np.uint8
+    return stream.dtype.is_float8 and array.dtype in (np.uint8, stream.dtype.as_jax())
 
 
 def _wrong_dtype(stream: Stream, array: np.ndarray) -> RunError:
+    narrowed = f" ({DOWNCASTS[array.dtype]} if downcast)" if array.dtype in DOWNCASTS else ""
     return RunError(
-        f"The array {_given(stream)} is of type {array.dtype}, but must be {stream.dtype.name}. "
+        f"The array {_given(stream)} is of type {array.dtype}{narrowed}, "
+        f"but must be {stream.dtype.name}. "
         "Nothing but the width of a 64-bit type is converted."
     )
 

@@ -1,0 +1,148 @@
+"""One transfer costs one entry: the compiled program never holds a second copy of a buffer."""
+
+import re
+
+import numpy as np
+import pytest
+
+import xljax
+from helpers import store
+from xljax import ops
+
+ENTRIES, WIDTH = 8192, 64
+
+
+def load_only(buffer, i, j, x):
+    return ops.remote_load(buffer, i)
+
+
+def store_only(buffer, i, j, x):
+    ops.remote_store(buffer, i, x)
+    return x
+
+
+def load_then_store(buffer, i, j, x):
+    old = ops.remote_load(buffer, i)
+    ops.remote_store(buffer, j, x)
+    return old
+
+
+def store_then_load(buffer, i, j, x):
+    ops.remote_store(buffer, i, x)
+    return ops.remote_load(buffer, j)
+
+
+def swap(buffer, i, j, x):
+    first, second = ops.remote_load(buffer, i), ops.remote_load(buffer, j)
+    ops.remote_store(buffer, i, second)
+    ops.remote_store(buffer, j, first)
+    ops.remote_store(buffer, 0, x)
+    return ops.remote_load_(buffer, i, first)
+
+
+def merged(buffer, i, j, x):
+    with xljax.transforms.merge_exchange():
+        old = ops.remote_load(buffer, i)
+        ops.remote_store(buffer, j, x)
+    return old
+
+
+def graph_of(body, buffer, i, j, x):
+    """Return `body` as a graph from `x` to its result, and the call's arguments."""
+    offsets = [t for t in (i, j) if isinstance(t, xljax.Tensor)]
+
+    def function(x, *given):
+        with xljax.in_sequence():
+            return body(buffer, *(given or (i, j)), x)
+
+    return xljax.gir().create_graph(function, x, *offsets), [x, *offsets]
+
+
+def in_calls(buffer, i, j, x):
+    graph, arguments = graph_of(swap, buffer, i, j, x)
+    (y,) = ops.call(graph, *arguments)
+    return ops.call(graph, y, *arguments[1:])[0]
+
+
+def in_loop(buffer, i, j, x):
+    graph, arguments = graph_of(load_then_store, buffer, i, j, x)
+    return ops.repeat(graph, 3, *arguments)[0]
+
+
+def in_branches(buffer, i, j, x, other=load_only):
+    then, arguments = graph_of(swap, buffer, i, j, x)
+    otherwise, _ = graph_of(other, buffer, i, j, x)
+    flag = ops.cast(ops.remote_load(xljax.remote_buffer((), xljax.int32), 0), xljax.bool)
+    return ops.conditional(flag, then, otherwise, arguments, arguments)[0]
+
+
+def in_storing_branches(buffer, i, j, x):
+    return in_branches(buffer, i, j, x, store_then_load)
+
+
+def in_branches_in_loop(buffer, i, j, x):
+    graph, arguments = graph_of(in_branches, buffer, i, j, x)
+    return ops.repeat(graph, 3, *arguments)[0]
+
+
+PATTERNS = [
+    load_only,
+    store_only,
+    load_then_store,
+    store_then_load,
+    swap,
+    merged,
+    in_calls,
+    in_loop,
+    in_branches,
+    in_storing_branches,
+    in_branches_in_loop,
+]
+
+
+def build(pattern, dynamic, dtype, replicas=1):
+    ir = xljax.Ir(replication=replicas)
+    with ir.main_graph, xljax.in_sequence():
+        buffer = xljax.remote_buffer((WIDTH,), dtype, ENTRIES)
+        i, j = (xljax.variable(n) if dynamic else n for n in (3, 5))
+        x = xljax.variable(np.ones(WIDTH, np.float32), dtype)
+        store(pattern(buffer, i, j, x))
+    return ir, buffer
+
+
+def assert_in_place(ir, dtype, stores=True):
+    compiled = xljax.device.compile(ir).phases[xljax.ExecutionContext.Normal].function
+    memory, size = compiled.memory_analysis(), ENTRIES * WIDTH * dtype.as_numpy().itemsize
+    assert memory.temp_size_in_bytes < size / 8
+    assert memory.output_size_in_bytes - memory.alias_size_in_bytes < size / 8
+    assert (memory.alias_size_in_bytes >= size) == stores
+    # A copy or a conversion can also go straight into the donated memory.
+    assert not re.search(rf"{ENTRIES},{WIDTH}\]\S* (copy|convert)\(", compiled.as_text())
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["constant", "run_time"])
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_a_buffer_is_updated_in_place(pattern, dynamic):
+    ir, _ = build(pattern, dynamic, xljax.float32)
+    assert_in_place(ir, xljax.float32, stores=pattern is not load_only)
+
+
+@pytest.mark.parametrize("dtype", [xljax.float8_143, xljax.float16], ids=str)
+@pytest.mark.parametrize("pattern", [swap, in_loop])
+def test_narrow_types_are_updated_in_place_on_several_replicas(pattern, dtype):
+    assert_in_place(build(pattern, True, dtype, replicas=2)[0], dtype)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_buffer_stays_at_one_address_through_runs_and_downloads(replicas):
+    ir, buffer = build(swap, True, xljax.float32, replicas)
+    with ir.main_graph:
+        xljax.remote_variable(np.ones(WIDTH, np.float32), buffer, 7)
+    addresses = set()
+    with xljax.Session(ir, "ipu_model") as session:
+        for _ in range(4):
+            session.run()
+            session.weights_to_host()
+            shards = session._engine._state.arrays[buffer].addressable_shards
+            addresses.add(tuple(shard.data.unsafe_buffer_pointer() for shard in shards))
+    assert len(addresses) == 1

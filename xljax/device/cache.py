@@ -1,0 +1,58 @@
+"""Keeping compiled programs for later processes, in JAX's persistent cache."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+_lock = threading.Lock()
+
+
+def compile_cached(lowered: jax.stages.Lowered, name: str, directory: str) -> jax.stages.Compiled:
+    """Compile a function with this `name`, or load it. A cache that fails costs only time."""
+    with _lock:
+        # JAX never replaces a damaged file, so remove it for the second attempt to write anew.
+        for _ in range(2):
+            try:
+                with _cache_in(directory):
+                    return lowered.compile()
+            except Exception as error:
+                problem = error
+                with contextlib.suppress(OSError):
+                    for file in Path(directory).glob(f"*{name}*"):
+                        file.unlink()
+    compiled = lowered.compile()
+    logging.getLogger("xljax").warning("The cache in %s cannot be used: %s", directory, problem)
+    return compiled
+
+
+@contextlib.contextmanager
+def _cache_in(directory: str) -> Iterator[None]:
+    """Point JAX's cache, of which a process has only one, at a directory, and then back."""
+    ours = {
+        "jax_enable_compilation_cache": True,
+        "jax_compilation_cache_dir": os.fspath(directory),
+        "jax_compilation_cache_max_size": -1,
+        "jax_persistent_cache_min_compile_time_secs": 0.0,
+        "jax_persistent_cache_min_entry_size_bytes": -1,
+        "jax_raise_persistent_cache_errors": True,
+    }
+    theirs = {option: jax.config.values[option] for option in ours}
+    try:
+        _configure(ours)
+        yield
+    finally:
+        _configure(theirs)
+
+
+def _configure(options: dict[str, object]) -> None:
+    for option, value in options.items():
+        jax.config.update(option, value)
+    compilation_cache.reset_cache()

@@ -1,0 +1,100 @@
+"""Refusing programs that do not fit in memory, for which the system would kill the process."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from xljax.errors import ProgramError
+from xljax.ir.ir import Ir
+from xljax.ir.remote import RemoteBuffer
+from xljax.ir.schedule import reachable_graphs
+from xljax.ir.streams import Stream
+from xljax.ir.tensor import Tensor
+from xljax.tracing.state import Key, type_of
+
+if TYPE_CHECKING:
+    from xljax.device.executable import Phase
+
+
+def check_declared(ir: Ir, homes: Iterable[Key]) -> None:
+    """Raise if the state or one tensor is too large, before XLA can crash on an absurd size."""
+    ops = [op for graph in reachable_graphs(ir.main_graph) for op in graph.ops]
+    keys = {*homes, *(resource for op in ops for resource in op.operator.resources)}
+    _require(_sizes_by_kind(keys), ir.replication_factor)
+    results = (t for op in ops for t in op.outputs if t is not None)
+    if (largest := max(results, key=_size_of, default=None)) is not None:
+        _require({largest.describe(): _size_of(largest)}, ir.replication_factor)
+
+
+def check_compiled(phase: Phase, state: Iterable[Key], replicas: int) -> None:
+    """Raise if running a phase takes too much."""
+    needs = _sizes_by_kind({*state, *phase.program.arguments, *phase.program.results})
+    if (analysis := phase.function.memory_analysis()) is not None:
+        needs["temporaries"] = analysis.temp_size_in_bytes
+    needs["copies with which to undo a failed run"] = sum(map(_size_of, phase.restored)) + sum(
+        _size_of(buffer) // type_of(buffer).shape[0] * len(offsets)
+        for buffer, offsets in phase.restored_entries.items()
+    )
+    _require(needs, replicas)
+
+
+def capacity() -> float:
+    """Return the bytes of memory that the machine has, or the lower limit of a control group."""
+    try:
+        physical: float = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError):  # Windows
+        physical = math.inf
+    return min([physical, *control_group_limits(Path("/"))])
+
+
+def control_group_limits(root: Path) -> Iterator[int]:
+    """Yield the memory limits of this process's control groups, of either version."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    files = {"": "memory.max", "memory": "memory.limit_in_bytes"}
+    for line in lines:
+        _, controller, path = line.split(":", 2)
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents) if controller in files else ():
+            file = root / "sys/fs/cgroup" / controller / group / files[controller]
+            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                yield int(file.read_text())
+
+
+def _size_of(key: Key) -> int:
+    if isinstance(key, Tensor):  # of which there are many, and this is quicker
+        return key.nelms * key.dtype.as_jax().itemsize
+    like = type_of(key)
+    return math.prod(like.shape) * like.dtype.itemsize
+
+
+def _sizes_by_kind(keys: Collection[Key]) -> dict[str, int]:
+    kinds = {"variables": Tensor, "remote buffers": RemoteBuffer, "streams": Stream}
+    return {
+        name: sum(_size_of(key) for key in keys if isinstance(key, kind))
+        for name, kind in kinds.items()
+    }
+
+
+def _require(parts: Mapping[str, int], replicas: int) -> None:
+    """Raise unless there is room for these named numbers of bytes on each replica."""
+    needed, available = sum(parts.values()) * replicas, capacity()
+    if needed > available:
+        figures = "".join(f"\n  {_format(size):>12} for {name}" for name, size in parts.items())
+        raise ProgramError(
+            f"The program needs at least {_format(needed)} of memory, but this machine has "
+            f"{_format(available)}. The replication factor is {replicas}, and each replica "
+            f"needs:{figures}"
+        )
+
+
+def _format(size: float) -> str:
+    power = min(max(int(size).bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:,.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

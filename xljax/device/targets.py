@@ -1,0 +1,70 @@
+"""The configurations that programs are compiled for."""
+
+from __future__ import annotations
+
+import enum
+import numbers
+import re
+from dataclasses import dataclass
+
+from xljax.errors import ProgramError
+
+_TILES = {"ipu1": 1216, "ipu2": 1472, "ipu21": 1472}
+_PRODUCTS = {r"(ipu|bow)-?pod-?\d+": "ipu2", r"c600": "ipu21"}
+
+
+class SyncPattern(enum.Enum):
+    """Which IPUs wait for each other. It is part of a target, and has no effect on results."""
+
+    FULL = enum.auto()
+    """All together."""
+    SINGLE_PIPELINE = enum.auto()
+    """Each with the host alone."""
+    REPLICA_AND_LADDER = enum.auto()
+    """In groups."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """What an Executable is compiled for. It loads only on a device with an equal target."""
+
+    num_ipus: int = 1
+    architecture: str = "ipu2"
+    """`"ipu1"`, `"ipu2"` or `"ipu21"`. All compute the same results."""
+    tiles_per_ipu: int = 0
+    """0 is replaced with all that the architecture has."""
+    sync_pattern: SyncPattern = SyncPattern.FULL
+
+    def __post_init__(self) -> None:
+        if self.architecture not in _TILES:
+            raise ProgramError(
+                f"The architecture is one of {', '.join(_TILES)}, not {self.architecture!r}."
+            )
+        if not isinstance(self.num_ipus, numbers.Integral) or self.num_ipus < 1:
+            raise ProgramError(f"The number of IPUs must be 1 or more, not {self.num_ipus!r}.")
+        most, tiles = _TILES[self.architecture], self.tiles_per_ipu
+        if not isinstance(tiles, numbers.Integral) or not 0 <= tiles <= most:
+            raise ProgramError(f"An {self.architecture} has up to {most} tiles, not {tiles!r}.")
+        if not isinstance(self.sync_pattern, SyncPattern):
+            raise TypeError(f"Expected a SyncPattern, but got {self.sync_pattern!r}.")
+        object.__setattr__(self, "tiles_per_ipu", tiles or most)
+
+    @classmethod
+    def from_system(cls, name: str, num_ipus: int = 1) -> Target:
+        """Return the target of an architecture or a product, such as `"ipu21"` or `"IPU-POD16"`."""
+        if (architecture := architecture_of(name)) is None:
+            raise ProgramError(f'{name!r} is not the name of a system, like "ipu2" or "IPU-POD16".')
+        return cls(num_ipus, architecture)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.num_ipus} x {self.architecture} with {self.tiles_per_ipu} tiles "
+            f"and the sync pattern {self.sync_pattern.name}"
+        )
+
+
+def architecture_of(system: str) -> str | None:
+    """Return the architecture of a named system, if there is such a system."""
+    name = str(system).lower()
+    products = (chip for pattern, chip in _PRODUCTS.items() if re.fullmatch(pattern, name))
+    return name if name in _TILES else next(products, None)
