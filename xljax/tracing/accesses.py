@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -52,6 +53,24 @@ def bind(accesses: Sequence[Access], merged: bool, operands: Sequence[Array]) ->
         return _multi_exchange_p.bind(*operands, members=tuple(accesses))
     (access,) = accesses
     return _SINGLE[access.stream is None, access.loads].bind(*operands, **access.params)
+
+
+def switch_in_place(index: Array, branches: Sequence[Callable[..., Any]], state: Any) -> Any:
+    """Do as `lax.switch`, for branches that take some state and return results and new state.
+
+    XLA can copy a table that a conditional changes, so each branch is a loop of one trip or none.
+    """
+
+    def trip(branch: Callable[..., Any], carry: Any) -> Any:
+        _, (_, old) = carry
+        return jnp.bool_(False), branch(old)
+
+    results, _ = jax.eval_shape(branches[0], state)
+    outcome = jax.tree.map(jnp.zeros_like, results), state
+    for number, branch in enumerate(branches):
+        body = functools.partial(trip, branch)
+        _, outcome = lax.while_loop(lambda carry: carry[0], body, (index == number, outcome))
+    return outcome
 
 
 def _perform(step: Callable[..., Any], *operands: Any, members: Sequence[Access]) -> list[Any]:

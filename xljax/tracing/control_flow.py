@@ -11,9 +11,10 @@ from jax import Array, lax
 
 from xljax.ir.op import Op
 from xljax.ir.operator import Callee
+from xljax.ir.remote import RemoteBuffer
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import LOOP_HEADER, Call, Conditional, Repeat
-from xljax.tracing import agreement
+from xljax.tracing import accesses, agreement
 from xljax.tracing.state import Signal, State
 
 if TYPE_CHECKING:
@@ -58,12 +59,15 @@ def _zeros(like: Sequence[Tensor]) -> Branch:
 def _choose(frame: Frame, op: Op, index: Array, *branches: Branch) -> list[Array]:
     changed = frame.tracer.usage.footprint([op]).changed
 
-    def pure(branch: Branch) -> tuple[list[Array], list[Array]]:
-        state = dict(frame.state)
+    def pure(branch: Branch, old: list[Array]) -> tuple[list[Array], list[Array]]:
+        state = frame.state | dict(zip(changed, old))
         return branch(state), [state[key] for key in changed]
 
-    results, new = lax.switch(
-        index.astype(jnp.int32), [functools.partial(pure, branch) for branch in branches]
+    stores = any(isinstance(key, RemoteBuffer) for key in changed)
+    results, new = (accesses.switch_in_place if stores else lax.switch)(
+        index.astype(jnp.int32),
+        [functools.partial(pure, branch) for branch in branches],
+        [frame.state[key] for key in changed],
     )
     frame.state.update(zip(changed, new))
     return results
