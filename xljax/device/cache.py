@@ -6,17 +6,21 @@ import contextlib
 import logging
 import os
 import threading
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
+from jax.extend.mlir import ir as mlir
 
 _lock = threading.Lock()
 
 
-def compile_cached(lowered: jax.stages.Lowered, name: str, directory: str) -> jax.stages.Compiled:
-    """Compile a function with this `name`, or load it. A cache that fails costs only time."""
+def compile_cached(lowered: jax.stages.Lowered, directory: str) -> jax.stages.Compiled:
+    """Compile a function, or load it. A cache that fails costs only time."""
+    name = _rename(lowered)
     with _lock:
         # JAX never replaces a damaged file, so remove it for the second attempt to write anew.
         for _ in range(2):
@@ -26,11 +30,21 @@ def compile_cached(lowered: jax.stages.Lowered, name: str, directory: str) -> ja
             except Exception as error:
                 problem = error
                 with contextlib.suppress(OSError):
-                    for file in Path(directory).glob(f"*{name}*"):
+                    for file in Path(directory).glob(f"{name}-*"):
                         file.unlink()
     compiled = lowered.compile()
     logging.getLogger("xljax").warning("The cache in %s cannot be used: %s", directory, problem)
     return compiled
+
+
+def _rename(lowered: jax.stages.Lowered) -> str:
+    """Give the module a name of its own, with which that of its file in the cache will start."""
+    module: Any = lowered.compiler_ir()
+    text = module.operation.get_asm(large_elements_limit=16)
+    name = f"xljax_{zlib.crc32(text.encode()):08x}"
+    symbol = mlir.StringAttr.get(name, module.context)  # type: ignore[attr-defined]
+    module.operation.attributes["sym_name"] = symbol
+    return name
 
 
 @contextlib.contextmanager

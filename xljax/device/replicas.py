@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -57,12 +56,9 @@ class Replicas:
         def function(*arguments: jax.Array) -> Any:
             return jaxpr_as_fun(jaxpr)(*arguments[: len(types)])
 
-        # The name becomes part of that of the cache's file, and tells most programs apart.
-        outline = str((self.count, jaxpr.in_avals, jaxpr.out_avals, len(jaxpr.eqns)))
-        function.__name__ = name = f"xljax_{zlib.crc32(outline.encode()):08x}"
         mapped = jax.pmap(function, REPLICA_AXIS, devices=self._devices, donate_argnums=donated)
         lowered = mapped.lower(*types or [self._type((), np.bool_)])
-        return lowered.compile() if cache is None else compile_cached(lowered, name, cache)
+        return lowered.compile() if cache is None else compile_cached(lowered, cache)
 
     def put(self, array: np.ndarray) -> jax.Array:
         """Place an array. The device may use its memory, so the caller must not keep it."""

@@ -16,6 +16,9 @@ from xljax.ir.settings import ExecutionContext
 from xljax.tracing.state import Key, Signal
 
 _NO_CONTEXT = contextlib.nullcontext()
+# The settings that reach a compiled call. The checks for NaN would raise when the old state is
+# gone and the new not yet returned. Shutting settings out is too slow to do in every run.
+_DISRUPTIVE = ("jax_debug_nans", "jax_debug_infs", "jax_disable_jit")
 
 
 class _Call(NamedTuple):
@@ -58,8 +61,7 @@ class DeviceState:
         arguments = [arrays[key] if key in arrays else inputs[key] for key in program.arguments]
         old_arrays = {key: arrays[key] for key in phase.restored}
         old_entries = {key: self.read(key, part=at) for key, at in phase.restored_entries.items()}
-        # JAX's checks for NaN would raise when the old state is gone and the new not yet returned.
-        special = program.uses_float64 or jax.debug_nans.value or jax.debug_infs.value
+        special = program.uses_float64 or any(getattr(jax.config, name) for name in _DISRUPTIVE)
         config = tracing.neutral_config(program.uses_float64) if special else _NO_CONTEXT
         with uninterrupted(), config:
             results = dict(zip(program.results, phase.function(*arguments)))
