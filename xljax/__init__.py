@@ -1,7 +1,7 @@
 """The PopXL programming model on JAX."""
 
 from xljax import device, errors, ops, transforms
-from xljax.ir import dtypes
+from xljax.ir import dtypes, fp8_utils
 from xljax.ir.context import (
     execution_context,
     get_current_graph,
@@ -96,6 +96,7 @@ __all__ = [
     "float16",
     "float32",
     "float64",
+    "fp8_utils",
     "gcg",
     "get_current_graph",
     "get_ir",

@@ -94,14 +94,19 @@ def pack_float8(
     """Return `array * 2**log2_scale`, rounded to a float8 type."""
     if array.dtype.kind != "f":
         raise TypeError(f"Only floating-point data converts to {dtype.name}, not {array.dtype}.")
+    check_log2_range(log2_scale)
+    with np.errstate(all="ignore"):
+        scaled = np.ldexp(array.astype(np.float64), log2_scale)
+        if not nan_on_overflow:
+            largest = float(np.uint8(0x7F).view(dtype.as_jax()))
+            scaled = np.where(np.isfinite(array), scaled.clip(-largest, largest), scaled)
+        return np.asarray(scaled).astype(dtype.as_jax(), order="C").view(dtype.as_numpy())
+
+
+def check_log2_range(log2_scale: int) -> None:
+    """Raise unless float8 hardware can scale by this power of two."""
     if not -32 <= log2_scale < 32:
         raise ValueError(f"`log2_scale` must be in the range [-32, 32), but is {log2_scale}.")
-    scaled = np.ldexp(array.astype(np.float64), log2_scale)
-    if not nan_on_overflow:
-        largest = float(np.uint8(0x7F).view(dtype.as_jax()))
-        scaled = np.where(np.isfinite(array), scaled.clip(-largest, largest), scaled)
-    with np.errstate(all="ignore"):
-        return np.asarray(scaled).astype(dtype.as_jax(), order="C").view(dtype.as_numpy())
 
 
 def to_device_type(array: np.ndarray, dtype: dtypes.dtype) -> np.ndarray:

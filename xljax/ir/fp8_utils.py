@@ -1,0 +1,89 @@
+"""Float8 on the host: scaled conversions, and the choice of a scale.
+
+Float8 arrays have the structured types `dtypes.np_dtype_float8_143` and `np_dtype_float8_152`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from xljax.ir import dtypes
+from xljax.ir.host_data import HostTensor, as_array, check_log2_range, pack_float8
+
+__all__ = [
+    "host_fp8_mse_scale",
+    "host_fp8_mse_scale_pb",
+    "host_pow2scale_cast_from_fp8",
+    "host_pow2scale_cast_to_fp8",
+]
+
+_FLOAT8 = (dtypes.float8_143, dtypes.float8_152)
+_WIDER = (dtypes.float16, dtypes.float32, dtypes.float64)
+
+
+def host_pow2scale_cast_to_fp8(
+    src: HostTensor,
+    dtype: dtypes.dtype | None = None,
+    log2_scale: int = 0,
+    nan_on_overflow: bool = True,
+) -> np.ndarray:
+    """Return `src * 2**log2_scale`, rounded to the nearest value of a float8 type.
+
+    Finite values that overflow give NaN, or the largest magnitude without `nan_on_overflow`.
+    Infinities always give NaN.
+    """
+    array = as_array(src)
+    _one_of(_WIDER, array.dtype, "`src`")
+    return pack_float8(array, _one_of(_FLOAT8, dtype, "`dtype`"), log2_scale, nan_on_overflow)
+
+
+def host_pow2scale_cast_from_fp8(
+    src: np.ndarray, dtype: dtypes.dtype | None = None, log2_scale: int = 0
+) -> np.ndarray:
+    """Return float8 data times `2**log2_scale`, in a wider type. A round trip negates the scale."""
+    array = as_array(src)
+    source, target = _one_of(_FLOAT8, array.dtype, "`src`"), _one_of(_WIDER, dtype, "`dtype`")
+    check_log2_range(log2_scale)
+    scaled = np.ldexp(array.view(source.as_jax()).astype(np.float64), log2_scale)
+    with np.errstate(over="ignore"):
+        return np.asarray(scaled).astype(target.as_numpy(), order="C")
+
+
+def host_fp8_mse_scale(src: HostTensor, dtype: dtypes.dtype | None = None) -> tuple[float, int]:
+    """Return `(cost, log2_scale)` for the scale at which float8 loses least of float16/32 data.
+
+    The cost estimates the mean squared error from the elements' exponents alone. Of equally good
+    scales, the middle one is chosen. Any `dtype` but `float8_152` stands for `float8_143`.
+    """
+    array = as_array(src)
+    if array.dtype == np.float64 and not hasattr(src, "dtype"):  # Python's own floats
+        array = array.astype(np.float32)
+    source = jnp.finfo(_one_of(_WIDER[:2], array.dtype, "`src`").as_jax())
+    target = jnp.finfo((dtype if dtype is dtypes.float8_152 else dtypes.float8_143).as_jax())
+
+    _, exponents = np.frexp(array[np.isfinite(array) & (array != 0)])
+    powers, counts = np.unique(exponents - 1, return_counts=True)
+    shifts = np.arange(-31, 32)
+    shifted = powers - shifts[:, None]
+    fits = (shifted >= target.minexp - target.nmant) & (shifted < target.maxexp)
+    errors = 4.0 ** (powers - fits * (source.nmant - target.nmant))
+    costs = (errors * counts).sum(axis=1) / max(array.size, 1)
+    best = shifts[costs == costs.min()]
+    return float(costs.min()), -int(best[len(best) // 2])
+
+
+def host_fp8_mse_scale_pb(src: HostTensor, dtype: dtypes.dtype | None = None) -> int:
+    """Return just the scale of `host_fp8_mse_scale`, for a float8 `dtype`, by default 143."""
+    return host_fp8_mse_scale(src, None if dtype is None else _one_of(_FLOAT8, dtype, "`dtype`"))[1]
+
+
+def _one_of(allowed: Sequence[dtypes.dtype], given: Any, what: str) -> dtypes.dtype:
+    with contextlib.suppress(ValueError):
+        if (dtype := dtypes.dtype.as_dtype(given)) in allowed:
+            return dtype
+    raise RuntimeError(f"{what} must be {' or '.join(d.name for d in allowed)}, but is {given}.")
