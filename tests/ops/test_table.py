@@ -45,6 +45,7 @@ class Call:
         return self.apply(function, operands)
 
     def widened(self):
+        """Return the arrays in 64 bits. Those of float8 become their bytes."""
         return [
             a.astype({"f": np.float64, "b": bool}.get(a.dtype.kind, np.int64)) for a in self.arrays
         ]

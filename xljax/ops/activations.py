@@ -12,9 +12,23 @@ from jax import Array
 from xljax.ir.operator import Saves
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import Unary, resolve_axis, widened
+from xljax.ops.bases import Unary, resolve_axis
+from xljax.ops.precision import as_float
 
-__all__ = ["gelu", "gelu_", "relu", "relu_", "softmax", "tanh"]
+__all__ = [
+    "gelu",
+    "gelu_",
+    "geluerf",
+    "geluerf_",
+    "log_softmax",
+    "relu",
+    "relu_",
+    "sigmoid",
+    "softmax",
+    "swish",
+    "swish_",
+    "tanh",
+]
 
 
 class Relu(Unary):
@@ -39,7 +53,7 @@ def relu_(t: Tensor) -> Tensor:
 
 class Gelu(Unary):
     def apply(self, x: Array) -> Array:
-        return jax.nn.gelu(widened(x), approximate=True)
+        return jax.nn.gelu(as_float(x), approximate=True)
 
 
 def gelu(t: Tensor) -> Tensor:
@@ -52,14 +66,60 @@ def gelu_(t: Tensor) -> Tensor:
     return Gelu(in_place=True)(t)
 
 
+class Geluerf(Unary):
+    def apply(self, x: Array) -> Array:
+        return jax.nn.gelu(as_float(x), approximate=False)
+
+
+def geluerf(t: Tensor) -> Tensor:
+    """Return the Gaussian error linear unit, in its exact form."""
+    return Geluerf()(t)
+
+
+def geluerf_(t: Tensor) -> Tensor:
+    """Apply `geluerf` in place."""
+    return Geluerf(in_place=True)(t)
+
+
+class Swish(Unary):
+    def apply(self, x: Array) -> Array:
+        return jax.nn.swish(as_float(x))
+
+
+def swish(t: Tensor) -> Tensor:
+    """Return `t * sigmoid(t)`."""
+    return Swish()(t)
+
+
+def swish_(t: Tensor) -> Tensor:
+    """Apply `swish` in place."""
+    return Swish(in_place=True)(t)
+
+
+class Sigmoid(Unary):
+    saves = Saves.RESULT
+
+    def apply(self, x: Array) -> Array:
+        return jax.nn.sigmoid(as_float(x))
+
+    def grad(self, dy: Array, y: Array) -> Array:
+        dy, y = as_float(dy), as_float(y)
+        return dy * y * (1 - y)
+
+
+def sigmoid(t: Tensor) -> Tensor:
+    """Return `1 / (1 + exp(-t))`."""
+    return Sigmoid()(t)
+
+
 class Tanh(Unary):
     saves = Saves.RESULT
 
     def apply(self, x: Array) -> Array:
-        return jnp.tanh(x)
+        return jnp.tanh(as_float(x))
 
     def grad(self, dy: Array, y: Array) -> Array:
-        return dy * (1 - jnp.square(widened(y)))
+        return as_float(dy) * (1 - jnp.square(as_float(y)))
 
 
 def tanh(t: Tensor) -> Tensor:
@@ -68,7 +128,9 @@ def tanh(t: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Softmax(Unary):
+class RowWise(Unary):
+    """An operator on rows, each of which spans `axis` and all later axes."""
+
     axis: int
     saves = Saves.RESULT
 
@@ -76,17 +138,34 @@ class Softmax(Unary):
         resolve_axis(self.axis, t.rank)
         return t
 
+    def rows(self, x: Array) -> Array:
+        """Return `x` with each row flattened into the last axis."""
+        return as_float(x).reshape(*x.shape[: self.axis], math.prod(x.shape[self.axis :]))
+
+
+class Softmax(RowWise):
     def apply(self, x: Array) -> Array:
-        return jax.nn.softmax(self._rows(x)).reshape(x.shape)
+        return jax.nn.softmax(self.rows(x)).reshape(x.shape)
 
     def grad(self, dy: Array, y: Array) -> Array:
-        dy_rows, y_rows = self._rows(dy), self._rows(y)
+        dy_rows, y_rows = self.rows(dy), self.rows(y)
         return (y_rows * (dy_rows - (dy_rows * y_rows).sum(-1, keepdims=True))).reshape(y.shape)
-
-    def _rows(self, x: Array) -> Array:
-        return widened(x).reshape(*x.shape[: self.axis], math.prod(x.shape[self.axis :]))
 
 
 def softmax(t: Tensor, axis: int) -> Tensor:
     """Return the softmax over `axis` and all later axes, taken together."""
     return Softmax(axis)(t)
+
+
+class LogSoftmax(RowWise):
+    def apply(self, x: Array) -> Array:
+        return jax.nn.log_softmax(self.rows(x)).reshape(x.shape)
+
+    def grad(self, dy: Array, y: Array) -> Array:
+        dy_rows = self.rows(dy)
+        return (dy_rows - jnp.exp(self.rows(y)) * dy_rows.sum(-1, keepdims=True)).reshape(y.shape)
+
+
+def log_softmax(t: Tensor, axis: int) -> Tensor:
+    """Return the logarithm of `softmax`, stably. It too spans `axis` and all later axes."""
+    return LogSoftmax(axis)(t)

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from xljax.errors import ProgramError
 from xljax.ir.op import Op
 from xljax.ir.operator import Saves, SavesRule
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import Binary, Factor, Unary, join_factor, require, split_factor, widened
+from xljax.ops.bases import Binary, Factor, Unary, join_factor, require, split_factor
+from xljax.ops.precision import as_float, as_number, is_inexact
 from xljax.ops.utils import ensure_tensor
 
 __all__ = [
@@ -20,12 +22,16 @@ __all__ = [
     "add_",
     "div",
     "fmod",
+    "increment_mod",
+    "increment_mod_",
     "mul",
+    "mul_",
     "negate",
     "pow",
     "scaled_add",
     "scaled_add_",
     "sub",
+    "sub_",
 ]
 
 # More than the formulas need, but programs count the outputs that PopXL's autodiff adds.
@@ -56,7 +62,7 @@ class Sub(Binary):
     saves = (Saves.NOTHING, _EVERYTHING)
 
     def apply(self, lhs: Array, rhs: Array) -> Array:
-        return lhs - rhs
+        return lhs ^ rhs if lhs.dtype == bool else lhs - rhs
 
     def grad(self, dy: Array, *unused: Array, wrt: int) -> Array:
         return -dy if wrt else dy
@@ -67,6 +73,11 @@ def sub(lhs: Tensor, rhs: Tensor) -> Tensor:
     return Sub()(lhs, rhs)
 
 
+def sub_(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Subtract `rhs` from `lhs` in place."""
+    return Sub(in_place=True)(lhs, rhs)
+
+
 class Mul(Binary):
     saves = (_EVERYTHING, _EVERYTHING)
 
@@ -74,7 +85,7 @@ class Mul(Binary):
         return lhs * rhs
 
     def grad(self, dy: Array, lhs: Array, rhs: Array, y: Array, *, wrt: int) -> Array:
-        return widened(dy) * (lhs if wrt else rhs)
+        return as_number(dy) * as_number(lhs if wrt else rhs)
 
 
 def mul(lhs: Tensor, rhs: Tensor) -> Tensor:
@@ -82,14 +93,20 @@ def mul(lhs: Tensor, rhs: Tensor) -> Tensor:
     return Mul()(lhs, rhs)
 
 
+def mul_(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Multiply `lhs` by `rhs` in place."""
+    return Mul(in_place=True)(lhs, rhs)
+
+
 class Div(Binary):
     saves = (_EVERYTHING, _EVERYTHING)
 
     def apply(self, lhs: Array, rhs: Array) -> Array:
-        return lax.div(*jnp.broadcast_arrays(lhs, rhs))
+        # XLA multiplies by the reciprocal of a constant, which float16 may not hold.
+        return lax.div(*jnp.broadcast_arrays(as_number(lhs), as_number(rhs)))
 
     def grad(self, dy: Array, lhs: Array, rhs: Array, y: Array, *, wrt: int) -> Array:
-        dy, lhs, rhs = map(widened, (dy, lhs, rhs))
+        dy, lhs, rhs = map(as_number, (dy, lhs, rhs))
         return -self.apply(self.apply(dy * lhs, rhs), rhs) if wrt else self.apply(dy, rhs)
 
 
@@ -103,7 +120,7 @@ class Fmod(Binary):
     saves = (Saves.NOTHING,)
 
     def apply(self, lhs: Array, rhs: Array) -> Array:
-        return jnp.fmod(lhs, rhs)
+        return jnp.fmod(as_number(lhs), as_number(rhs))
 
     def grad(self, dy: Array, *, wrt: int) -> Array:
         return dy
@@ -119,13 +136,29 @@ class Pow(Binary):
     saves = (_EVERYTHING, _EVERYTHING)
 
     def apply(self, x: Array, e: Array) -> Array:
-        return jnp.power(widened(x), widened(e))
+        x, e = as_number(x), as_number(e)
+        if is_inexact(x):
+            return jnp.power(x, e)
+        # A negative power truncates to 0, except for the bases 1 and -1.
+        return jnp.where(e < 0, (jnp.abs(x) == 1) * jnp.power(x, e & 1), jnp.power(x, e))
+
+    def grad(self, dy: Array, x: Array, e: Array, y: Array, *, wrt: int) -> Array:
+        dy, x, e = map(as_number, (dy, x, e))
+        if wrt:
+            return jnp.where((x == 0) & (e >= 0), 0, dy * self.apply(x, e) * jnp.log(x))
+        return jnp.where(e == 0, 0, dy * e * self.apply(x, e - 1))
 
 
 def pow(t: Tensor, e: Any) -> Tensor:
     """Return `t ** e`. An exponent that is no tensor takes the dtype of `t`."""
     require(t=t)
-    return Pow()(t, ensure_tensor(e, like=t))
+    exponent = ensure_tensor(e, like=t)
+    try:
+        return Pow()(t, exponent)
+    except ProgramError:
+        if exponent is not e:
+            t.graph.remove_tensor(exponent)
+        raise
 
 
 class Negate(Unary):
@@ -144,6 +177,32 @@ def negate(t: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
+class IncrementMod(Unary):
+    increment: float
+    modulus: float
+    saves = Saves.NOTHING
+
+    def apply(self, x: Array) -> Array:
+        x = as_number(x)
+        numbers = np.array([self.increment, self.modulus], None if is_inexact(x) else np.int64)
+        increment, modulus = numbers.astype(x.dtype)
+        return jnp.fmod(x + increment, modulus)
+
+    def grad(self, dy: Array) -> Array:
+        return dy
+
+
+def increment_mod(t: Tensor, increment: float, modulus: float) -> Tensor:
+    """Return `fmod(t + increment, modulus)`. For an integer `t`, both numbers are truncated."""
+    return IncrementMod(float(increment), float(modulus))(t)
+
+
+def increment_mod_(t: Tensor, increment: float, modulus: float) -> Tensor:
+    """Apply `increment_mod` in place, as to a counter that wraps around."""
+    return IncrementMod(float(increment), float(modulus), in_place=True)(t)
+
+
+@dataclass(frozen=True)
 class ScaledAdd(Unary):
     a: float | None
     b: float | None
@@ -159,10 +218,10 @@ class ScaledAdd(Unary):
             raise ProgramError("X and Y must have the same shape: they are not broadcast.")
 
     def apply(self, x: Array, y: Array, a: Array | None, b: Array | None) -> Array:
-        x, y = widened(x), widened(y).reshape(x.shape)
-        if not jnp.issubdtype(x.dtype, jnp.inexact) and not self._has_whole_factors(a, b):
-            x = x.astype(jnp.float32)
-        return join_factor(self.a, a, x) * x + join_factor(self.b, b, x) * y.astype(x.dtype)
+        if is_inexact(x) or is_inexact(y) or not self._has_whole_factors(a, b):
+            x = as_float(x)
+        y = y.reshape(x.shape).astype(x.dtype)
+        return join_factor(self.a, a, x) * x + join_factor(self.b, b, x) * y
 
     def _has_whole_factors(self, *tensors: Array | None) -> bool:
         numbers = all(f is None or f.is_integer() for f in (self.a, self.b))

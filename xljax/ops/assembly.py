@@ -1,3 +1,201 @@
 """Splitting, stacking, padding and broadcasting."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, get_args
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from xljax.errors import ProgramError
+from xljax.ir.context import get_current_context
+from xljax.ir.operator import Operator, Saves
+from xljax.ir.spec import Shape, TensorSpec, as_shape
+from xljax.ir.tensor import Tensor
+from xljax.ops.bases import broadcast_shapes, require, resized, resolve_axis, widened
+from xljax.ops.precision import scalar_like
+from xljax.ops.reductions import as_integers
+from xljax.ops.shapes import reshape
+
+__all__ = ["broadcast_to", "pad", "split", "stack", "subsample", "unsqueeze"]
+
+PadMode: TypeAlias = Literal["constant", "edge", "reflect", "wrap"]
+
+
+@dataclass(frozen=True)
+class Split(Operator):
+    splits: int | Shape
+    axis: int
+    saves = Saves.NOTHING
+
+    def sizes(self, length: int) -> Shape:
+        """Return the parts' sizes on an axis of this length."""
+        if isinstance(self.splits, int):
+            if self.splits < 1 or length % self.splits:
+                raise ValueError(f"An axis of {length} has no {self.splits} equal parts.")
+            return (length // self.splits,) * self.splits
+        if min(self.splits, default=-1) < 0 or sum(self.splits) != length:
+            raise ProgramError(
+                f"Parts of the sizes {self.splits} do not sum to an axis of {length}."
+            )
+        return self.splits
+
+    def infer(self, t: TensorSpec) -> list[TensorSpec]:
+        axis = resolve_axis(self.axis, t.rank)
+        return [TensorSpec(resized(t.shape, axis, n), t.dtype) for n in self.sizes(t.shape[axis])]
+
+    def apply(self, x: Array) -> Sequence[Array]:
+        return lax.split(x, self.sizes(x.shape[self.axis]), self.axis % x.ndim)
+
+    def grad(self, *dys: Array) -> Array:
+        return jnp.concatenate(dys, self.axis)
+
+    def output_name(self, index: int, inputs: Sequence[Tensor]) -> str:
+        return f"{inputs[0].name}_split_{index}"
+
+
+def split(t: Tensor, splits: int | Iterable[int], axis: int = 0) -> list[Tensor]:
+    """Cut along an axis, into a number of equal parts or into parts of the listed sizes."""
+    sizes = as_integers(splits)
+    operator = Split(sizes[0] if isinstance(splits, numbers.Integral) else sizes, axis)
+    return list(operator.emit(t).results)
+
+
+@dataclass(frozen=True)
+class Subsample(Operator):
+    strides: Shape
+    saves = Saves.NOTHING
+
+    def all_strides(self, rank: int) -> Shape:
+        """Return a stride for each axis."""
+        return self.strides + (1,) * (rank - len(self.strides))
+
+    def infer(self, t: TensorSpec) -> TensorSpec:
+        if len(self.strides) > t.rank:
+            raise ValueError(f"There are {len(self.strides)} strides for only {t.rank} axes.")
+        if any(stride < 1 for stride in self.strides):
+            raise ProgramError(f"Strides must be positive, but are {self.strides}.")
+        return TensorSpec([-(-n // s) for n, s in zip(t.shape, self.all_strides(t.rank))], t.dtype)
+
+    def apply(self, x: Array) -> Array:
+        return lax.slice(x, (0,) * x.ndim, x.shape, self.all_strides(x.ndim))
+
+
+def subsample(t: Tensor, strides: int | Iterable[int]) -> Tensor:
+    """Return `t[::strides[0], ::strides[1], ...]`. One int applies to the first axis only."""
+    return Subsample(as_integers(strides))(t)
+
+
+@dataclass(frozen=True)
+class Stack(Operator):
+    axis: int
+    operands = ("ts",)
+    saves = Saves.NOTHING
+
+    def infer(self, *ts: TensorSpec) -> TensorSpec:
+        if not ts:
+            raise ValueError("There is nothing to stack.")
+        if len({t.dtype for t in ts}) > 1:
+            raise TypeError("All tensors to stack must have the same dtype.")
+        if len({t.shape for t in ts}) > 1:
+            raise ProgramError("All tensors to stack must have the same shape.")
+        shape = list(ts[0].shape)
+        shape.insert(resolve_axis(self.axis, len(shape) + 1), len(ts))
+        return TensorSpec(shape, ts[0].dtype)
+
+    def apply(self, *xs: Array) -> Array:
+        return jnp.stack(xs, self.axis)
+
+    def grad(self, dy: Array) -> Sequence[Array]:
+        return jnp.unstack(dy, axis=self.axis)
+
+
+def stack(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
+    """Join tensors of one shape along a new axis of the result."""
+    return Stack(axis)(*ts)
+
+
+def unsqueeze(t: Tensor, axes: int | Iterable[int]) -> Tensor:
+    """Return a copy with new axes of size 1, at these positions of the result."""
+    require(t=t)
+    given = as_integers(axes)
+    rank = t.rank + len(given)
+    new = {axis % rank for axis in given if -rank <= axis < rank}
+    if len(new) < len(given):
+        raise ValueError(
+            f"Cannot add the axes {given} to {t.describe()} ({get_current_context().source()}). "
+            f"They must be distinct and within the result's rank, {rank}."
+        )
+    sizes = iter(t.shape)
+    return reshape(t, [1 if axis in new else next(sizes) for axis in range(rank)])
+
+
+@dataclass(frozen=True)
+class BroadcastTo(Operator):
+    shape: Shape
+    saves = Saves.NOTHING
+
+    def infer(self, t: TensorSpec) -> TensorSpec:
+        if min(self.shape, default=0) < 0 or broadcast_shapes(t.shape, self.shape) != self.shape:
+            raise ProgramError(f"Broadcasting failed: {t.shape} does not fit into {self.shape}.")
+        return TensorSpec(self.shape, t.dtype)
+
+    def apply(self, x: Array) -> Array:
+        return jnp.broadcast_to(x, self.shape)
+
+    def grad(self, dy: Array) -> Array:
+        return dy
+
+
+def broadcast_to(t: Tensor, shape: Iterable[int]) -> Tensor:
+    """Return a copy that is repeated to fill a shape, by NumPy's rules."""
+    return BroadcastTo(as_shape(shape))(t)
+
+
+@dataclass(frozen=True)
+class Pad(Operator):
+    pad_width: tuple[Shape, ...]
+    mode: PadMode
+    value: float
+    saves = Saves.NOTHING
+
+    def widths(self, rank: int) -> tuple[Shape, ...]:
+        """Return `(before, after)` for each axis."""
+        return self.pad_width * rank if len(self.pad_width) == 1 else self.pad_width
+
+    def infer(self, t: TensorSpec) -> TensorSpec:
+        if self.mode not in get_args(PadMode):
+            raise ValueError(f"`mode` must be one of {get_args(PadMode)}, not {self.mode!r}.")
+        if self.value and self.mode != "constant":
+            raise ValueError(f"The mode {self.mode!r} takes no `value`.")
+        widths = self.widths(t.rank)
+        if len(widths) != t.rank or any(len(pair) != 2 or min(pair) < 0 for pair in widths):
+            raise ValueError(
+                f"`pad_width` needs two sizes of at least 0 for each axis, but is {self.pad_width}."
+            )
+        return TensorSpec([size + sum(pair) for size, pair in zip(t.shape, widths)], t.dtype)
+
+    def apply(self, x: Array) -> Array:
+        if self.mode == "constant":
+            config = [(before, after, 0) for before, after in self.widths(x.ndim)]
+            return lax.pad(x, scalar_like(x, self.value), config)
+        # The gradient adds up the copies of an element, which float16 should not do itself.
+        return jnp.pad(widened(x), self.widths(x.ndim), self.mode)
+
+
+def pad(t: Tensor, pad_width: Any, mode: PadMode = "constant", value: float = 0) -> Tensor:
+    """Return a copy with borders added, as `numpy.pad` does.
+
+    Args:
+        t: The tensor.
+        pad_width: A pair `(before, after)` for each axis. One pair or one int applies to all axes.
+        mode: Whether the borders hold `value`, repeat the edge, mirror `t` or wrap around.
+        value: The constant, which is converted to the dtype of `t`.
+    """
+    widths = np.atleast_2d(pad_width)
+    pairs = widths.repeat(2, axis=1) if widths.shape[1] == 1 else widths
+    return Pad(tuple(map(as_shape, pairs.tolist())), mode, float(value))(t)

@@ -33,7 +33,7 @@ class Cast(Operator):
         return dy
 
     def has_gradient(self, index: int, spec: TensorSpec) -> bool:
-        return spec.dtype.is_floating_point
+        return spec.dtype.is_floating_point and not spec.dtype.is_float8
 
     def output_name(self, index: int, inputs: Sequence[Tensor]) -> str:
         return f"{inputs[0].name}_{self.to.name}"

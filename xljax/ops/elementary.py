@@ -1,3 +1,165 @@
-"""Elementary functions of one tensor."""
+"""Elementary functions of one tensor. Integers are computed on as floats, then truncated."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from xljax.ir.operator import Saves
+from xljax.ir.tensor import Tensor
+from xljax.ir.variables import constant
+from xljax.ops.arithmetic import div
+from xljax.ops.bases import Unary
+from xljax.ops.precision import as_float, as_number
+
+__all__ = [
+    "abs",
+    "ceil",
+    "cos",
+    "exp",
+    "exp_",
+    "floor",
+    "log",
+    "log2",
+    "rsqrt",
+    "sign",
+    "sin",
+    "sqrt",
+]
+
+
+class Abs(Unary):
+    def apply(self, x: Array) -> Array:
+        return jnp.abs(x)
+
+    def grad(self, dy: Array, x: Array) -> Array:
+        return dy * jnp.sign(x)
+
+
+def abs(t: Tensor) -> Tensor:
+    """Return the absolute value. Its gradient at 0 is 0."""
+    return Abs()(t)
+
+
+class Stepwise(Unary):
+    """An operator that is constant between its jumps, so that its gradient is zero."""
+
+    saves = Saves.NOTHING
+
+    def grad(self, dy: Array) -> Array:
+        return jnp.zeros_like(dy)
+
+
+class Sign(Stepwise):
+    def apply(self, x: Array) -> Array:
+        return jnp.sign(as_number(x))
+
+
+def sign(t: Tensor) -> Tensor:
+    """Return -1, 0 or 1, in the dtype of `t`."""
+    return Sign()(t)
+
+
+class Ceil(Stepwise):
+    def apply(self, x: Array) -> Array:
+        return jnp.ceil(x)
+
+
+def ceil(t: Tensor) -> Tensor:
+    """Round up to whole numbers, in the dtype of `t`."""
+    return Ceil()(t)
+
+
+class Floor(Stepwise):
+    def apply(self, x: Array) -> Array:
+        return jnp.floor(x)
+
+
+def floor(t: Tensor) -> Tensor:
+    """Round down to whole numbers, in the dtype of `t`."""
+    return Floor()(t)
+
+
+class Sqrt(Unary):
+    saves = Saves.RESULT
+
+    def apply(self, x: Array) -> Array:
+        return jnp.sqrt(as_float(x))
+
+    def grad(self, dy: Array, y: Array) -> Array:
+        return as_float(dy) / (2 * as_float(y))
+
+
+def sqrt(t: Tensor) -> Tensor:
+    """Return the square root."""
+    return Sqrt()(t)
+
+
+class Rsqrt(Unary):
+    saves = Saves.RESULT
+
+    def apply(self, x: Array) -> Array:
+        return lax.rsqrt(as_float(x))
+
+    def grad(self, dy: Array, y: Array) -> Array:
+        return as_float(dy) * as_float(y) ** 3 / -2
+
+
+def rsqrt(t: Tensor) -> Tensor:
+    """Return `1 / sqrt(t)`."""
+    return Rsqrt()(t)
+
+
+class Sin(Unary):
+    def apply(self, x: Array) -> Array:
+        return jnp.sin(as_float(x))
+
+
+def sin(t: Tensor) -> Tensor:
+    """Return the sine of angles in radians."""
+    return Sin()(t)
+
+
+class Cos(Unary):
+    def apply(self, x: Array) -> Array:
+        return jnp.cos(as_float(x))
+
+
+def cos(t: Tensor) -> Tensor:
+    """Return the cosine of angles in radians."""
+    return Cos()(t)
+
+
+class Exp(Unary):
+    saves = Saves.RESULT
+
+    def apply(self, x: Array) -> Array:
+        return jnp.exp(as_float(x))
+
+    def grad(self, dy: Array, y: Array) -> Array:
+        return dy * y
+
+
+def exp(t: Tensor) -> Tensor:
+    """Return `e ** t`."""
+    return Exp()(t)
+
+
+def exp_(t: Tensor) -> Tensor:
+    """Apply `exp` in place."""
+    return Exp(in_place=True)(t)
+
+
+class Log(Unary):
+    def apply(self, x: Array) -> Array:
+        return jnp.log(as_float(x))
+
+
+def log(t: Tensor) -> Tensor:
+    """Return the natural logarithm."""
+    return Log()(t)
+
+
+def log2(t: Tensor) -> Tensor:
+    """Return `log(t) / log(2)`, as three ops. `t` must be floating-point."""
+    return div(log(t), log(constant(2.0, t.dtype)))

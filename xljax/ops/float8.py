@@ -15,7 +15,7 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Check, Operator, Saves
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import widened
+from xljax.ops.precision import as_float
 
 __all__ = ["pow2scale_cast_from_fp8", "pow2scale_cast_to_fp8"]
 
@@ -71,8 +71,7 @@ class Pow2scaleCastToFp8(ScaledCast):
         return TensorSpec(t.shape, self.to, t.meta_shape)
 
     def apply(self, x: Array, log2_scale: Array) -> Array:
-        wide = widened(x) if x.dtype.itemsize > 1 else x.astype(jnp.float32)
-        return wide * pow2(log2_scale)
+        return as_float(x) * pow2(log2_scale)
 
 
 def pow2scale_cast_to_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Tensor:
@@ -90,7 +89,7 @@ class Pow2scaleCastFromFp8(ScaledCast):
         return TensorSpec(t.shape, self.to, t.meta_shape)
 
     def apply(self, x: Array, log2_scale: Array) -> Array:
-        return x.astype(jnp.float32) * pow2(log2_scale)
+        return as_float(x) * pow2(log2_scale)
 
 
 def pow2scale_cast_from_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Tensor:

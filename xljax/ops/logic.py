@@ -3,51 +3,157 @@
 from __future__ import annotations
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from xljax.errors import ProgramError
 from xljax.ir import dtypes
+from xljax.ir.builder import check_together
+from xljax.ir.context import get_current_context
+from xljax.ir.inference import infer_outputs
+from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import Binary, Unary, broadcast, check_same_dtype, require
+from xljax.ops.bases import broadcast, check_same_dtype, require
 from xljax.ops.casts import cast_if_needed
+from xljax.ops.copies import identity
+from xljax.ops.precision import as_number
 
-__all__ = ["logical_and", "logical_not", "logical_or", "where"]
+__all__ = [
+    "equal",
+    "greater",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "less",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "where",
+]
 
 
-def _as_bool(**operands: Tensor) -> list[Tensor]:
-    require(**operands)
-    return [cast_if_needed(t, dtypes.bool) for t in operands.values()]
+class Predicate(Operator):
+    """An elementwise operator that broadcasts its inputs and gives booleans."""
+
+    differentiable = ()
+
+    def infer(self, *ts: TensorSpec) -> TensorSpec:
+        result = broadcast(*ts)
+        return TensorSpec(result.shape, dtypes.bool, result.meta_shape)
 
 
-class LogicalAnd(Binary):
+class Comparison(Predicate):
+    """A predicate on two inputs, whose dtypes may differ."""
+
+    operands = ("input", "other")
+
+    def validate(self, op: Op) -> None:
+        types = {t.dtype.as_jax() for t in op.operands}
+        if np.dtype(np.uint32) in types and any(dtype.kind == "i" for dtype in types):
+            raise ProgramError("No type on the device holds both operands. Cast one of them.")
+
+
+class Equal(Comparison):
+    operands = ("lhs", "rhs")
+
+    def apply(self, lhs: Array, rhs: Array) -> Array:
+        return as_number(lhs) == as_number(rhs)
+
+
+def equal(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """Return `lhs == rhs`, element by element."""
+    return Equal()(lhs, rhs)
+
+
+class Greater(Comparison):
+    def apply(self, lhs: Array, rhs: Array) -> Array:
+        return as_number(lhs) > as_number(rhs)
+
+
+def greater(input: Tensor, other: Tensor) -> Tensor:
+    """Return `input > other`, element by element."""
+    return Greater()(input, other)
+
+
+class Less(Comparison):
+    def apply(self, lhs: Array, rhs: Array) -> Array:
+        return as_number(lhs) < as_number(rhs)
+
+
+def less(input: Tensor, other: Tensor) -> Tensor:
+    """Return `input < other`, element by element."""
+    return Less()(input, other)
+
+
+class Isnan(Predicate):
+    def apply(self, x: Array) -> Array:
+        return jnp.isnan(x)
+
+
+def isnan(t: Tensor) -> Tensor:
+    """Return whether each element is NaN."""
+    return Isnan()(t)
+
+
+class Isinf(Predicate):
+    def apply(self, x: Array) -> Array:
+        return jnp.isinf(as_number(x))
+
+
+def isinf(t: Tensor) -> Tensor:
+    """Return whether each element is infinite, of either sign."""
+    return Isinf()(t)
+
+
+def isfinite(t: Tensor) -> Tensor:
+    """Return whether each element is neither NaN nor infinite."""
+    return identity(logical_not(logical_or(isnan(t), isinf(t))), "isfinite_out")
+
+
+def _on_booleans(operator: Operator, *conditions: Tensor, data: tuple[Tensor, ...] = ()) -> Tensor:
+    """Add an op, after a cast for each condition that needs one. If it raises, add nothing."""
+    inputs = (*conditions, *data)
+    named = dict(zip(operator.operands, inputs))
+    require(**named)
+    check_together(named.items(), f" of `{operator.name}`")
+    infer_outputs(operator, inputs, get_current_context().source())
+    return operator(*(cast_if_needed(t, dtypes.bool) for t in conditions), *data)
+
+
+class LogicalAnd(Predicate):
+    operands = ("lhs", "rhs")
+
     def apply(self, lhs: Array, rhs: Array) -> Array:
         return lhs & rhs
 
 
 def logical_and(lhs: Tensor, rhs: Tensor) -> Tensor:
     """Return whether both are non-zero."""
-    return LogicalAnd()(*_as_bool(lhs=lhs, rhs=rhs))
+    return _on_booleans(LogicalAnd(), lhs, rhs)
 
 
-class LogicalOr(Binary):
+class LogicalOr(Predicate):
+    operands = ("lhs", "rhs")
+
     def apply(self, lhs: Array, rhs: Array) -> Array:
         return lhs | rhs
 
 
 def logical_or(lhs: Tensor, rhs: Tensor) -> Tensor:
     """Return whether either is non-zero."""
-    return LogicalOr()(*_as_bool(lhs=lhs, rhs=rhs))
+    return _on_booleans(LogicalOr(), lhs, rhs)
 
 
-class LogicalNot(Unary):
+class LogicalNot(Predicate):
     def apply(self, x: Array) -> Array:
         return ~x
 
 
 def logical_not(t: Tensor) -> Tensor:
     """Return whether `t` is zero."""
-    return LogicalNot()(*_as_bool(t=t))
+    return _on_booleans(LogicalNot(), t)
 
 
 class Where(Operator):
@@ -68,5 +174,4 @@ class Where(Operator):
 
 def where(condition: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
     """Return `lhs` where `condition` is non-zero and `rhs` elsewhere."""
-    require(lhs=lhs, rhs=rhs)
-    return Where()(*_as_bool(condition=condition), lhs, rhs)
+    return _on_booleans(Where(), condition, data=(lhs, rhs))

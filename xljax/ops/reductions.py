@@ -1,23 +1,48 @@
-"""Reductions over axes."""
+"""Reductions over axes, and running sums. `axis` is an int, several, or None for all."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from xljax.ir import dtypes
+from xljax.ir.context import get_current_context
+from xljax.ir.inference import infer_outputs
 from xljax.ir.operator import Operator, Saves
-from xljax.ir.spec import TensorSpec
+from xljax.ir.spec import Shape, TensorSpec, as_shape
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import as_tuple, resolve_axis, widened
+from xljax.ir.variables import constant
+from xljax.ops.bases import require, resolve_axis
+from xljax.ops.precision import as_float, as_number, is_inexact
 
-__all__ = ["mean", "sum"]
+__all__ = [
+    "cumsum",
+    "l1",
+    "l2",
+    "lamb_square",
+    "logsum",
+    "logsumexp",
+    "max",
+    "mean",
+    "min",
+    "prod",
+    "sum",
+    "sumsquare",
+]
 
 Axes: TypeAlias = int | Iterable[int] | None
+
+
+def as_integers(given: Any) -> Shape:
+    """Return one integer, or any iterable of them, as a tuple."""
+    several = isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0
+    return as_shape(given if several else (given,))
 
 
 @dataclass(frozen=True)
@@ -28,26 +53,32 @@ class Reduction(Operator):
     keepdims: bool
 
     @classmethod
-    def over(cls, t: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    def over(cls, t: Tensor, axis: Axes, keepdims: bool, *attributes: Any) -> Tensor:
         """Add the op, with the arguments as users give them."""
-        return cls(None if axis is None else as_tuple(axis), bool(keepdims))(t)
+        return cls(None if axis is None else as_integers(axis), bool(keepdims), *attributes)(t)
 
     def axes(self, rank: int) -> tuple[int, ...]:
         """Return the reduced axes, counted from the front and in order."""
         given = range(rank) if self.axis is None else self.axis
         return tuple(sorted({resolve_axis(axis, rank) for axis in given}))
 
-    def infer(self, t: TensorSpec) -> TensorSpec:
+    def infer(self, t: TensorSpec) -> Any:
         axes = self.axes(t.rank)
         kept = [1 if axis in axes else size for axis, size in enumerate(t.shape)]
         shape = [size for axis, size in enumerate(kept) if self.keepdims or axis not in axes]
         return TensorSpec(shape, t.dtype)
 
+    def reduce(self, function: Any, x: Array, **options: Any) -> Array:
+        """Apply a function with the signature of NumPy's reductions."""
+        return function(x, self.axes(x.ndim), keepdims=self.keepdims, **options)
+
     def total(self, x: Array) -> Array:
         """Return the sum over the reduced axes, without widening integers."""
-        return jnp.sum(
-            widened(x), self.axes(x.ndim), keepdims=self.keepdims, promote_integers=False
-        )
+        return self.reduce(jnp.sum, as_float(x) if is_inexact(x) else x, promote_integers=False)
+
+    def spread(self, y: Array, x: Array) -> Array:
+        """Return a result, or its gradient, in a shape that broadcasts against the input."""
+        return as_number(y if self.keepdims else jnp.expand_dims(y, self.axes(x.ndim)))
 
 
 class Sum(Reduction):
@@ -68,9 +99,151 @@ class Mean(Reduction):
     def apply(self, x: Array) -> Array:
         total = self.total(x)
         count = math.prod(x.shape[axis] for axis in self.axes(x.ndim))
+        if not is_inexact(total) and count > jnp.iinfo(total.dtype).max:
+            total = as_number(total)
         return lax.div(total, jnp.asarray(count, total.dtype))
 
 
 def mean(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Return the mean over some axes, by default all. Integers truncate."""
     return Mean.over(t, axis, keepdims)
+
+
+class Prod(Reduction):
+    def apply(self, x: Array) -> Array:
+        return self.reduce(jnp.prod, as_number(x), promote_integers=False)
+
+
+def prod(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the product over some axes, by default all."""
+    return Prod.over(t, axis, keepdims)
+
+
+class Extreme(Reduction):
+    """A reduction whose result is one of the elements. All that equal it get the full gradient."""
+
+    saves = Saves.INPUTS | Saves.RESULT
+
+    def grad(self, dy: Array, x: Array, y: Array) -> Array:
+        return jnp.where(as_number(x) == self.spread(y, x), self.spread(dy, x), 0)
+
+
+class Max(Extreme):
+    def apply(self, x: Array) -> Array:
+        return self.reduce(jnp.max, as_number(x))
+
+
+def max(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the maximum over some axes, by default all. Ties each get the full gradient."""
+    return Max.over(t, axis, keepdims)
+
+
+class Min(Extreme):
+    def apply(self, x: Array) -> Array:
+        return self.reduce(jnp.min, as_number(x))
+
+
+def min(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the minimum over some axes, by default all. Ties each get the full gradient."""
+    return Min.over(t, axis, keepdims)
+
+
+class L1(Reduction):
+    def apply(self, x: Array) -> Array:
+        return self.total(jnp.abs(x))
+
+    def grad(self, dy: Array, x: Array) -> Array:
+        return self.spread(dy, x) * jnp.sign(as_number(x))
+
+
+def l1(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the sum of absolute values over some axes, by default all."""
+    return L1.over(t, axis, keepdims)
+
+
+class L2(Reduction):
+    saves = Saves.INPUTS | Saves.RESULT
+
+    def apply(self, x: Array) -> Array:
+        return jnp.sqrt(self.total(jnp.square(as_float(x))))
+
+    def grad(self, dy: Array, x: Array, y: Array) -> Array:
+        norm = self.spread(y, x)
+        return jnp.where(norm == 0, 0, self.spread(dy, x) * as_float(x) / norm)
+
+
+def l2(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the Euclidean norm over some axes, by default all. Its gradient at 0 is 0."""
+    return L2.over(t, axis, keepdims)
+
+
+class Sumsquare(Reduction):
+    def apply(self, x: Array) -> Array:
+        return self.total(jnp.square(as_number(x)))
+
+    def grad(self, dy: Array, x: Array) -> Array:
+        return 2 * self.spread(dy, x) * as_number(x)
+
+
+def sumsquare(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the sum of squares over some axes, by default all."""
+    return Sumsquare.over(t, axis, keepdims)
+
+
+class Logsum(Reduction):
+    def apply(self, x: Array) -> Array:
+        return jnp.log(self.total(as_float(x)))
+
+
+def logsum(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return the logarithm of the sum over some axes, by default all."""
+    return Logsum.over(t, axis, keepdims)
+
+
+class Logsumexp(Reduction):
+    def apply(self, x: Array) -> Array:
+        return self.reduce(jax.nn.logsumexp, as_float(x))
+
+
+def logsumexp(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Return `log(sum(exp(t)))` over some axes, by default all, without overflow."""
+    return Logsumexp.over(t, axis, keepdims)
+
+
+class LambSquare(Operator):
+    def infer(self, t: TensorSpec) -> TensorSpec:
+        return TensorSpec((), dtypes.float32)
+
+    def apply(self, x: Array) -> Array:
+        return jnp.sum(jnp.square(as_float(x)))
+
+
+def lamb_square(t: Tensor) -> Tensor:
+    """Return the sum of the squares of all elements, as a float32 scalar."""
+    return LambSquare()(t)
+
+
+@dataclass(frozen=True)
+class Cumsum(Operator):
+    dim: int
+    operands = ("t", "dim")  # PopXL's graphs hold the axis as a constant, which programs count
+    differentiable = (0,)
+    saves = Saves.NOTHING
+
+    def infer(self, t: TensorSpec, dim: TensorSpec | None = None) -> TensorSpec:
+        resolve_axis(self.dim, t.rank)
+        return t
+
+    def apply(self, x: Array, dim: Array) -> Array:
+        return lax.cumsum(as_number(x), self.dim % x.ndim)
+
+    def grad(self, dy: Array) -> Array:
+        return lax.cumsum(as_number(dy), self.dim % dy.ndim, reverse=True)
+
+
+def cumsum(t: Tensor, dim: int = 0) -> Tensor:
+    """Return the running sums along an axis, each including its own element."""
+    require(t=t)
+    operator = Cumsum(*as_shape([dim]))
+    infer_outputs(operator, [t], get_current_context().source())  # before adding the constant
+    return operator(t, constant(dim, dtypes.int64, "dim"))

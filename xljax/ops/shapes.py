@@ -43,10 +43,6 @@ class Reshape(View):
     shape: Shape
 
     def infer(self, t: TensorSpec) -> TensorSpec:
-        if any(size < -1 or (size == 0 and t.nelms) for size in self.shape):
-            raise ValueError(f"Invalid shape value in reshape: {self.shape}.")
-        if self.shape.count(-1) > 1:
-            raise ValueError(f"Reshape shape can contain at most one '-1' value: {self.shape}.")
         known = abs(math.prod(self.shape))
         shape = [t.nelms // max(known, 1) if size == -1 else size for size in self.shape]
         if math.prod(shape) != t.nelms or (-1 in self.shape and not known):
@@ -66,14 +62,26 @@ class Reshape(View):
         return f"{inputs[0].name}_reshaped"
 
 
+def _reshape(t: Tensor, shape: Iterable[int], in_place: bool) -> Tensor:
+    require(t=t)
+    sizes = as_shape(shape)
+    if any(size < -1 or (size == 0 and t.nelms) for size in sizes):
+        problem = "Invalid shape value in reshape"
+    elif sizes.count(-1) > 1:
+        problem = "Reshape shape can contain at most one '-1' value"
+    else:
+        return Reshape(sizes, in_place=in_place)(t)
+    raise ValueError(f"{problem}: {shape}, for {t.describe()} ({get_current_context().source()}).")
+
+
 def reshape(t: Tensor, shape: Iterable[int]) -> Tensor:
     """Return a copy of another shape, in row-major order. One size may be -1."""
-    return Reshape(as_shape(shape))(t)
+    return _reshape(t, shape, in_place=False)
 
 
 def reshape_(t: Tensor, shape: Iterable[int]) -> Tensor:
     """Return a view of another shape."""
-    return Reshape(as_shape(shape), in_place=True)(t)
+    return _reshape(t, shape, in_place=True)
 
 
 def flatten(t: Tensor) -> Tensor:
