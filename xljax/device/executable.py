@@ -136,4 +136,4 @@ def _by_name(streams: Iterable[S]) -> Collection[S]:
 
 
 def _is_kept(key: Key) -> bool:
-    return isinstance(key, Tensor | RemoteBuffer) or key is Signal.LIVE
+    return isinstance(key, Tensor | RemoteBuffer) or key in (Signal.LIVE, Signal.PRINTS)

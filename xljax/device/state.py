@@ -13,6 +13,7 @@ from xljax import tracing
 from xljax.device.executable import Executable, Phase
 from xljax.device.interrupts import uninterrupted
 from xljax.ir.settings import ExecutionContext
+from xljax.tracing.printouts import Printer
 from xljax.tracing.state import Key, Signal
 
 _NO_CONTEXT = contextlib.nullcontext()
@@ -36,6 +37,7 @@ class DeviceState:
     def __init__(self, executable: Executable) -> None:
         self.arrays: dict[Key, Any] = {}
         self._executable, self._replicas = executable, executable.replicas
+        self._printer = Printer()
         self._in_flight: _Call | None = None
 
     def read(self, key: Key, replicas: Sequence[int] | None = None, part: Any = ...) -> np.ndarray:
@@ -44,6 +46,8 @@ class DeviceState:
             return self._replicas.get(self.arrays[key], replicas, part)
         like = self._executable.state_types[key]
         count = self._replicas.count if replicas is None else len(replicas)
+        if key is Signal.PRINTS:
+            return self._printer.queue(count)
         initial = np.ones if key is Signal.LIVE else np.zeros
         return initial((count, *like.shape), like.dtype)[:, part]
 
@@ -93,6 +97,7 @@ class DeviceState:
                 error = call.phase.program.faults[number - 1].exception(value, replica)
                 self._undo(call)
         self._in_flight = None
+        self._printer.flush()
         return error
 
     def _undo(self, call: _Call) -> None:

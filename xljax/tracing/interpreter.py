@@ -17,7 +17,8 @@ from xljax.ir.operator import Check, as_values
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import Call, Conditional, Repeat
 from xljax.ops.exchange import Exchange
-from xljax.tracing import control_flow, faults, transfers
+from xljax.ops.printing import PrintTensor
+from xljax.tracing import control_flow, faults, printouts, transfers
 from xljax.tracing.state import Signal, State, Usage
 from xljax.tracing.storage import Storage
 
@@ -102,6 +103,9 @@ class Frame:
                 return control_flow.repeat(self, op, operator, inputs)
             case Conditional():
                 return control_flow.conditional(self, op, operator, inputs)
+            case PrintTensor(print_self=True):
+                x, queue = self.storage.read(op.operand(0)), self.state[Signal.PRINTS]
+                self.state[Signal.PRINTS] = printouts.send(operator, x, queue)
         try:
             for check in operator.checks(op, *inputs):
                 self.check(check)

@@ -91,10 +91,10 @@ def _trace_phase(ir: Ir, tracer: Tracer, phase: ExecutionContext, float64: bool)
     uses = tracer.usage.streams
     outputs = [key for key in changed if isinstance(key, DeviceToHostStream)]
     arguments = select(footprint.keys, Tensor, RemoteBuffer, HostToDeviceStream)
-    arguments += [Signal.LIVE] * (Signal.LIVE in footprint.changes)
+    arguments += [key for key in (Signal.LIVE, Signal.PRINTS) if key in footprint.changes]
     results = select(changed, Tensor, RemoteBuffer, DeviceToHostStream)
     results += [Cursor(stream) for stream in outputs if uses.least[stream] != uses.most[stream]]
-    results += [Signal.FAULT] * (Signal.FAULT in changed)
+    results += [key for key in (Signal.FAULT, Signal.PRINTS) if key in changed]
 
     def step(state: State) -> list[Array]:
         tensors = {key: value for key, value in state.items() if isinstance(key, Tensor)}

@@ -20,6 +20,7 @@ from xljax.ir.tensor import Tensor
 from xljax.ir.variables import Constant
 from xljax.ops.control_flow.operators import Call, Conditional, Repeat
 from xljax.ops.exchange import RemoteStore, transfers_of
+from xljax.ops.printing import PrintTensor
 from xljax.tracing.agreement import Agreements
 
 
@@ -34,6 +35,8 @@ class Signal(enum.Enum):
 
     FAULT = enum.auto()
     """The number of the first check that failed, counting from 1, and the value that it saw."""
+    PRINTS = enum.auto()
+    """The address of the engine's Printer, and the number of prints that it has been sent."""
     LIVE = enum.auto()
     """Always true, but XLA cannot know: what runs under it is not moved, merged or fused."""
 
@@ -56,7 +59,7 @@ def type_of(key: Key) -> jax.ShapeDtypeStruct:
             return key.spec.as_jax(key.ir.num_host_transfers)
         case Signal.LIVE:
             return jax.ShapeDtypeStruct((), np.bool_)
-    return jax.ShapeDtypeStruct((2,) if key is Signal.FAULT else (), np.uint32)
+    return jax.ShapeDtypeStruct((2,) if key in (Signal.FAULT, Signal.PRINTS) else (), np.uint32)
 
 
 @dataclass
@@ -126,6 +129,8 @@ class Usage:
                 footprint.add(Signal.LIVE, False)
             if self._checks(op):
                 footprint.add(Signal.FAULT, True)
+            if isinstance(op.operator, PrintTensor) and op.operator.print_self:
+                footprint.add(Signal.PRINTS, True)
             for transfer in transfers_of(op):
                 for resource in transfer.operator.resources:
                     self._add_transfer(footprint, resource, transfer.operator.loads)
