@@ -265,8 +265,8 @@ def replicated(replicas=4, shape=(4, 3), dtype=xljax.float32):
 def test_all_reduce_stops_the_gradient_with_a_warning():
     def cases(t):
         with pytest.warns(UserWarning, match="replicated_all_reduce"):
-            _, (dx,) = gradients(lambda x: (-x, cc.replicated_all_reduce(x)), [t])
-        yield "dx", dx, -np.ones((2, 3), np.float32)
+            _, (dx,) = gradients(lambda x: x + cc.replicated_all_reduce(x), [t])
+        yield "dx", dx, np.ones((2, 3), np.float32)
 
     check(cases, floats(2, 3))
 

@@ -9,11 +9,15 @@ from xljax.transforms.gradients.info import (
 )
 from xljax.transforms.gradients.recompute import recompute
 from xljax.transforms.merging import io_tile_exchange, merge_exchange
+from xljax.transforms.sharding import Ports, ShardGroup, ShardTracer
 
 __all__ = [
     "ExpectedConnection",
     "ExpectedConnectionType",
     "GradGraphInfo",
+    "Ports",
+    "ShardGroup",
+    "ShardTracer",
     "autodiff",
     "decompose_sum",
     "io_tile_exchange",

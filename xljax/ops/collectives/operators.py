@@ -121,15 +121,13 @@ class ReplicatedAllGather(ReplicaCollective):
     def infer(self, t: TensorSpec) -> TensorSpec:
         return TensorSpec(self.shape, t.dtype)
 
-    def validate(self, op: Op) -> None:
-        super().validate(op)
-        if self.group.size * op.operand(0).nelms < math.prod(self.shape):
+    def apply(self, x: Array) -> Array:
+        # This is not in `validate`, so that `check_sharding` can first name the scatter to blame.
+        if self.group.size * x.size < math.prod(self.shape):
             raise ProgramError(
                 f"The shards of {self.group.size} replicas are too few to fill {self.shape}. "
                 "Gather over the grouping that the tensor is sharded over."
             )
-
-    def apply(self, x: Array) -> Array:
         return lowering.all_gather_p.bind(x, shape=self.shape, group=self.group, ipu=self.ipu)
 
     def adjoint(self, op: Op) -> Operator:

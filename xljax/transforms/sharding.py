@@ -1,0 +1,198 @@
+"""Finding the shards that must share one assignment of elements to replicas."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from xljax.errors import InternalError
+from xljax.ir.ir import Ir
+from xljax.ir.op import Op
+from xljax.ir.remote import RemoteBuffer
+from xljax.ir.spec import Shape
+from xljax.ir.tensor import Tensor
+from xljax.ir.variables import Variable
+from xljax.ops.bases import Binary
+from xljax.ops.collectives.operators import ReplicaCollective
+from xljax.ops.control_flow.operators import LOOP_HEADER, Repeat
+from xljax.ops.exchange import Exchange, RemoteExchange, transfers_of
+from xljax.ops.var_updates.base import Update
+
+# Besides `Binary` and `Update`, the elementwise operators, by how many leading operands are data.
+_ELEMENTWISE = {
+    1: """
+        abs cast ceil clip cos detach dropout exp floor gelu geluerf identity increment_mod isfinite
+        isinf isnan log logical_not negate pow2scale_cast_from_fp8 pow2scale_cast_to_fp8
+        print_tensor relu replicated_all_reduce sign sin sqrt swish tanh
+    """,
+    2: "scaled_add",
+    None: "add_n maximum where",
+}
+_DATA_OPERANDS = {name: count for count, names in _ELEMENTWISE.items() for name in names.split()}
+
+
+def elementwise_operands(op: Op) -> list[Tensor]:
+    """Return the operands whose element `i` goes into element `i` of output 0, and nowhere else."""
+    operator = op.operator
+    if isinstance(operator, Update):
+        data = [t for name, t in zip(operator.operands, op.inputs) if name in operator.elementwise]
+    elif isinstance(operator, Binary):
+        data = op.inputs
+    else:
+        data = op.inputs[: _DATA_OPERANDS.get(operator.name.rstrip("_"), 0)]
+    if not op.outputs or (result := op.outputs[0]) is None:
+        return []
+    return [t for t in data if t is not None and t.shape == result.shape]
+
+
+class Ports(NamedTuple):
+    """Some of an op's inputs and outputs, by index."""
+
+    inputs: frozenset[int] = frozenset()
+    outputs: frozenset[int] = frozenset()
+
+    def union(self, other: Ports) -> Ports:
+        """Return the ports that are in either."""
+        return Ports(self.inputs | other.inputs, self.outputs | other.outputs)
+
+
+@dataclass(eq=False)
+class ShardGroup:
+    """Connected shards of one shape and meta shape, and the ops and variables at their edges."""
+
+    id: int
+    """Counts from 0, in the order in which a tracer finds groups."""
+    shape: Shape
+    meta_shape: Shape
+    shards: list[Tensor] = field(default_factory=list)
+    remote_variables: list[Variable] = field(default_factory=list)
+    """The variables in the remote buffers that the shards are loaded from or stored to."""
+    collectives: dict[Op, Ports] = field(default_factory=dict)
+    """The collectives across replicas that take or give shards, with the places where they do."""
+    exchanges: dict[Op, Ports] = field(default_factory=dict)
+    """The same for loads and stores. A merged exchange can be in several groups."""
+
+
+class ShardTracer:
+    """Sorts the shards of a program into groups. It sees the Ir as it is when the tracer is made.
+
+    Shards are connected through elementwise ops, updates, all-reduces, calls, loops, branches and
+    shared remote buffers. Gathers, scatters and all other ops end a group, and the members of a
+    merged exchange stay apart.
+    """
+
+    def __init__(self, ir: Ir) -> None:
+        self.groups: list[ShardGroup] = []
+        self._group_of: dict[Tensor, ShardGroup] = {}
+        self._links: dict[Tensor, list[Tensor]] = defaultdict(list)
+        self._edges: dict[Tensor, list[tuple[Op, Ports]]] = defaultdict(list)
+        self._buffers: dict[Tensor, list[RemoteBuffer]] = defaultdict(list)
+        self._exchanged: dict[RemoteBuffer, list[Tensor]] = defaultdict(list)
+        self._residents: dict[RemoteBuffer, list[Variable]] = defaultdict(list)
+        for variable in ir.main_graph.variables:
+            if variable.remote_slot is not None:
+                self._residents[variable.remote_slot.buffer].append(variable)
+        for graph in ir.graphs:
+            for op in graph.ops:
+                self._read(op)
+
+    def trace(self, *starts: Tensor) -> ShardGroup | None:
+        """Return the group of some tensors, finding it if need be, or None if none is a shard."""
+        known = {self._group_of.get(t) for t in starts}
+        shapes = {(t.shape, t.meta_shape) for t in starts if t.meta_shape}
+        if len(known) > 1 or len(shapes) > 1:
+            problem = "are shards of different shapes"
+            if len(known) > 1:
+                problem = "are only partly in a group" if None in known else "are in several groups"
+            raise InternalError(f"{', '.join(t.describe() for t in starts)} {problem}.")
+        if (group := next(iter(known), None)) is None and shapes:
+            self.groups.append(group := ShardGroup(len(self.groups), *shapes.pop()))
+            self._fill(group, starts)
+        return group
+
+    def trace_buffer(self, buffer: RemoteBuffer) -> ShardGroup | None:
+        """Return the group of the shards that are loaded from or stored to a buffer, if any are."""
+        shards = (t for t in self._exchanged[buffer] if t.meta_shape == buffer.meta_shape)
+        return self.trace(*itertools.islice(shards, 1))
+
+    def group_of(self, t: Tensor) -> ShardGroup | None:
+        """Return the group, among those traced so far, of a shard or a remote variable."""
+        return self._group_of.get(t)
+
+    def group_at(self, op: Op, ports: Ports) -> ShardGroup | None:
+        """Return a traced group that meets a collective or an exchange at all of these ports."""
+        tensors = (t for t in (*op.inputs, *op.outputs) if t is not None)
+        for group in filter(None, map(self.group_of, tensors)):
+            met = group.collectives.get(op) or group.exchanges.get(op)
+            if met is not None and met.union(ports) == met:
+                return group
+        return None
+
+    def _read(self, op: Op) -> None:
+        for this, that in _links(op):
+            if this is not None and that is not None:
+                self._links[this].append(that)
+                self._links[that].append(this)
+        if isinstance(op.operator, ReplicaCollective | Exchange):
+            for index, t in enumerate(op.inputs):
+                if t is not None:
+                    self._edges[t].append((op, Ports(inputs=frozenset({index}))))
+            for index, t in enumerate(op.results):
+                self._edges[t].append((op, Ports(outputs=frozenset({index}))))
+        for transfer in transfers_of(op):
+            if isinstance(transfer.operator, RemoteExchange):
+                for t in (op.input_at(transfer.first_input), transfer.output(op)):
+                    if t is not None:
+                        self._buffers[t].append(transfer.operator.buffer)
+                        self._exchanged[transfer.operator.buffer].append(t)
+
+    def _fill(self, group: ShardGroup, starts: tuple[Tensor, ...]) -> None:
+        def fits(t: Tensor) -> bool:
+            return (t.shape, t.meta_shape) == (group.shape, group.meta_shape)
+
+        pending = list(dict.fromkeys(starts))
+        seen: set[Tensor | RemoteBuffer] = set(pending)
+        met: dict[Op, list[Ports]] = defaultdict(list)
+        for t in pending:  # which grows
+            neighbours = list(self._links[t])
+            if fits(t):
+                group.shards.append(t)
+                for op, ports in self._edges[t]:
+                    met[op].append(ports)
+                for buffer in self._buffers[t]:
+                    if buffer not in seen:
+                        seen.add(buffer)
+                        group.remote_variables += self._residents[buffer]
+                        neighbours += filter(fits, self._exchanged[buffer])
+            elif t.meta_shape:
+                logging.getLogger("xljax").warning(
+                    "%s is connected to shards of the meta shape %s.",
+                    t.describe(),
+                    group.meta_shape,
+                )
+            pending += (new := [u for u in dict.fromkeys(neighbours) if u not in seen])
+            seen.update(new)
+        for op, each in met.items():
+            ops = group.exchanges if isinstance(op.operator, Exchange) else group.collectives
+            ops[op] = Ports(*(frozenset().union(*indices) for indices in zip(*each)))
+        self._group_of.update(dict.fromkeys([*group.shards, *group.remote_variables], group))
+
+
+def _links(op: Op) -> Iterator[tuple[Tensor | None, Tensor | None]]:
+    """Yield the pairs of tensors, in the op's graph or its callees, whose elements line up."""
+    operator = op.operator
+    for t in elementwise_operands(op):
+        yield t, op.outputs[0]
+    for transfer in transfers_of(op):
+        if isinstance(transfer.operator, RemoteExchange):
+            yield op.input_at(transfer.first_input), transfer.output(op)
+    for graph, first_input, first_output in operator.callees:
+        results = graph.outputs[first_output:]
+        yield from zip(op.inputs[first_input:], graph.inputs)
+        yield from zip(op.outputs, results)
+        if isinstance(operator, Repeat):
+            yield from zip(graph.inputs[LOOP_HEADER:], results[: operator.carried])
