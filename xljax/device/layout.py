@@ -2,25 +2,46 @@
 
 from __future__ import annotations
 
+import functools
+import numbers
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from xljax.errors import ProgramError
 from xljax.ir.host_data import to_device_type, to_host_type
+from xljax.ir.ir import Ir
+from xljax.ir.remote import RemoteBuffer
 from xljax.ir.remote_variables import shard_size
 from xljax.ir.variables import RemoteSlot, Variable
+from xljax.ops.collectives.operators import ReplicatedAllGather, Scattering
+from xljax.transforms.sharding import ShardTracer
+
+
+def lay_out(ir: Ir) -> dict[Variable, Layout]:
+    """Return the layout of each variable of a program."""
+    tracer = functools.cache(lambda: ShardTracer(ir))  # few programs need it
+
+    @functools.cache
+    def group_sizes(buffer: RemoteBuffer) -> set[int]:
+        group = tracer().trace_buffer(buffer)
+        operators = [op.operator for op in group.collectives] if group else []
+        return {o.group.size for o in operators if isinstance(o, Scattering | ReplicatedAllGather)}
+
+    return {variable: Layout(variable, group_sizes) for variable in ir.main_graph.variables}
 
 
 class Layout:
     """One variable's place on the replicas. Making it checks that the variable fits there.
 
     A sharded value is flattened, padded with zeros and cut into equal pieces. The member of rank
-    `k` in a group holds piece `k % shard_count`.
+    `k` in a group holds piece `k % shard_count`. Where several counts fit a hand-made buffer,
+    `group_sizes` decides: it gives those of the gathers and scatters that touch its shards.
     """
 
-    def __init__(self, variable: Variable, replicas: int) -> None:
+    def __init__(self, variable: Variable, group_sizes: Callable[[RemoteBuffer], set[int]]) -> None:
         self.variable = variable
+        replicas = variable.ir.replication_factor
         self._grouping = variable.replica_grouping
         if self._grouping.num_replicas != replicas:
             raise ProgramError(
@@ -28,7 +49,7 @@ class Layout:
                 f"but there are {replicas}. Set the replication factor before making groupings."
             )
         self.slot = variable.remote_slot
-        self.shard_count = 1 if self.slot is None else self._fit(self.slot)
+        self.shard_count = 1 if self.slot is None else self._fit(self.slot, group_sizes)
         self._shape = variable.shape if self.slot is None else self.slot.buffer.tensor_shape
 
     def spread(self) -> np.ndarray:
@@ -56,13 +77,17 @@ class Layout:
         variable.host_data[...] = to_host_type(whole, variable.dtype)
         if isinstance(variable.host_data, np.memmap):
             variable.host_data.flush()
-        if variable.retrieval_mode == "all_replicas" and self.shard_count == 1:
+        if variable.retrieval_mode == "all_replicas" and not (self.slot and self.slot.sharded):
             each = read(None).reshape(grouping.num_replicas, *variable.shape)
             variable.replica_data = to_host_type(each, variable.dtype)
 
-    def _fit(self, slot: RemoteSlot) -> int:
+    def _fit(self, slot: RemoteSlot, group_sizes: Callable[[RemoteBuffer], set[int]]) -> int:
         """Return the number of shards in which the variable fits its buffer."""
         variable, buffer = self.variable, slot.buffer
+        if not isinstance(slot.offset, numbers.Integral):
+            raise ProgramError(
+                f"The offset {slot.offset!r} of {variable.describe()} must be an integer."
+            )
         if not 0 <= slot.offset < buffer.entries:
             raise ProgramError(
                 f"The offset {slot.offset} of {variable.describe()} is out of range "
@@ -72,10 +97,11 @@ class Layout:
         counts = [count for count in range(size, 0, -1) if size % count == 0]
         if buffer.shard_count in counts:
             counts = [buffer.shard_count]
-        for count in counts:
-            fits = shard_size(variable.nelms, count) == buffer.spec.nelms
-            if fits and buffer.tensor_dtype is variable.dtype and buffer.ir is variable.ir:
-                return count
+        counts = [c for c in counts if shard_size(variable.nelms, c) == buffer.spec.nelms]
+        if counts and buffer.tensor_dtype is variable.dtype and buffer.ir is variable.ir:
+            # The pieces repeat along a group, so the fewest suit its larger collectives too.
+            used = group_sizes(buffer).intersection(counts) if len(counts) > 1 else set()
+            return min(used, default=counts[0])
         what = "No sharding of" if slot.sharded else "The value of"
         verb = "fits" if slot.sharded else "does not fit"
         raise ProgramError(f"{what} {variable.describe()} {verb} the {buffer.describe()}.")

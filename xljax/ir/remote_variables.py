@@ -31,6 +31,7 @@ def remote_variable(
     The result is a handle for a Session's methods. Graphs reach the value with `ops.remote_load`
     and `ops.remote_store`. See `variable` for the other arguments.
     """
+    _check_buffer(remote_buffer)
     t = variable(
         data, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
     )
@@ -54,6 +55,7 @@ def remote_replica_sharded_variable(
 
     Make the buffer with `replica_sharded_buffer`.
     """
+    _check_buffer(remote_buffer)
     where = f"({get_current_context().source()})"
     if get_ir().replication_factor <= 1:
         raise ValueError(f"A variable can be sharded {where} only if there are several replicas.")
@@ -98,6 +100,12 @@ def replica_sharded_buffer(
     buffer = RemoteBuffer((shard_size(math.prod(whole), count),), dtype, entries)
     buffer.meta_shape, buffer.shard_count = whole, count
     return buffer
+
+
+def _check_buffer(buffer: RemoteBuffer) -> None:
+    where = f"`remote_buffer` ({get_current_context().source()})"
+    if not isinstance(buffer, RemoteBuffer):
+        raise TypeError(f"{where} must be a RemoteBuffer, but got {buffer!r}.")
 
 
 def shard_size(elements: int, count: int) -> int:
