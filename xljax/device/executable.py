@@ -10,7 +10,7 @@ import jax
 
 from xljax import tracing
 from xljax.device import memory
-from xljax.device.layout import Layout
+from xljax.device.layout import Layout, lay_out
 from xljax.device.replicas import Replicas
 from xljax.device.targets import Target
 from xljax.errors import ProgramError
@@ -93,7 +93,7 @@ def compile(ir: Ir, target: Target | None = None) -> Executable:
         raise ProgramError(
             f"The program uses IPU {count - 1}, but is compiled ({user_source()}) for {target}."
         )
-    layouts = {v: Layout(v, ir.replication_factor) for v in ir.main_graph.variables}
+    layouts = lay_out(ir)
     homes: list[Key] = [v if v.remote_slot is None else v.remote_slot.buffer for v in layouts]
     memory.check_declared(ir, homes)
 

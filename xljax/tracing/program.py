@@ -26,6 +26,7 @@ from xljax.primitives import REPLICA_AXIS
 from xljax.tracing.faults import Fault
 from xljax.tracing.interpreter import Frame, Tracer
 from xljax.tracing.state import Cursor, Footprint, Key, Signal, State, type_of
+from xljax.transforms.sharding_check import check_sharding
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ def trace(ir: Ir, phases: Iterable[ExecutionContext]) -> dict[ExecutionContext, 
     """Validate a program, and trace some phases of its main graph."""
     try:
         schedules = validate(ir)
+        check_sharding(schedules)
         tracer = Tracer(schedules, ir.num_host_transfers)
         types = {t.dtype for graph in schedules for t in graph.tensors}
         float64 = not types.isdisjoint({dtypes.float64, dtypes.complex128}) or any(
