@@ -241,6 +241,7 @@ def test_subsample_leaves_the_list_of_strides_alone(ir):
         (lambda t: ops.scaled_add(t, t[:1]), "not broadcast"),
         (lambda t: ops.greater(t, ops.cast(t, xljax.uint32)), "Cast one"),
         (lambda t: ops.median(t[:0]), "no elements"),
+        (ops.log2, "floating-point"),
     ],
 )
 def test_some_ops_are_refused_only_when_compiled(build, message):
@@ -328,6 +329,15 @@ def test_a_cast_rounds_even_if_it_is_undone():
     t = floats(8)
     there_and_back = run(lambda t: ops.cast(ops.cast(t, xljax.float16), xljax.float32), t)
     np.testing.assert_array_equal(there_and_back, t.astype(np.float16))
+
+
+@pytest.mark.parametrize("length", [9, 5000])
+def test_reductions_do_not_skip_nan(length):
+    t = np.ones((2, length), np.float32)
+    t[0, 5] = np.nan
+    functions = ops.max, ops.min, ops.median, ops.logsumexp
+    results = run(lambda t: [ops.isnan(function(t, 1)) for function in functions], t)
+    np.testing.assert_array_equal(results, [[True, False]] * len(functions))
 
 
 def test_booleans_compute_as_in_c():

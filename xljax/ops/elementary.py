@@ -5,6 +5,8 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array, lax
 
+from xljax.errors import ProgramError
+from xljax.ir.op import Op
 from xljax.ir.operator import Saves
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import constant
@@ -151,12 +153,17 @@ def exp_(t: Tensor) -> Tensor:
 
 
 class Log(Unary):
+    def validate(self, op: Op) -> None:
+        # Truncating would make `log2` divide by zero.
+        if not jnp.issubdtype(op.operand(0).dtype.as_jax(), jnp.inexact):
+            raise ProgramError("A logarithm needs a floating-point operand. Use `ops.cast` first.")
+
     def apply(self, x: Array) -> Array:
         return jnp.log(as_float(x))
 
 
 def log(t: Tensor) -> Tensor:
-    """Return the natural logarithm."""
+    """Return the natural logarithm. `t` must be floating-point."""
     return Log()(t)
 
 

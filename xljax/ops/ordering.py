@@ -137,7 +137,9 @@ class Median(Reduction):
         pooled = jnp.moveaxis(as_number(x), axes, last)
         pooled = pooled.reshape(*pooled.shape[: last.start], count)
         positions = lax.broadcasted_iota(jnp.int32, pooled.shape, last.start)
-        middle = [y[..., (count - 1) // 2] for y in lax.sort_key_val(pooled, positions)]
+        ordered = lax.sort_key_val(pooled, positions)
+        has_nan = jnp.isnan(ordered[0][..., -1])  # it sorts last
+        middle = [jnp.where(has_nan, y[..., -1], y[..., (count - 1) // 2]) for y in ordered]
         return [jnp.expand_dims(y, axes) for y in middle] if self.keepdims else middle
 
     def grad(self, dy: Array, unused: Array, y: Array, indices: Array) -> Array:

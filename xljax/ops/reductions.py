@@ -124,13 +124,18 @@ class Extreme(Reduction):
 
     saves = Saves.INPUTS | Saves.RESULT
 
+    def pick(self, function: Any, x: Array) -> Array:
+        """Reduce, and give NaN wherever there is one. On large inputs XLA would skip it."""
+        y = self.reduce(function, as_number(x))
+        return jnp.where(self.reduce(jnp.any, jnp.isnan(x)), jnp.nan, y) if is_inexact(x) else y
+
     def grad(self, dy: Array, x: Array, y: Array) -> Array:
         return jnp.where(as_number(x) == self.spread(y, x), self.spread(dy, x), 0)
 
 
 class Max(Extreme):
     def apply(self, x: Array) -> Array:
-        return self.reduce(jnp.max, as_number(x))
+        return self.pick(jnp.max, x)
 
 
 def max(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -140,7 +145,7 @@ def max(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 class Min(Extreme):
     def apply(self, x: Array) -> Array:
-        return self.reduce(jnp.min, as_number(x))
+        return self.pick(jnp.min, x)
 
 
 def min(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
