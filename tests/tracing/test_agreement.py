@@ -122,6 +122,48 @@ def test_branches_are_never_paired_and_only_whole_groups_diverge():
 
 
 @in_own_process
+def test_branches_that_store_to_remote_buffers_are_guarded_alike():
+    a, b = groups(8, 1, 2), groups(8, 2, 2)
+
+    def build(x, cond):
+        buffer = xljax.remote_buffer((), xljax.float32)
+
+        def keep(t):
+            ops.remote_store(buffer, 0, t)
+            return t
+
+        y = choose(
+            cond, lambda t: keep(reduce(t, "add", 1, 2)), lambda t: keep(reduce(t, "max", 2, 2)), x
+        )
+        return ops.remote_load(buffer, 0) + cc.replicated_all_reduce(y)
+
+    def model(x, cond):
+        y = np.where(cond, x[a].sum(1), x[b].max(1))
+        return y + y.sum() if agree(cond, a).all() and agree(cond, b).all() else None
+
+    sweep(build, model, 8)
+
+
+@in_own_process
+def test_groupings_may_connect_sets_of_replicas_of_unequal_size():
+    a, b = groups(20, 2, 2), groups(20, 5, 2)
+    x, cond = np.arange(20, dtype=np.float32), np.arange(20) == 0
+    for _ in range(20):
+        cond = cond[a].any(1) | cond[b].any(1)
+    assert cond.sum() not in (10, 20)
+
+    def build(x, cond):
+        return choose(cond, lambda t: reduce(t, "add", 2, 2), lambda t: reduce(t, "max", 5, 2), x)
+
+    session, feed, output = compile_program(build, x, cond, replicas=20)
+    with session:
+        with pytest.raises(RunError, match="Replicas disagree"):
+            session.run(dict(zip(feed, [x, x < 8])))
+        expected = np.where(cond, x[a].sum(1), x[b].max(1))
+        np.testing.assert_array_equal(session.run(feed)[output], expected)
+
+
+@in_own_process
 def test_nested_conditionals_in_a_loop_compare_only_among_the_replicas_that_reach_them():
     pairs = groups(4, 1, 2)
 

@@ -113,6 +113,19 @@ def test_elementwise_ops_and_updates_connect_shards(ir):
     assert list(group.collectives.values()) == [Ports({0}, {0})]
 
 
+def test_every_elementwise_function_connects_its_operand_and_its_result(ir):
+    unary = """
+        abs ceil clip cos exp floor gelu geluerf identity isfinite isinf isnan log logical_not
+        negate print_tensor relu_ rsqrt sigmoid sign sin sqrt swish tanh
+    """
+    binary = "add_ div equal fmod greater less maximum minimum mul pow scaled_add sub"
+    pairs = [(t := shard(), getattr(ops, name)(t)) for name in unary.split()]
+    pairs += [(t := shard(), getattr(ops, name)(shard(), t)) for name in binary.split()]
+    pairs.append((t := shard(), ops.where(ops.isnan(shard()), shard(), t)))
+    tracer = ShardTracer(ir)
+    assert [y.producer for x, y in pairs if y not in tracer.trace(x).shards] == []
+
+
 def test_other_ops_end_a_group(ir):
     t = shard()
     whole = cc.replicated_all_gather(t)

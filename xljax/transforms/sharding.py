@@ -20,17 +20,18 @@ from xljax.ops.bases import Binary
 from xljax.ops.collectives.operators import ReplicaCollective
 from xljax.ops.control_flow.operators import LOOP_HEADER, Repeat
 from xljax.ops.exchange import Exchange, RemoteExchange, transfers_of
+from xljax.ops.logic import Predicate
 from xljax.ops.var_updates.base import Update
 
-# Besides `Binary` and `Update`, the elementwise operators, by how many leading operands are data.
+# The elementwise operators that no base class marks as such, by how many operands are data.
 _ELEMENTWISE = {
     1: """
-        abs cast ceil clip cos detach dropout exp floor gelu geluerf identity increment_mod isfinite
-        isinf isnan log logical_not negate pow2scale_cast_from_fp8 pow2scale_cast_to_fp8
-        print_tensor relu replicated_all_reduce sign sin sqrt swish tanh
+        abs cast ceil clip cos detach dropout exp floor gelu geluerf identity increment_mod log
+        negate pow2scale_cast_from_fp8 pow2scale_cast_to_fp8 print_tensor relu
+        replicated_all_reduce rsqrt sigmoid sign sin sqrt swish tanh
     """,
     2: "scaled_add",
-    None: "add_n maximum where",
+    None: "add_n maximum minimum where",
 }
 _DATA_OPERANDS = {name: count for count, names in _ELEMENTWISE.items() for name in names.split()}
 
@@ -39,8 +40,9 @@ def elementwise_operands(op: Op) -> list[Tensor]:
     """Return the operands whose element `i` goes into element `i` of output 0, and nowhere else."""
     operator = op.operator
     if isinstance(operator, Update):
-        data = [t for name, t in zip(operator.operands, op.inputs) if name in operator.elementwise]
-    elif isinstance(operator, Binary):
+        names = {"t", *operator.elementwise}  # a sparse update lines up only with its target
+        data = [t for name, t in zip(operator.operands, op.inputs) if name in names]
+    elif isinstance(operator, Binary | Predicate):
         data = op.inputs
     else:
         data = op.inputs[: _DATA_OPERANDS.get(operator.name.rstrip("_"), 0)]
