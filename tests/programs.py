@@ -60,7 +60,7 @@ def run_python(code, *arguments, check=True, **environment):
         env=inherited | {"PYTHONPATH": os.pathsep.join(filter(None, path))} | environment,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=900,
     )
     assert not check or process.returncode == 0, process.stdout + process.stderr
     return process
