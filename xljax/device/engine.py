@@ -84,7 +84,7 @@ class Engine:
         with self._lock:
             state = self._settled_state()
             chosen = [lay for v, lay in executable.layouts.items() if only is None or v in only]
-            values = [layout.spread() for layout in chosen]  # which may refuse one
+            values = {layout: layout.spread() for layout in chosen}  # which may refuse one
             with uninterrupted():
                 if (
                     only is not None
@@ -92,7 +92,7 @@ class Engine:
                 ):
                     # That phase is about to load shards from their buffers, so save them there.
                     state.run(ExecutionContext.WeightsToHostFragment, {})
-                self._place(chosen, values)
+                self._place(values)
                 state.run(ExecutionContext.WeightsFromHostFragment, {})
                 if only is None:
                     self._host_version = self._ir._host_version
@@ -155,10 +155,12 @@ class Engine:
                 counts = count if cursor is None else get(cursor)
                 self._io.deliver(stream, get(results[stream]), counts, outputs[stream])
 
-    def _place(self, layouts: Sequence[Layout], values: Sequence[np.ndarray]) -> None:
+    def _place(self, values: dict[Layout, np.ndarray]) -> None:
+        """Move values to the device, and let go of each there, so that few exist twice."""
         state = self._state
         new: dict[Key, np.ndarray] = {}
-        for layout, value in zip(layouts, values):
+        for layout in list(values):
+            value = values.pop(layout)
             layout.variable.replica_data = None
             if (slot := layout.slot) is None:
                 new[layout.variable] = value
