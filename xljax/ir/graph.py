@@ -277,6 +277,22 @@ class Graph:
                 tensor.producer = None
         op.outputs = []
 
+    def replace_uses(self, old: Tensor, new: Tensor) -> None:
+        """Give every op that takes one tensor another instead. The graph's outputs stay."""
+        for op, count in list(old.consumers.items()):
+            index = -1
+            for _ in range(count):
+                index = op.inputs.index(old, index + 1)
+                self.disconnect(op, index)
+                self.connect(op, index, new)
+
+    def replace_result(self, old: Tensor, new: Tensor) -> None:
+        """Let the producer of one tensor make another instead, which has no producer yet."""
+        if (op := old.producer) is None or new.producer is not None:
+            raise InternalError(f"{new.describe()} cannot take the producer of {old.describe()}.")
+        op.outputs[old.output_index] = old.producer = None
+        self.connect_output(op, old.output_index, new)
+
     def order(self, first: Op, second: Op) -> None:
         """Require that one op runs before another."""
         first.before[second] = second.after[first] = None
