@@ -16,9 +16,14 @@ class Chain:
         self._last: list[Op] = []
         self._loose: list[Op] = []
 
+    @property
+    def ends(self) -> list[Op]:
+        """The ops that later ones may be ordered after."""
+        return self._last + self._loose
+
     def add(self, op: Op, ordered: bool) -> None:
         """Put an op after the last ordered one and, if it is ordered itself, after all others."""
-        for earlier in self._last + self._loose if ordered else self._last:
+        for earlier in self.ends if ordered else self._last:
             if earlier is not op and op.graph.has_op(earlier):
                 op.graph.order(earlier, op)
         if ordered:
