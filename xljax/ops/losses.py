@@ -24,6 +24,7 @@ __all__ = ["nll_loss", "nll_loss_with_softmax_grad"]
 LossReduction: TypeAlias = Literal["mean", "sum", "none"]
 
 _SMALLEST_NORMAL_FLOAT16 = 6.104e-5
+_LEAST_DIVISOR = 1e-10
 
 
 @dataclass(frozen=True)
@@ -107,9 +108,14 @@ class NllLoss(LabelledLoss):
     def grad(self, dy: Array, probs: Array, labels: Array) -> Array:
         slopes = -widened(dy)
         if not self.log_prob:
-            slopes /= _clamped_at_labels(probs, labels, 1e-10)
+            slopes /= _clamped_at_labels(probs, labels, _LEAST_DIVISOR)
         # Unlike a scatter, this fuses into whatever reads the gradient.
         return jnp.where(_one_hot(labels, probs), self.shares(slopes, labels)[..., None], 0)
+
+    def grad_through_softmax(self, dy: Array, probs: Array, labels: Array) -> Array:
+        """Return `grad`, carried on to the logits. The clamp scales down an item that it binds."""
+        kept = _at_labels(probs, labels) / _clamped_at_labels(probs, labels, _LEAST_DIVISOR)
+        return self.logits_grad(dy, probs, labels) * kept[..., None]
 
 
 def nll_loss(
