@@ -9,6 +9,7 @@ from xljax.transforms.gradients.info import (
 )
 from xljax.transforms.gradients.recompute import recompute
 from xljax.transforms.merging import io_tile_exchange, merge_exchange
+from xljax.transforms.patterns import apply_in_place, apply_patterns, pattern_names
 from xljax.transforms.sharding import Ports, ShardGroup, ShardTracer
 
 __all__ = [
@@ -18,9 +19,12 @@ __all__ = [
     "Ports",
     "ShardGroup",
     "ShardTracer",
+    "apply_in_place",
+    "apply_patterns",
     "autodiff",
     "decompose_sum",
     "io_tile_exchange",
     "merge_exchange",
+    "pattern_names",
     "recompute",
 ]
