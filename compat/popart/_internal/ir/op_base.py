@@ -11,6 +11,7 @@ from types import MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import xljax.ir.op
+from popart._internal.ir import raw_ops
 from popart._internal.ir.op_names import name_of
 from popart._internal.ir.tensor import Tensor
 from xljax import TileSet
@@ -37,7 +38,20 @@ class _ByOperator(type):
 
 class Op(_Self, metaclass=_ByOperator):
     def opType(self) -> str:
-        return name_of(self.operator).type
+        return raw_ops.type_of(self)
+
+    def connectInTensor(self, index: int, tensorId: str) -> None:
+        raw_ops.connect_input(self, index, tensorId)
+
+    def connectOutTensor(self, index: int, tensorId: str) -> None:
+        raw_ops.connect_output(self, index, tensorId)
+
+    def createAndConnectOutTensor(self, index: int, tensorId: str) -> None:
+        raw_ops.add_unset_tensor(self.graph, tensorId)
+        raw_ops.connect_output(self, index, tensorId)
+
+    def setup(self) -> None:
+        raw_ops.set_up(self)
 
     def hasInput(self, index: int) -> bool:
         return self.input_at(index) is not None

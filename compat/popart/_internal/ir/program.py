@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 
 import xljax
 from popart._internal.ir.graph import Graph
 from popart._internal.ir.options import SessionOptions
+from popart._internal.ir.patterns import Patterns
 from popart._internal.ir.views import View
+from xljax import transforms
+from xljax.errors import ProgramError
 
 
 class Ir(View[xljax.Ir]):
@@ -19,6 +23,43 @@ class Ir(View[xljax.Ir]):
 
     def getAllGraphs(self) -> list[Graph]:
         return [Graph.of(graph) for graph in sorted(self.target.graphs, key=lambda g: g.id)]
+
+    def createGraph(self, graphId: str) -> Graph:
+        return Graph.of(self.target.add_graph(str(graphId)))
+
+    def hasGraph(self, graphId: str) -> bool:
+        return any(graph.id == graphId for graph in self.target.graphs)
+
+    def getGraph(self, graphId: str) -> Graph:
+        for graph in self.target.graphs:
+            if graph.id == graphId:
+                return Graph.of(graph)
+        raise ProgramError(f"There is no graph with the id {graphId!r}.")
+
+    def setPatterns(self, p: Patterns) -> None:
+        """Choose what the two methods below apply. A Session does not look at them."""
+        if not isinstance(p, Patterns):
+            raise TypeError(f"Expected Patterns, but got {p!r}.")
+        self.target.options.hints["patterns"] = copy.copy(p)
+
+    def getPatterns(self) -> Patterns:
+        return copy.copy(self.target.options.hints.get("patterns", Patterns()))
+
+    def applyPreAliasPatterns(self, graph: Graph) -> None:
+        transforms.apply_patterns(self._own(graph), self.getPatterns().rewrites())
+
+    def applyInplacePattern(self, graph: Graph) -> None:
+        """Unlike PopART's, it does nothing unless the flag `InPlace` is on."""
+        target = self._own(graph)
+        if self.getPatterns().isPatternEnabled("InPlace"):
+            transforms.apply_in_place(target)
+
+    def _own(self, graph: Graph) -> xljax.Graph:
+        if not isinstance(graph, Graph):
+            raise TypeError(f"Expected a low-level graph, but got {graph!r}.")
+        if graph.target.ir is not self.target:
+            raise ProgramError(f"The graph {graph.target.describe()} belongs to another Ir.")
+        return graph.target
 
     def getSessionOptions(self) -> SessionOptions:
         return SessionOptions.of(self.target.options)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import xljax
 from popart._internal.ir.views import View
+from xljax.errors import ProgramError
 from xljax.ir.aliasing import viewed
 
 
@@ -27,6 +28,11 @@ class DataType(enum.Enum):
     FLOAT8_152 = xljax.float8_152
     COMPLEX64 = xljax.complex64
     COMPLEX128 = xljax.complex128
+    UNDEFINED = None
+
+
+UNSET = xljax.TensorSpec((), xljax.float32)
+"""The spec of a tensor that has no info yet. It is told from a real scalar's by identity."""
 
 
 class TensorType(enum.Enum):
@@ -39,12 +45,24 @@ class TensorType(enum.Enum):
 
 class TensorInfo:
     def __init__(
-        self, dataType: DataType, shape: Iterable[int], metaShape: Iterable[int] = ()
+        self,
+        dataType: DataType = DataType.UNDEFINED,
+        shape: Iterable[int] = (),
+        metaShape: Iterable[int] = (),
     ) -> None:
-        self.spec = xljax.TensorSpec(shape, dataType.value, metaShape)
+        if not isinstance(dataType, DataType):
+            raise TypeError(f"Expected a DataType, but got {dataType!r}.")
+        self.spec = UNSET
+        if dataType.value is not None:
+            self.spec = xljax.TensorSpec(shape, dataType.value, metaShape)
+        elif [*shape, *metaShape]:
+            raise ProgramError("A TensorInfo with a shape needs a defined DataType.")
+
+    def isSet(self) -> bool:
+        return self.spec is not UNSET
 
     def dataType(self) -> DataType:
-        return DataType(self.spec.dtype)
+        return DataType(self.spec.dtype) if self.isSet() else DataType.UNDEFINED
 
     def shape(self) -> list[int]:
         return list(self.spec.shape)
@@ -62,7 +80,9 @@ class TensorInfo:
         return self.spec.nelms * self.spec.dtype.as_numpy().itemsize
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, TensorInfo) and self.spec == other.spec
+        if not isinstance(other, TensorInfo):
+            return NotImplemented
+        return (self.isSet(), self.spec) == (other.isSet(), other.spec)
 
 
 class Tensor(View[xljax.Tensor]):
@@ -72,10 +92,14 @@ class Tensor(View[xljax.Tensor]):
 
     @property
     def info(self) -> TensorInfo:
-        return TensorInfo(DataType(self.target.dtype), self.target.shape, self.target.meta_shape)
+        info = TensorInfo()
+        info.spec = self.target.spec
+        return info
 
     @info.setter
     def info(self, info: TensorInfo) -> None:
+        if self.hasTensorData() and info != self.info:
+            raise ProgramError(f"The info of {self.target.describe()} is that of its data.")
         self.target.spec = info.spec
 
     def tensorType(self) -> TensorType:
