@@ -10,6 +10,7 @@ from popart._devices import (
     DeviceType,
     SyncPattern,
 )
+from popart._internal.ir.patterns import Patterns, PatternsLevel
 from popart._session import PyWeightsIO
 from xljax.errors import DeviceError, InternalError, ProgramError, RunError, TargetError
 
@@ -19,6 +20,8 @@ __all__ = [
     "DeviceManager",
     "DeviceSelectionCriterion",
     "DeviceType",
+    "Patterns",
+    "PatternsLevel",
     "PyWeightsIO",
     "SyncPattern",
     "_internal",
