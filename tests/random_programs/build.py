@@ -48,6 +48,14 @@ class Builder:
                 return ops.identity(xljax.constant(data))
             case "mul" if pure:
                 return ops.tanh(ts[0]) * ts[1]  # which keeps the values of long chains small
+            case "cast":
+                return ops.cast(ts[0], self.dtype)
+            case "minus_one":
+                return ts[0] * -1
+            case "split":
+                return ops.split(ts[0], attribute)
+            case "pad":
+                return ops.pad(ts[0], [attribute] + [(0, 0)] * (ts[0].rank - 1))
             case "assign":
                 return ops.var_updates.copy_var_update_(*ts)
             case "ipu_copy":

@@ -27,6 +27,15 @@ def arrange(xp, statement, arrays):
     return xp.concatenate(arrays, attribute)
 
 
+def redundancy(xp, statement, x):
+    kind, attribute = statement.kind, statement.attribute
+    if kind == "split":
+        return xp.split(x, attribute[:-1])
+    if kind == "pad":
+        return [xp.pad(x, [attribute] + [(0, 0)] * (x.ndim - 1))]
+    return [-x if kind == "minus_one" else x]
+
+
 # A tensor is an array of cells, each a NumPy view of one element of some storage. Unlike NumPy's
 # strided views, such arrays can be concatenated and reshaped without losing the connection.
 
@@ -83,6 +92,8 @@ class Machine:
             case "add" | "mul" | "sum" | "identity":
                 ufunc = {"add": np.add, "mul": np.multiply, "sum": np.sum, "identity": np.copy}
                 return [allocate(np.asarray(ufunc[kind](*arrays)).astype(np.int32))]
+            case "cast" | "minus_one" | "split" | "pad":
+                return [allocate(x) for x in redundancy(np, statement, arrays[0])]
             case "add_":
                 return [write(operands[0], np.add(*arrays))]
             case "relu_":
@@ -159,6 +170,8 @@ def in_jax(function, *parameters):
                 values.append(jnp.tanh(arrays[0]) * arrays[1])
             case "tanh" | "sum":
                 values.append(getattr(jnp, statement.kind)(arrays[0]))
+            case "cast" | "minus_one" | "split" | "pad":
+                values += redundancy(jnp, statement, arrays[0])
             case "identity" | "ipu_copy":
                 values.append(arrays[0])
             case "call":

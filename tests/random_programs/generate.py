@@ -24,6 +24,7 @@ STATEFUL = [
     *CONTROL_FLOW * 2,
     *TRANSFERS,
 ]
+REDUNDANT = ["identity", "fresh", "cast", "minus_one", "transposes", "split", "padded_sum"]
 
 
 class Statement(NamedTuple):
@@ -78,6 +79,8 @@ class Writer:
         shape = self.shapes[a]
         if kind in ARRANGEMENTS:
             return self.arrange(kind, a, shape)
+        if kind in ("fresh", "transposes", "split", "padded_sum"):
+            return self.redundancy(kind, a, shape)
         if kind in TRANSFERS:
             # An offset is a number, or is computed from a value at run time.
             offset = random.choice([None, *range(ENTRIES)])
@@ -110,6 +113,30 @@ class Writer:
             result = (*shape[:axis], length, *shape[axis + 1 :])
         return self.emit(kind, operands, attribute, [result], view=random.random() < 0.75)
 
+    def redundancy(self, kind, a, shape):
+        random = self.random
+        if kind == "fresh" or not shape:
+            return self.emit("fresh", (), (shape, random.randint(-3, 3)), [shape])
+        if kind == "split":
+            size = random.randint(1, shape[0])
+            sizes = [n for n in (size, shape[0] - size) if n]
+            return self.emit(kind, (a,), sizes, [(n, *shape[1:]) for n in sizes])
+
+        def perhaps_write():
+            if "add_" in self.kinds and random.random() < 0.3:
+                self.statement(["add_"])
+
+        if kind == "transposes":
+            first = self.arrange("transpose", a, shape)
+            perhaps_write()
+            return self.arrange("transpose", first, shape[::-1])
+        border = max(1, shape[0] + random.randint(-1, 1))  # they overlap, touch or leave a gap
+        padded = (shape[0] + border, *shape[1:])
+        first = self.emit("pad", (a,), (border, 0), [padded])
+        second = self.emit("pad", (self.pick(shape),), (0, border), [padded])
+        perhaps_write()
+        return self.emit("add", (first, second), results=[padded])
+
     def control_flow(self, kind):
         random = self.random
         if kind == "conditional":
@@ -130,7 +157,7 @@ class Writer:
         random = self.random
         shapes = [self.shapes[self.pick()] for _ in range(random.randint(1, 3))]
         by_ref = [
-            may_take_references and self.kinds is STATEFUL and random.random() < 0.6 for _ in shapes
+            may_take_references and "add_" in self.kinds and random.random() < 0.6 for _ in shapes
         ]
         function = Function(shapes, by_ref)
         writer = Writer(random, self.kinds, self.library, function, self.depth + 1)
@@ -169,3 +196,19 @@ def _programs(kinds):
 stateful_programs = _programs(STATEFUL)
 """The parameters are variables, and every value is an output."""
 pure_programs = _programs(PURE)
+
+
+def _with_few_outputs(program, random):
+    program.outputs = [index for index in program.outputs if random.random() < 0.4] or [0]
+    program.output_shapes = [program.output_shapes[index] for index in program.outputs]
+    return program
+
+
+def _redundant_programs(kinds):
+    randoms = st.randoms(use_true_random=True)
+    return st.builds(_with_few_outputs, _programs(kinds + REDUNDANT * 2), randoms)
+
+
+redundant_stateful_programs = _redundant_programs(STATEFUL)
+"""They have much to simplify, and values that nothing reads at the end."""
+redundant_pure_programs = _redundant_programs(PURE)
