@@ -57,13 +57,14 @@ class Editor:
         self._outlives_phase: set[Tensor] = set()
         # The next op of an `in_sequence` block that is still open will be ordered after these.
         chains = (c for (g, _), c in get_current_context().chains.items() if g is graph)
-        self._pinned = {op for chain in chains for op in chain.ends}
+        self._open_ends = {op: chain for chain in chains for op in chain.ends}
 
         # An op that runs early only because another needs it must stay there if that need goes.
         for _, group in itertools.groupby(self.ops, lambda op: op.phase):
             ops = list(group)
             for op, position in zip(ops, sorted(op.position for op in ops)):
                 op.position = position
+        self._paths = _cover_with_paths(self.ops)
         for op in self.ops:
             writes = set(op.operator.writes)
             for index, t in enumerate(op.inputs):
@@ -80,7 +81,6 @@ class Editor:
         operator = op.operator
         return (
             self.graph.has_op(op)
-            and op not in self._pinned
             and not (operator.writes or operator.has_effects or operator.callees)
             and bool(op.operands and op.outputs)
             and None not in op.outputs
@@ -120,7 +120,7 @@ class Editor:
 
     def may_remove(self, op: Op) -> bool:
         """Return whether `remove` can pass on the order that an op takes part in."""
-        return len(op.after) <= _MOST_PREDECESSORS
+        return len(op.after) <= _MOST_PREDECESSORS and op not in self._open_ends
 
     def may_be_constant(self, t: Tensor) -> bool:
         """Return false for what may be a remote offset, as compiling checks a constant one."""
@@ -145,7 +145,7 @@ class Editor:
         for number, step in enumerate(steps):
             settings = op.settings._replace(placement=step.placement or op.placement)
             new = added[id(step)] = graph.add_op(step.operator, settings)
-            new.position = (*op.position, number)
+            new.position, self._paths[new] = (*op.position, number), self._paths[op]
             for index, t in enumerate(step.inputs):
                 graph.connect(new, index, added[id(t)].results[0] if isinstance(t, Step) else t)
             for index, result in enumerate(step.results):
@@ -156,6 +156,9 @@ class Editor:
             earlier = [new]
         for other in later:
             self.order(earlier, other)
+        for chain in {self._open_ends.pop(own) for own in old if own in self._open_ends}:
+            chain.replace(old, new, ordered=False)
+            self._open_ends[new] = chain
 
         for feeder in filter(self.may_edit, feeders):
             used = (t.consumers or t in self.outputs for t in feeder.results)
@@ -170,7 +173,7 @@ class Editor:
     def remove(self, op: Op, substitute: Tensor | None = None) -> None:
         """Remove an op and its one result, whose consumers take `substitute` instead."""
         (result,) = op.results
-        earlier, later = list(dict.fromkeys(op.predecessors())), successors(op)
+        earlier, later = op.predecessors(), successors(op)
         if substitute is not None:
             self.graph.replace_uses(result, substitute)
         self.graph.erase(op)
@@ -179,9 +182,10 @@ class Editor:
             self.order(earlier, other)
 
     def order(self, earlier: Iterable[Op], op: Op) -> None:
-        """Put an op after others, without edges that its phase or first inputs make needless."""
+        """Put an op after others, without the edges that are plainly needless."""
+        latest = {self._paths[other]: other for other in sorted(earlier, key=time_of)}
         producers = [t.producer for t in op.inputs[:4] if t is not None]
-        for other in earlier:
+        for other in latest.values():
             if other.phase is op.phase and other not in producers:
                 self.graph.order(other, op)
 
@@ -189,3 +193,16 @@ class Editor:
 def successors(op: Op) -> list[Op]:
     """Return the ops that are guaranteed to run directly after one."""
     return [*(consumer for t in op.results for consumer in t.consumers), *op.before]
+
+
+def _cover_with_paths(ops: Sequence[Op]) -> dict[Op, int]:
+    """Number the ops so that a path of edges runs through all that have the same number."""
+    paths: dict[Op, int] = {}
+    tails: set[Op] = set()
+    for op in ops:
+        free = (other for other in op.predecessors() if other in tails and other.phase is op.phase)
+        if previous := max(free, key=time_of, default=None):
+            tails.remove(previous)
+        paths[op] = paths[previous] if previous else op.id
+        tails.add(op)
+    return paths
