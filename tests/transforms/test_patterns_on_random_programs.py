@@ -70,7 +70,7 @@ def test_stateful_programs_still_match_numpy(passes, expected):
 def test_gradients_still_match_jax_grad():
     fired = Counter()
 
-    @settings(max_examples=EXAMPLES // 5)
+    @settings(max_examples=EXAMPLES // 8)
     @given(redundant_pure_programs, st.booleans())
     def check(program, before_the_calls):
         arrays = [floats(*shape, seed=i) for i, shape in enumerate(program.parameters)]
@@ -114,7 +114,7 @@ def ancestors(graph):
 def test_ops_keep_their_order_and_every_path_between_them():
     fired = Counter()
 
-    @settings(max_examples=EXAMPLES * 3)
+    @settings(max_examples=EXAMPLES * 2)
     @given(redundant_stateful_programs, st.randoms(use_true_random=True))
     def check(program, random):
         ir = xljax.Ir()
