@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo bench test lint install
 
 demo: install
 	$(BIN)/python examples/train_digits.py
+
+bench: install
+	$(BIN)/python -m benchmarks
 
 test: install
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8

@@ -1,0 +1,95 @@
+"""Training through `Session.run`."""
+
+from contextlib import contextmanager
+
+import numpy as np
+
+import xljax
+from benchmarks.workloads.base import ADAM_RATE, BETA1, BETA2, EPSILON, SGD_RATE
+from xljax import Tensor, TensorByRef, ops, transforms
+from xljax.ops import var_updates
+
+
+def sgd(grad, weight):
+    ops.scaled_add_(weight, grad, b=-SGD_RATE)
+
+
+def adam(grad, weight, mean, variance, count):
+    var_updates.accumulate_moving_average_(mean, grad, BETA1)
+    var_updates.accumulate_moving_average_square_(variance, grad, BETA2)
+    direction = var_updates.adam_updater(
+        mean, variance, time_step=count, beta1=BETA1, beta2=BETA2, epsilon=EPSILON
+    )
+    ops.scaled_add_(weight, direction, b=-ADAM_RATE)
+
+
+def variables(workload, weight, axis):
+    """Return the variable for a weight, followed by those of its optimiser."""
+    grouping = None
+    if axis is not None:
+        weight = np.stack(np.split(weight, workload.replicas, axis))
+        grouping = xljax.gir().replica_grouping(group_size=1)
+    values = [weight, np.zeros_like(weight), np.zeros_like(weight)] if workload.adam else [weight]
+    made = [xljax.variable(value, replica_grouping=grouping) for value in values]
+    return [*made, xljax.variable(0.0)] if workload.adam else made
+
+
+def data_parallel(model, x, weights):
+    """Return the logits, and a function from their gradient to the weights' mean gradients."""
+
+    def forward(x: Tensor, weights: list[Tensor]):
+        return model.xljax_logits(x, weights)
+
+    graph = xljax.gir().create_graph(forward, x, weights)
+    info = transforms.autodiff(graph, grads_required=graph.inputs[1:])
+    site = ops.call_with_info(graph, x, weights)
+
+    def backward(dlogits):
+        grads = ops.call(info.graph, dlogits, inputs_dict=info.inputs_dict(site))
+        if xljax.gir().replication_factor == 1:
+            return grads
+        return [ops.collectives.replicated_all_reduce(grad, "mean") for grad in grads]
+
+    return site.outputs[0], backward
+
+
+def build(workload, layout):
+    """Return the program, the data for its input streams and the stream of its losses."""
+    ir = xljax.Ir(replication=workload.replicas)
+    ir.options.replica_layout = layout
+    ir.num_host_transfers = workload.steps
+    batch = workload.split_batch()
+    with ir.main_graph, xljax.in_sequence():
+        streams = [xljax.h2d_stream(a.shape[2:], xljax.dtype.as_dtype(a)) for a in batch]
+        losses = xljax.d2h_stream((), xljax.float32)
+        groups = [variables(workload, *p) for p in zip(workload.weights, workload.split_axes())]
+        state, stride = [v for group in groups for v in group], len(groups[0])
+
+        @xljax.in_sequence()
+        def step(*state: TensorByRef):
+            x, labels = map(ops.host_load, streams)
+            weights = list(state[::stride])
+            if workload.tensor_parallel:
+                logits, backward = workload.model.xljax_tensor_parallel(x, weights)
+            else:
+                logits, backward = data_parallel(workload.model, x, weights)
+            probabilities = ops.softmax(logits, axis=-1)
+            loss, dlogits = ops.nll_loss_with_softmax_grad(probabilities, labels.flatten())
+            ops.host_store(losses, loss)
+            update = adam if workload.adam else sgd
+            for index, grad in enumerate(backward(dlogits)):
+                update(grad, *state[index * stride : (index + 1) * stride])
+
+        if workload.steps == 1:
+            step(*state)
+        else:
+            ops.repeat(ir.create_graph(step, *state), workload.steps, *state)
+    unused = tuple(axis for axis in (0, 1) if batch[0].shape[axis] == 1)
+    return ir, {stream: a.squeeze(unused) for stream, a in zip(streams, batch)}, losses
+
+
+@contextmanager
+def trainer(workload, layout="auto"):
+    ir, feed, losses = build(workload, layout)
+    with xljax.Session(ir, "ipu_model") as session:
+        yield lambda: session.run(feed)[losses]

@@ -1,0 +1,1 @@
+"""The models, each written once for xljax, for JAX and for PyTorch."""
