@@ -1,8 +1,10 @@
 """What `import xljax` adds to `import jax`."""
 
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 
 from benchmarks.reporting import duration, judged
 
@@ -21,10 +23,13 @@ print(middle - start, perf_counter() - middle)
 
 
 def row(name, layout, quick):
-    rounds = [
-        map(float, subprocess.check_output([sys.executable, "-c", SCRIPT]).split())
-        for _ in range(1 if quick else 7)
-    ]
+    with tempfile.TemporaryDirectory() as cache:
+        # An installed package has its bytecode. The first round writes it, and does not count.
+        env = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        _, *rounds = (
+            map(float, subprocess.check_output([sys.executable, "-c", SCRIPT], env=env).split())
+            for _ in range(2 if quick else 8)
+        )
     base, extra = map(statistics.median, zip(*rounds))
     return {
         "Name": name,
