@@ -38,7 +38,15 @@ class Saves(enum.Flag):
     INPUTS = OPERAND | SIBLINGS | CONTROLS
 
 
-SavesRule: TypeAlias = Saves | tuple[Saves, ...]
+@dataclass(frozen=True)
+class SavesOnly:
+    """The forward values that a gradient takes, by index, where no `Saves` describes them."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+SavesRule: TypeAlias = Saves | SavesOnly | tuple[Saves, ...]
 
 
 class Callee(NamedTuple):

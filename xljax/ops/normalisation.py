@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from xljax.errors import ProgramError
 from xljax.ir.op import Op
-from xljax.ir.operator import Operator, Saves
+from xljax.ir.operator import Operator, SavesOnly
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
 from xljax.ops.bases import widened
@@ -25,7 +25,7 @@ class GroupNorm(Operator):
     num_groups: int
     eps: float
     operands = ("t", "weight", "bias")
-    saves = Saves.INPUTS | Saves.RESULT
+    saves = SavesOnly(inputs=(0, 1), outputs=(1, 2))
 
     def infer(self, t: TensorSpec, weight: TensorSpec, bias: TensorSpec) -> list[TensorSpec]:
         if not t.rank:
@@ -48,7 +48,7 @@ class GroupNorm(Operator):
         return normal * _on_axis_1(weight, x) + _on_axis_1(bias, x), mean.ravel(), inv_std.ravel()
 
     def grad(self, dy: Array, *others: Array) -> tuple[Array, Array, Array]:
-        _, _, x, weight, _, _, mean, inv_std = others
+        _, _, x, weight, mean, inv_std = others
         rows, dy, mean, inv_std = self._rows(x), widened(dy), mean[:, None], inv_std[:, None]
         if x.dtype == jnp.float16:  # the saved statistics are too coarse, or even infinite
             mean, inv_std = self._statistics(rows)

@@ -29,7 +29,7 @@ class Grad(Operator):
     given: tuple[int, ...]
     """The forward outputs that have gradients."""
     saved: tuple[int, ...]
-    """The forward inputs that were saved. Any values after theirs are the forward outputs."""
+    """The forward inputs that were saved. Any values after theirs are forward outputs."""
 
     @property
     def name(self) -> str:

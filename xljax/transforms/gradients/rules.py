@@ -10,7 +10,7 @@ from xljax.errors import ProgramError
 from xljax.ir import dtypes
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
-from xljax.ir.operator import Callee, Saves
+from xljax.ir.operator import Callee, Saves, SavesOnly
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.loops import add_loop_header
 from xljax.ops.control_flow.operators import LOOP_HEADER, Call, Conditional, Repeat
@@ -62,24 +62,25 @@ def pull_back(request: Request) -> dict[int, Tensor]:
     return dict(zip(wrt, _grad(request, wrt, saves)))
 
 
-def _grad(request: Request, wrt: list[int], saves: Saves) -> list[Tensor]:
+def _by_index(op: Op, wrt: list[int], saves: Saves) -> SavesOnly:
+    roles = dict.fromkeys(differentiable_inputs(op), Saves.SIBLINGS)
+    roles |= dict.fromkeys(wrt, Saves.OPERAND)
+    present = (index for index, t in enumerate(op.inputs) if t is not None)
+    inputs = tuple(index for index in present if roles.get(index, Saves.CONTROLS) in saves)
+    return SavesOnly(inputs, tuple(range(len(op.outputs))) if Saves.RESULT in saves else ())
+
+
+def _grad(request: Request, wrt: list[int], saves: Saves | SavesOnly) -> list[Tensor]:
     op = request.op
-    roles = dict.fromkeys(differentiable_inputs(op), Saves.SIBLINGS) | dict.fromkeys(
-        wrt, Saves.OPERAND
-    )
-    saved = [
-        index
-        for index, t in enumerate(op.inputs)
-        if t is not None and roles.get(index, Saves.CONTROLS) in saves
-    ]
-    values = [op.operand(index) for index in saved] + op.results * (Saves.RESULT in saves)
+    saved = saves if isinstance(saves, SavesOnly) else _by_index(op, wrt, saves)
+    values = [*map(op.operand, saved.inputs), *(op.results[index] for index in saved.outputs)]
     operator = Grad(
         op.operator,
         tuple(None if t is None else t.spec for t in op.inputs),
         tuple(t.spec for t in op.results),
         tuple(wrt),
         tuple(request.dys),
-        tuple(saved),
+        saved.inputs,
     )
     inputs = [*request.dys.values(), *map(request.saved, values)]
     return request.writer.append(operator, inputs, [f"{op.operand(i).name}_grad" for i in wrt])
