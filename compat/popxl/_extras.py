@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 import xljax
+from popxl import _collectives
 from xljax.ir import dtypes, host_data
+from xljax.ops.losses import LossReduction
 
 
 def table_to_string(
@@ -50,6 +52,8 @@ def _on_demand(**makers: Callable[[], Any]) -> Callable[[str], Any]:
     return get
 
 
+_COLLECTIVES = {name: getattr(_collectives, name) for name in _collectives.__all__}
+
 NAMES: dict[str, dict[str, Any]] = {
     "context": {
         "_execution_context": xljax.execution_context,
@@ -58,6 +62,9 @@ NAMES: dict[str, dict[str, Any]] = {
         "gir": xljax.gir,
     },
     "dtypes": {"_NP_TO_POPXL": dtypes._BY_NUMPY},
+    "ops.collectives": _COLLECTIVES,
+    "ops.collectives.collectives": _COLLECTIVES,
+    "ops.negative_log_likelihood": {"REDUCTION_TYPE": LossReduction},
     "session": {
         "d2hStreamBufferMaps": Mapping[xljax.DeviceToHostStream, np.ndarray],
         "h2dStreamBufferMaps": Mapping[xljax.HostToDeviceStream, np.ndarray],

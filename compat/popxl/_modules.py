@@ -16,6 +16,7 @@ _MODULES = {
     "context": "ir.context",
     "dtypes": "ir.dtypes",
     "errors": "errors",
+    "fp8_utils": "ir.fp8_utils",
     "graph": "ir.graph:Graph",
     "ir": "ir.ir:Ir",
     "module": "ir.module:Module",

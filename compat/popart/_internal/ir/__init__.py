@@ -7,6 +7,7 @@ from popart._internal.ir.op_base import Op
 from popart._internal.ir.options import SessionOptions
 from popart._internal.ir.program import Ir
 from popart._internal.ir.raw_ops import NumInputs, OperatorIdentifier, Settings
+from popart._internal.ir.sharding import ReplicatedTensorShardingTracer
 from popart._internal.ir.tensor import DataType, Tensor, TensorInfo, TensorType
 from xljax import ExecutionContext, TileSet
 
@@ -21,6 +22,7 @@ __all__ = [
     "Op",
     "OperatorIdentifier",
     "ReductionType",
+    "ReplicatedTensorShardingTracer",
     "SessionOptions",
     "Settings",
     "Tensor",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import enum
 import sys
 from types import ModuleType
 from typing import Any
@@ -9,6 +11,11 @@ from typing import Any
 from popart._internal.ir.graph import Graph
 from popart._internal.ir.op_base import CLASSES, Op
 from popart._internal.ir.op_names import GRADIENT_NAMES, NAMES
+from xljax import float16, float32
+
+
+def _set(op: Any, **attributes: Any) -> None:
+    op.operator = dataclasses.replace(op.operator, **attributes)
 
 
 class SubgraphOp(Op):
@@ -23,6 +30,84 @@ class CallOp(SubgraphOp):
 class LoopOp(SubgraphOp):
     def getTripCountValue(self: Any) -> int:
         return self.operator.count
+
+
+class MatMulPartialsType(enum.Enum):
+    HALF = float16
+    FLOAT = float32
+
+
+class _WithMemoryProportion(Op):
+    def getAvailableMemoryProportion(self: Any) -> float | None:
+        return self.operator.available_memory_proportion
+
+    def setAvailableMemoryProportion(self, proportion: float | None) -> None:
+        _set(self, available_memory_proportion=proportion)
+
+
+class MatMulOp(_WithMemoryProportion):
+    def getPartialsType(self: Any) -> MatMulPartialsType:
+        return MatMulPartialsType(self.operator.partials_type)
+
+
+class GatherOp(_WithMemoryProportion):
+    pass
+
+
+class TiedGatherOp(GatherOp):
+    pass
+
+
+@dataclasses.dataclass
+class MultiConvOptions:
+    availableMemoryProportions: list[float]
+    partialsTypes: list[str]
+    enableConvDithering: list[int]
+
+
+_CONV_HINTS = ("available_memory_proportions", "partials_types", "enable_conv_dithering")
+
+
+class ConvOp(Op):
+    def getConvOptions(self) -> MultiConvOptions:
+        return MultiConvOptions(*(list(getattr(self.operator, hint)) for hint in _CONV_HINTS))
+
+    def setConvOptions(self, options: MultiConvOptions) -> None:
+        _set(self, **dict(zip(_CONV_HINTS, map(tuple, dataclasses.astuple(options)))))
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerValue:
+    number: float | None
+
+    def val(self) -> float:
+        return self.number or 0.0
+
+    def isConst(self) -> bool:
+        return self.number is not None
+
+
+class _WithFactor(Op):
+    def getFactor(self: Any) -> OptimizerValue:
+        return OptimizerValue(self.operator.f)
+
+
+class AccumulateOp(_WithFactor):
+    pass
+
+
+class AccumulatorScaleOp(_WithFactor):
+    pass
+
+
+class SparseAccumulateOp(_WithFactor):
+    def getAxis(self: Any) -> int:
+        return self.operator.axis
+
+
+class AdamUpdaterOp(Op):
+    def isOptimizerOp(self) -> bool:
+        return True
 
 
 def _register(path: str, base: type[Op]) -> None:

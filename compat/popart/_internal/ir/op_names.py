@@ -21,11 +21,11 @@ _REGULAR = {
     "": """
         abs accumulate accumulator_scale adam_updater adam_var_update add average_pool call cast
         ceil clip concat concat_ conv conv_transpose copy_var_update cos detach detach_ div dropout
-        equal exp exp_ floor fmod gather gelu gelu_ greater histogram identity increment_mod
-        increment_mod_ init io_tile_copy ipu_copy lamb_square log max_pool mul pow print_tensor
-        random_normal random_uniform relu relu_ reshape reshape_ roi_align scaled_add scatter
-        scatter_reduce shaped_dropout sign sin slice slice_ softmax split sqrt subsample swish
-        swish_ tanh transpose transpose_ where
+        equal exp exp_ floor fmod gather gelu gelu_ greater histogram identity identity_
+        increment_mod increment_mod_ init io_tile_copy ipu_copy lamb_square log max_pool mul pow
+        print_tensor random_normal random_uniform relu relu_ reshape reshape_ roi_align scaled_add
+        scatter scatter_reduce shaped_dropout sign sin slice slice_ softmax softmax_grad_direct
+        split sqrt subsample swish swish_ tanh transpose transpose_ where
     """,
     "collectives.": """
         all_reduce replicated_all_gather replicated_all_reduce replicated_all_reduce_
@@ -70,6 +70,9 @@ _IRREGULAR = {
     "mean": "ReduceMean",
     "median": "ReduceMedian",
     "min": "ReduceMin",
+    "loss_with_softmax_grad_direct": "NlllWithSoftmaxGradDirect",
+    "minimum": "Min",
+    "mul_": "MulLhsInplace",
     "negate": "Neg NegateOp",
     "nll_loss": "Nll",
     "nll_loss_with_softmax_grad": "NlllWithSoftmaxGradDirect",
