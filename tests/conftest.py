@@ -1,7 +1,10 @@
+import functools
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 import xljax
+from xljax.ir.options import Options
 
 settings.register_profile(
     "seeded",
@@ -15,6 +18,13 @@ settings.register_profile(
 )
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=80)
 settings.load_profile("quick")
+
+
+@pytest.fixture(params=["spread", "packed"])
+def each_layout(request, monkeypatch):
+    """Run the test with each layout of replicas as the default."""
+    options = functools.partial(Options, replica_layout=request.param)
+    monkeypatch.setattr("xljax.ir.ir.Options", options)
 
 
 @pytest.fixture

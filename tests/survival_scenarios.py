@@ -197,6 +197,7 @@ def ctrl_c_in_a_training_loop_is_kept_if_caught_inside_the_block_and_dropped_if_
 
 def all_reducing(replicas, runs):
     ir = xljax.Ir(replication=replicas)
+    ir.options.replica_layout = "spread"
     with ir.main_graph:
         total = xljax.variable(0)
         ops.add_(total, ops.collectives.replicated_all_reduce(xljax.variable(1)))

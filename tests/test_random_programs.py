@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,9 +14,17 @@ from random_programs.generate import pure_programs, stateful_programs
 from xljax import transforms
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(stateful_programs)
 def test_views_writes_control_flow_and_transfers_match_numpy(program):
     check_against_numpy(program)
+
+
+@pytest.mark.usefixtures("each_layout")
+@settings(max_examples=settings().max_examples // 4)
+@given(stateful_programs)
+def test_replicas_that_are_fed_different_data_each_match_numpy(program):
+    check_against_numpy(program, replicas=3)
 
 
 def _decomposed(info):

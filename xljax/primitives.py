@@ -10,6 +10,9 @@ from jax.sharding import PartitionSpec
 REPLICA_AXIS = "replica"
 """The name of the mapped axis along which replicas lie."""
 
+DEFINITIONS: dict[Primitive, Callable[..., Any]] = {}
+"""Each of our primitives, with the function that it lowers to."""
+
 
 def _like_operand(operand: Any, **_: Any) -> Any:
     return operand
@@ -36,4 +39,5 @@ def define(
     primitive.def_impl(function)
     primitive.def_abstract_eval(abstract_eval)
     mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=multiple_results))
+    DEFINITIONS[primitive] = function
     return primitive

@@ -78,6 +78,7 @@ class Case:
 
 
 @pytest.mark.parametrize("name", ASSIGNMENTS)
+@pytest.mark.usefixtures("each_layout")
 def test_variables_of_every_kind_are_spread_updated_read_and_written(name):
     assignment, size, stride = ASSIGNMENTS[name]
     ir = xljax.Ir(replication=8)
@@ -145,6 +146,7 @@ def test_sharding_keeps_any_dtype_and_shape(dtype, shape):
     np.testing.assert_array_equal(session.get_tensor_data(variable), data, strict=True)
 
 
+@pytest.mark.usefixtures("each_layout")
 def test_a_sharded_memmap_receives_the_weights(tmp_path):
     mapped = np.memmap(tmp_path / "weights", np.float32, "w+", shape=(5,))
     mapped[:] = np.arange(5)

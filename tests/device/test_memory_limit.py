@@ -13,6 +13,7 @@ MIB = 2**20
 def program(replicas):
     """Return a program with 4 MiB of variables, and temporaries of at least 8 MiB."""
     ir = xljax.Ir(replication=replicas)
+    ir.options.replica_layout = "spread"
     with ir.main_graph:
         w = xljax.variable(np.ones((1024, 1024), np.float32))
         store(ops.sum(ops.repeat(ir.create_graph(lambda t: t @ t, w), 2, w)[0]))

@@ -129,11 +129,13 @@ def test_a_buffer_is_updated_in_place(pattern, dynamic):
 
 @pytest.mark.parametrize("dtype", [xljax.float8_143, xljax.float16], ids=str)
 @pytest.mark.parametrize("pattern", [swap, in_loop])
+@pytest.mark.usefixtures("each_layout")
 def test_narrow_types_are_updated_in_place_on_several_replicas(pattern, dtype):
     assert_in_place(build(pattern, True, dtype, replicas=2)[0], dtype)
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.usefixtures("each_layout")
 def test_a_buffer_stays_at_one_address_through_runs_and_downloads(replicas):
     ir, buffer = build(swap, True, xljax.float32, replicas)
     with ir.main_graph:

@@ -227,3 +227,8 @@ def test_seeds_are_the_halves_of_numpys_64_bit_draws():
     assert xljax.ir.seeds.two_uint32_to_uint64(*words) == drawn[0]
     with pytest.raises(ValueError, match="between"):
         xljax.ir.seeds.uint64_to_two_uint32(2**64)
+
+
+def test_a_misspelt_option_is_refused(ir):
+    with pytest.raises(AttributeError, match="replica_layout"):
+        ir.options.replica_layouts = "spread"

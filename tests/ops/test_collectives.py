@@ -104,6 +104,7 @@ def movements(t, xs, stride, size):
 
 
 @pytest.mark.parametrize("replicas", REPLICA_COUNTS)
+@pytest.mark.usefixtures("each_layout")
 def test_every_collective_reduction_and_grouping_matches_numpy(replicas):
     xs = floats(replicas, 5, 7)  # 35 elements need padding for every group size
     xs[xs < -1] = 0
@@ -120,6 +121,7 @@ def test_every_collective_reduction_and_grouping_matches_numpy(replicas):
 @pytest.mark.parametrize(
     "dtype", ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "float16"]
 )
+@pytest.mark.usefixtures("each_layout")
 def test_collectives_keep_each_dtype(dtype):
     low, high = (0, 2) if dtype == "bool" else (0, 128) if dtype[0] == "u" else (-100, 100)
     xs = np.random.default_rng(0).integers(low, high, (4, 3, 3))
@@ -127,22 +129,26 @@ def test_collectives_keep_each_dtype(dtype):
     check(lambda t: [*reductions(t, xs, 1, 4), *movements(t, xs, 2, 2)], xs)
 
 
+@pytest.mark.usefixtures("each_layout")
 def test_complex_values_are_reduced_and_moved():
     xs = (floats(2, 3) + 1j * floats(2, 3, seed=1)).astype(np.complex64)
     check(lambda t: [*reductions(t, xs, 1, 2, ["add", "mean", "mul"]), *movements(t, xs, 1, 2)], xs)
 
 
+@pytest.mark.usefixtures("each_layout")
 def test_float16_is_rounded_only_once():
     xs = np.float16([[2048, 60000], [1, 60000], [1, -60000], [2, -30000]])
     check(lambda t: reductions(t, xs, 1, 4, ["add", "mean"]), xs)
 
 
+@pytest.mark.usefixtures("each_layout")
 def test_a_nan_on_any_replica_reaches_the_minimum_and_maximum():
     xs = np.where(np.eye(4), np.nan, floats(4, 4)).astype(np.float32)
     check(lambda t: reductions(t, xs, 1, 4, ["min", "max"]), xs)
 
 
 @pytest.mark.parametrize("dtype", [xljax.float8_143, xljax.float8_152])
+@pytest.mark.usefixtures("each_layout")
 def test_float8_is_moved_bit_for_bit(dtype):
     raw = np.arange(256, dtype=np.uint8).reshape(2, 128)[:, :127].copy()
 
@@ -154,6 +160,7 @@ def test_float8_is_moved_bit_for_bit(dtype):
     np.testing.assert_array_equal(shards.view(np.uint8), [raw[0, :64], [*raw[1, 64:], 0]])
 
 
+@pytest.mark.usefixtures("each_layout")
 def test_scalars_and_empty_tensors_take_part():
     scalars, empty = floats(4), floats(4, 2, 0)
 
@@ -168,6 +175,7 @@ def test_scalars_and_empty_tensors_take_part():
     check(cases, scalars, empty)
 
 
+@pytest.mark.usefixtures("each_layout")
 def test_gather_and_slice_work_on_any_axis():
     xs = floats(4, 2, 4, 6, 2)
 
@@ -191,6 +199,7 @@ def test_gather_and_slice_work_on_any_axis():
     check(cases, xs)
 
 
+@pytest.mark.usefixtures("each_layout")
 def test_the_in_place_all_reduce_overwrites_its_operand():
     xs = floats(3, 2)
 
@@ -201,6 +210,7 @@ def test_the_in_place_all_reduce_overwrites_its_operand():
     check(cases, xs)
 
 
+@pytest.mark.usefixtures("each_layout")
 def test_gradients_follow_popxl_and_are_not_transposes():
     xs, wide, narrow, flat = floats(4, 3, 4), floats(4, 3, 8), floats(4, 3, 2), floats(4, 5)
 
@@ -226,6 +236,7 @@ def test_gradients_follow_popxl_and_are_not_transposes():
     check(cases, xs, wide, narrow, flat)
 
 
+@pytest.mark.usefixtures("each_layout")
 def test_a_tensor_parallel_mlp_has_the_gradients_of_the_whole_one():
     x, w1, w2, dy = (floats(*s, seed=i) for i, s in enumerate([(3, 6), (6, 8), (8, 12), (3, 12)]))
 

@@ -100,33 +100,47 @@ class Builder:
         return getattr(ops, kind)(self.buffer(shape), offset, *data)
 
 
-def check_against_numpy(program, transform=lambda ir: None):
-    """Run a stateful program a few times, after `transform`, and compare all that can be seen."""
-    machine, expected, transfers = Machine(program), [], 2
-    for _ in range(RUNS):
-        outputs = machine.run()
-        expected.append((outputs, machine.stored, [read(cells) for cells in machine.variables]))
-        transfers = max([transfers, *machine.loaded.values(), *map(len, machine.stored.values())])
+def check_against_numpy(program, transform=lambda ir: None, replicas=1):
+    """Run a stateful program a few times, after `transform`, and compare all that can be seen.
 
-    ir = xljax.Ir()
+    Replicas start alike, and are fed different data.
+    """
+    expected, transfers = {}, 2
+    for replica in range(replicas):
+        machine = Machine(program, replica)
+        for run in range(RUNS):
+            outputs = machine.run()
+            expected[run, replica] = outputs, machine.stored, [*map(read, machine.variables)]
+            transfers = max(
+                [transfers, *machine.loaded.values(), *map(len, machine.stored.values())]
+            )
+
+    ir = xljax.Ir(replicas)
     ir.num_host_transfers = transfers
     builder = Builder(ir, xljax.int32)
     with ir.main_graph, xljax.in_sequence():
-        variables = [xljax.variable(ramp(s, 10 * i)) for i, s in enumerate(program.parameters)]
+        variables = [
+            xljax.variable(ramp(shape, 10 * index), retrieval_mode="all_replicas")
+            for index, shape in enumerate(program.parameters)
+        ]
         streams = [store(t) for t in builder.function(program, variables)]
     transform(ir)
 
-    with xljax.Session(ir) as session:
-        for run, (outputs, stored, weights) in enumerate(expected):
-            feed = {
-                stream: [stream_row(shape, run, row) for row in range(transfers)]
-                for shape, stream in builder.inputs.items()
-            }
-            results = session.run(feed)
-            for stream, output in zip(streams, outputs, strict=True):
-                np.testing.assert_array_equal(results[stream][0], output)
-            for shape, stream in builder.outputs.items():
-                rows = stored[shape] + [np.zeros(shape)] * (transfers - len(stored[shape]))
-                np.testing.assert_array_equal(results[stream], rows)
-            for variable, weight in zip(variables, weights):
-                np.testing.assert_array_equal(session.get_tensor_data(variable), weight)
+    def feed(shape, run):
+        rows = [[stream_row(shape, run, i, r) for r in range(replicas)] for i in range(transfers)]
+        return rows if replicas > 1 else np.squeeze(rows, 1)
+
+    with xljax.Session(ir, "ipu_model") as session:
+        for run in range(RUNS):
+            results = session.run({s: feed(shape, run) for shape, s in builder.inputs.items()})
+            results = {s: a.reshape(transfers, replicas, *s.shape) for s, a in results.items()}
+            for replica in range(replicas):
+                outputs, stored, weights = expected[run, replica]
+                for stream, output in zip(streams, outputs, strict=True):
+                    np.testing.assert_array_equal(results[stream][0, replica], output)
+                for shape, stream in builder.outputs.items():
+                    rows = stored[shape] + [np.zeros(shape)] * (transfers - len(stored[shape]))
+                    np.testing.assert_array_equal(results[stream][:, replica], rows)
+                for variable, weight in zip(variables, weights):
+                    each = session.get_tensor_data(variable).reshape(replicas, *variable.shape)
+                    np.testing.assert_array_equal(each[replica], weight)

@@ -12,8 +12,8 @@ def ramp(shape, start, dtype=np.int32):
     return (np.arange(np.prod(shape, dtype=int)).reshape(shape) + start).astype(dtype)
 
 
-def stream_row(shape, run, row):
-    return ramp(shape, 7 * run - 3 * row)
+def stream_row(shape, run, row, replica):
+    return ramp(shape, 7 * run - 3 * row + 5 * replica)
 
 
 def arrange(xp, statement, arrays):
@@ -61,8 +61,8 @@ def write(cells, values):
 class Machine:
     """Runs a stateful program again and again. There is a stream and a buffer for each shape."""
 
-    def __init__(self, program):
-        self.program = program
+    def __init__(self, program, replica=0):
+        self.program, self.replica = program, replica
         self.variables = [allocate(ramp(s, 10 * i)) for i, s in enumerate(program.parameters)]
         self.buffers = {}
         self.runs = 0
@@ -119,7 +119,7 @@ class Machine:
     def transfer(self, kind, shape, offset, cells, arrays):
         if kind == "host_load":
             self.loaded[shape] += 1
-            return [allocate(stream_row(shape, self.runs, self.loaded[shape] - 1))]
+            return [allocate(stream_row(shape, self.runs, self.loaded[shape] - 1, self.replica))]
         if kind == "host_store":
             self.stored[shape].append(arrays[0])
             return []

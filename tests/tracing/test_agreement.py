@@ -58,7 +58,17 @@ def agree(conds, members):
 
 
 def sweep(build, model, replicas, conditions=1):
-    """Run every combination of conditions in one session. `model` gives None for an error."""
+    """Run every combination of conditions, in each layout. `model` gives None for an error."""
+    for layout in ("spread", "packed"):
+
+        def laid_out(*tensors, layout=layout):
+            xljax.gir().options.replica_layout = layout
+            return build(*tensors)
+
+        sweep_one_session(laid_out, model, replicas, conditions)
+
+
+def sweep_one_session(build, model, replicas, conditions):
     x = np.arange(1, replicas + 1, dtype=np.float32) ** 2
     flags = [np.zeros(replicas, bool)] * conditions
     session, feed, output = compile_program(build, x, *flags, replicas=replicas)

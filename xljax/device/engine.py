@@ -19,7 +19,7 @@ from xljax.errors import RunError, TargetError
 from xljax.ir.host_data import HostTensor
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.source import user_source
-from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream
+from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
 from xljax.ir.variables import Variable
 from xljax.tracing.state import Cursor, Key
 
@@ -31,7 +31,7 @@ class Engine:
         if not isinstance(executable, Executable):
             raise TypeError(f"An Engine takes the result of `compile`, but got {executable!r}.")
         self._executable, self._ir = executable, executable.ir
-        self._io = HostIO(executable.num_host_transfers, executable.replicas.count)
+        self._io = HostIO(executable.num_host_transfers, executable.replicas)
         self._state = DeviceState(executable)
         self._device: Device | None = None
         self._attachment: object | None = None
@@ -84,7 +84,8 @@ class Engine:
         with self._lock:
             state = self._settled_state()
             chosen = [lay for v, lay in executable.layouts.items() if only is None or v in only]
-            values = {layout: layout.spread() for layout in chosen}  # which may refuse one
+            holders = executable.replicas.holders
+            values = {lay: lay.spread(holders(lay.home)) for lay in chosen}  # which may refuse one
             with uninterrupted():
                 if (
                     only is not None
@@ -130,12 +131,17 @@ class Engine:
         with self._lock:
             state = self._settled_state()
             rows = io.feed(executable.inputs, {} if inputs is None else inputs, downcast_inputs)
-            if outputs is None:
-                outputs = io.new_outputs(executable.outputs)
-            else:
+            if outputs is not None:
                 io.check_outputs(executable.outputs, outputs)
             self._ir._host_in_sync, self._host_version = False, None
-            self._deliver(state.run(ExecutionContext.Normal, rows), outputs)
+            results = state.run(ExecutionContext.Normal, rows)
+            stored = {
+                stream: io.receive(stream, results.get(stream)) for stream in executable.outputs
+            }
+            if outputs is None:
+                return stored
+            for stream, array in stored.items():
+                io.deliver(stream, array, self._rows_stored(stream, results), outputs[stream])
         return dict(outputs)
 
     def _settled_state(self) -> DeviceState:
@@ -146,14 +152,13 @@ class Engine:
         self._state.settle()
         return self._state
 
-    def _deliver(self, results: Mapping[Key, Any], outputs: Mapping[Any, np.ndarray]) -> None:
-        get = self._executable.replicas.get
+    def _rows_stored(self, stream: Stream, results: Mapping[Key, Any]) -> Sequence[int]:
+        """Return how many rows of a stream each replica has filled."""
+        replicas = self._executable.replicas
+        if (cursor := Cursor(stream)) in results:
+            return replicas.get(cursor, results[cursor]).tolist()
         program = self._executable.phases[ExecutionContext.Normal].program
-        for stream, count in program.rows_stored.items():
-            if stream in results:
-                cursor = results.get(Cursor(stream))
-                counts = count if cursor is None else get(cursor)
-                self._io.deliver(stream, get(results[stream]), counts, outputs[stream])
+        return [program.rows_stored[stream]] * replicas.count
 
     def _place(self, values: dict[Layout, np.ndarray]) -> None:
         """Move values to the device, and let go of each there, so that few exist twice."""
@@ -172,7 +177,7 @@ class Engine:
             if key in new or key not in state.arrays:
                 state.write(key, new.pop(key) if key in new else state.read(key))
 
-    def _read_variable(self, layout: Layout, replicas: Sequence[int] | None) -> np.ndarray:
+    def _read_variable(self, layout: Layout, replicas: Sequence[int]) -> np.ndarray:
         if (slot := layout.slot) is None:
             return self._state.read(layout.variable, replicas)
         entry = self._state.read(slot.buffer, replicas, slot.offset)

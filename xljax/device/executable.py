@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import jax
 
 from xljax import tracing
 from xljax.device import memory
+from xljax.device.arrangement import arrange
+from xljax.device.boundary import Boundary, Function
 from xljax.device.layout import Layout, lay_out
 from xljax.device.replicas import Replicas
 from xljax.device.targets import Target
@@ -94,17 +96,21 @@ def compile(ir: Ir, target: Target | None = None) -> Executable:
             f"The program uses IPU {count - 1}, but is compiled ({user_source()}) for {target}."
         )
     layouts = lay_out(ir)
-    homes: list[Key] = [v if v.remote_slot is None else v.remote_slot.buffer for v in layouts]
+    homes: list[Key] = [layout.home for layout in layouts.values()]
     memory.check_declared(ir, homes)
 
     used = {ExecutionContext.Normal, *(op.phase for op in ir.main_graph.ops)}
     programs = tracing.trace(ir, sorted(used))
-    replicas = Replicas(ir.replication_factor)
-    phases = {which: _compile_phase(ir, program, replicas) for which, program in programs.items()}
-    arguments = (key for phase in phases.values() for key in phase.program.arguments)
+    arguments = (key for program in programs.values() for key in program.arguments)
     types = {key: type_of(key) for key in (*homes, *filter(_is_kept, arguments))}
+    with tracing.neutral_config(programs[ExecutionContext.Normal].uses_float64):
+        replicas, boundary, functions = arrange(ir, [*programs.values()], types, layouts.values())
+        phases = {
+            which: _compile_phase(ir, program, function, replicas, boundary)
+            for (which, program), function in zip(programs.items(), functions)
+        }
     for phase in phases.values():
-        memory.check_compiled(phase, types, replicas.count)
+        memory.check_compiled(phase, types, replicas)
 
     ir._prepared = True
     inputs, outputs = _by_name(ir.get_all_h2d_streams()), _by_name(ir.get_all_d2h_streams())
@@ -113,7 +119,9 @@ def compile(ir: Ir, target: Target | None = None) -> Executable:
     )
 
 
-def _compile_phase(ir: Ir, program: tracing.Program, replicas: Replicas) -> Phase:
+def _compile_phase(
+    ir: Ir, program: tracing.Program, function: Function, replicas: Replicas, boundary: Boundary
+) -> Phase:
     kept = tuple(filter(_is_kept, program.results))
     at_risk = set(kept) if Signal.FAULT in program.results else set()
     restored = tuple(key for key in at_risk if isinstance(key, Tensor))
@@ -125,10 +133,8 @@ def _compile_phase(ir: Ir, program: tracing.Program, replicas: Replicas) -> Phas
     given_up = set(kept) - set(restored)
     donated = [index for index, key in enumerate(program.arguments) if key in given_up]
     cache = ir.options.cache_path if ir.options.cache_executables else None
-    with tracing.neutral_config(program.uses_float64):
-        function = replicas.compile(program.jaxpr, donated, cache)
-    program = replace(program, arguments=program.arguments or (Signal.LIVE,))
-    return Phase(program, function, kept, restored, entries)
+    compiled = replicas.compile(function, program, boundary, donated, cache)
+    return Phase(program, compiled, kept, restored, entries)
 
 
 def _by_name(streams: Iterable[S]) -> Collection[S]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
+from xljax.device.replicas import Replicas
 from xljax.errors import ProgramError, RunError
 from xljax.ir import dtypes
 from xljax.ir.host_data import (
@@ -26,15 +28,16 @@ S = TypeVar("S", bound=Stream)
 
 
 class HostIO:
-    """Checks the host's arrays, and converts between their layout and the engine's.
+    """Checks the host's arrays, and converts between their types and the device's.
 
-    An array on the host has an axis for the transfers and then one for the replicas, each only if
-    there are several. The engine's always have both, in the other order.
+    An array has an axis for the transfers and then one for the replicas, each only if there are
+    several.
     """
 
-    def __init__(self, transfers: int, replicas: int) -> None:
-        self._transfers, self._replicas = transfers, replicas
-        self._leading = tuple(size for size in (transfers, replicas) if size > 1)
+    def __init__(self, transfers: int, replicas: Replicas) -> None:
+        self._transfers, self._replicas = transfers, replicas.count
+        self._leading = tuple(size for size in (transfers, replicas.count) if size > 1)
+        self._copies_inputs = not replicas.runs_in_caller
 
     def full_shape(self, shape: Shape) -> Shape:
         """Return the shape of the host's array for a stream of this shape."""
@@ -47,10 +50,18 @@ class HostIO:
     def feed(
         self, expected: Collection[Stream], inputs: Mapping[Any, HostTensor], downcast: bool
     ) -> dict[Stream, np.ndarray]:
-        """Check the inputs, and return copies of them for the device, which may keep them."""
+        """Check the inputs, and return them as the device takes them."""
         _check_streams("inputs", expected, inputs)
         rows = {s: self._rows(s, _convert(s, data, downcast)) for s, data in inputs.items()}
-        return {stream: _for_device(stream, array).copy() for stream, array in rows.items()}
+        rows = {stream: _for_device(stream, array) for stream, array in rows.items()}
+        # After Ctrl-C, a run on another thread goes on reading while the caller may write.
+        return {s: array.copy() for s, array in rows.items()} if self._copies_inputs else rows
+
+    def receive(self, stream: Stream, stored: jax.Array | None) -> np.ndarray:
+        """Return a fresh array with what a run stored to a stream, which is None if it is empty."""
+        if stored is None:
+            return self.new_outputs([stream])[stream]
+        return to_host_type(np.array(stored), stream.dtype)
 
     def check_outputs(self, expected: Collection[Stream], outputs: Mapping[Any, Any]) -> None:
         """Raise unless the caller's arrays can receive the streams."""
@@ -65,19 +76,19 @@ class HostIO:
                 raise _wrong_dtype(stream, array)
 
     def deliver(
-        self, stream: Stream, stored: np.ndarray, counts: int | np.ndarray, output: np.ndarray
+        self, stream: Stream, stored: np.ndarray, counts: Sequence[int], output: np.ndarray
     ) -> None:
-        """Copy the first `counts` rows, of all replicas or of each, into the host's array."""
+        """Copy each replica's first rows into the caller's array, and leave the others there."""
         rows = self._rows(stream, np.asarray(output).view(stream.dtype.as_numpy()))
-        stored = to_host_type(stored, stream.dtype)
-        if isinstance(counts, int):
-            rows[:, :counts] = stored[:, :counts]
-        else:
-            for replica, count in enumerate(counts):
-                rows[replica, :count] = stored[replica, :count]
+        shape = (self._transfers, self._replicas, *stream.shape)
+        rows, stored = rows.reshape(shape), stored.reshape(shape)
+        for replica, count in enumerate(counts):
+            rows[:count, replica] = stored[:count, replica]
 
     def _rows(self, stream: Stream, array: np.ndarray) -> np.ndarray:
-        """Check the shape of a host array, and return a view of it with the engine's axes."""
+        """Check the shape of a host array, and return the part of it that a run uses."""
+        if array.shape == (shape := self._leading + stream.shape):
+            return array
         transfers, replicas = self._transfers, self._replicas
         leading, rest = array.shape[: len(self._leading)], array.shape[len(self._leading) :]
         if transfers > 1 and (not leading or leading[0] < transfers):
@@ -88,10 +99,10 @@ class HostIO:
             problem = f"the last axes must be the stream's shape, {stream.shape}"
         else:
             used = array[:transfers] if transfers > 1 else array
-            return used.reshape(transfers, replicas, *stream.shape).swapaxes(0, 1)
+            return used.reshape(shape)
         raise ValueError(
             f"Shape mismatch in the array {_given(stream)}: {problem}. "
-            f"Expected {self.full_shape(stream.shape)}, but got {array.shape}."
+            f"Expected {shape}, but got {array.shape}."
         )
 
 

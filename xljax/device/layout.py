@@ -52,8 +52,18 @@ class Layout:
         self.shard_count = 1 if self.slot is None else self._fit(self.slot, group_sizes)
         self._shape = variable.shape if self.slot is None else self.slot.buffer.tensor_shape
 
-    def spread(self) -> np.ndarray:
-        """Return a fresh array with each replica's value, from the host's copy."""
+    @property
+    def home(self) -> Variable | RemoteBuffer:
+        """The state that holds the variable."""
+        return self.variable if self.slot is None else self.slot.buffer
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether an upload gives all replicas the same value."""
+        return self._grouping.num_groups == self.shard_count == 1
+
+    def spread(self, replicas: int) -> np.ndarray:
+        """Return a fresh array with the values of the first replicas, from the host's copy."""
         variable, grouping = self.variable, self._grouping
         try:
             host = to_device_type(np.asarray(variable.host_data), variable.dtype)
@@ -63,12 +73,11 @@ class Layout:
         if padding := -variable.nelms % self.shard_count:
             flat = np.concatenate([flat, np.zeros((len(flat), padding), flat.dtype)], axis=1)
         pieces = flat.reshape(len(flat), self.shard_count, *self._shape)
-        return pieces[
-            grouping.assignment, np.remainder(grouping.const_rg.ranks(), self.shard_count)
-        ]
+        held = np.remainder(grouping.const_rg.ranks(), self.shard_count)
+        return pieces[grouping.assignment[:replicas], held[:replicas]]
 
-    def gather(self, read: Callable[[Sequence[int] | None], np.ndarray]) -> None:
-        """Update the host's copy in place, given a way to read some replicas' values, or all."""
+    def gather(self, read: Callable[[Sequence[int]], np.ndarray]) -> None:
+        """Update the host's copy in place, given a way to read some replicas' values."""
         variable, grouping = self.variable, self._grouping
         holders = {group[0]: group[: self.shard_count] for group in grouping.const_rg.groups}
         values = read([replica for group in grouping.groups for replica in holders[group[0]]])
@@ -78,7 +87,9 @@ class Layout:
         if isinstance(variable.host_data, np.memmap):
             variable.host_data.flush()
         if variable.retrieval_mode == "all_replicas" and not (self.slot and self.slot.sharded):
-            each = read(None).reshape(grouping.num_replicas, *variable.shape)
+            each = read(range(grouping.num_replicas)).reshape(
+                grouping.num_replicas, *variable.shape
+            )
             variable.replica_data = to_host_type(each, variable.dtype)
 
     def _fit(self, slot: RemoteSlot, group_sizes: Callable[[RemoteBuffer], set[int]]) -> int:

@@ -19,6 +19,7 @@ from xljax.tracing.state import Key, type_of
 
 if TYPE_CHECKING:
     from xljax.device.executable import Phase
+    from xljax.device.replicas import Replicas
 
 
 def check_declared(ir: Ir, homes: Iterable[Key]) -> None:
@@ -31,16 +32,18 @@ def check_declared(ir: Ir, homes: Iterable[Key]) -> None:
         _require({largest.describe(): _size_of(largest)}, ir.replication_factor)
 
 
-def check_compiled(phase: Phase, state: Iterable[Key], replicas: int) -> None:
+def check_compiled(phase: Phase, state: Iterable[Key], replicas: Replicas) -> None:
     """Raise if running a phase takes too much."""
     needs = _sizes_by_kind({*state, *phase.program.arguments, *phase.program.results})
     if (analysis := phase.function.memory_analysis()) is not None:
-        needs["temporaries"] = analysis.temp_size_in_bytes
+        needs["temporaries"] = analysis.temp_size_in_bytes // (
+            1 if replicas.spread else replicas.count
+        )
     needs["copies with which to undo a failed run"] = sum(map(_size_of, phase.restored)) + sum(
         _size_of(buffer) // type_of(buffer).shape[0] * len(offsets)
         for buffer, offsets in phase.restored_entries.items()
     )
-    _require(needs, replicas)
+    _require(needs, replicas.count)
 
 
 def capacity() -> float:

@@ -1,19 +1,21 @@
-"""Replicas on XLA devices: one CPU device for each, under `jax.pmap`."""
+"""Replicas on XLA devices, under `jax.pmap`: one device for each, or all on one."""
 
 from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from xljax.device.boundary import Boundary, Function
 from xljax.device.cache import compile_cached
 from xljax.primitives import REPLICA_AXIS
+from xljax.tracing import Program
+from xljax.tracing.state import Key
 
 # XLA aborts the process when a replica is a minute late to a collective, as on a busy machine.
 # It reads its flags once, when JAX first computes, so this cannot wait until we need it.
@@ -23,7 +25,7 @@ if _TIMEOUT_FLAG not in (_flags := os.environ.get("XLA_FLAGS", "")):
 
 
 @functools.cache
-def cpu_devices(count: int) -> tuple[Any, ...]:
+def cpu_devices(count: int, asynchronous: bool = True) -> tuple[Any, ...]:
     """Return the devices of a CPU client of our own.
 
     JAX fixes its number of CPU devices when it starts, and that number is the user's to choose.
@@ -31,47 +33,82 @@ def cpu_devices(count: int) -> tuple[Any, ...]:
     """
     from jaxlib import xla_client
 
-    return tuple(xla_client.make_cpu_client(num_devices=count).devices())
+    return tuple(xla_client.make_cpu_client(asynchronous, num_devices=count).devices())
 
 
 class Replicas:
-    """Compiles for the replicas and moves arrays, whose first axis is the replica, to and fro."""
+    """Compiles for the replicas, and moves their state to and fro.
 
-    def __init__(self, count: int) -> None:
-        self.count = count
-        # A client and its threads are never freed, so similar counts share one.
-        self._devices = cpu_devices(1 << (count - 1).bit_length())[:count]
-        mesh = Mesh(np.array(self._devices), (REPLICA_AXIS,))
-        self._sharding = NamedSharding(mesh, PartitionSpec(REPLICA_AXIS))
+    Args:
+        count: The number of replicas.
+        spread: Whether each has a device of its own. Otherwise one device holds them all.
+        shared: The state of which that device holds one copy, without an axis for the replicas.
+        brief: Whether runs are so short that handing them to another thread would show. They
+            then run in the caller's, where Ctrl-C has to wait for them.
+    """
+
+    def __init__(self, count: int, spread: bool, shared: Collection[Key], brief: bool) -> None:
+        self.count, self.spread, self.shared = count, spread, shared
+        self.runs_in_caller = brief and not spread
+        if spread:
+            # A client and its threads are never freed, so similar counts share one.
+            self._devices = cpu_devices(1 << (count - 1).bit_length())[:count]
+        else:
+            self._devices = cpu_devices(1, not brief)
+        self._mesh = Mesh(np.array(self._devices), (REPLICA_AXIS,))
+        self.token = jax.device_put(np.ones(len(self._devices), bool), self._sharding(0))
+        """The first argument of every compiled function, as `pmap` needs one to map over."""
 
     def compile(
-        self, jaxpr: ClosedJaxpr, donated: Sequence[int], cache: str | None
+        self,
+        function: Function,
+        program: Program,
+        boundary: Boundary,
+        donated: Sequence[int],
+        cache: str | None,
     ) -> jax.stages.Compiled:
-        """Return a jaxpr as a compiled function that runs it on each replica.
-
-        If the jaxpr has no arguments, the function takes a bool: `pmap` needs one to map over.
-        """
-        types = [self._type(aval.shape, aval.dtype) for aval in jaxpr.in_avals]
-
-        def function(*arguments: jax.Array) -> Any:
-            return jaxpr_as_fun(jaxpr)(*arguments[: len(types)])
-
-        mapped = jax.pmap(function, REPLICA_AXIS, devices=self._devices, donate_argnums=donated)
-        lowered = mapped.lower(*types or [self._type((), np.bool_)])
+        """Compile the function that each device runs for a program."""
+        in_axes, out_axes = (
+            boundary.axes(keys) if self.spread else [None] * len(keys)
+            for keys in (program.arguments, program.results)
+        )
+        types = [
+            jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=self._sharding(axis))
+            for like, axis in zip(boundary.types(program.arguments), in_axes)
+        ]
+        mapped = jax.pmap(
+            lambda _, *values: list(function(*values)),
+            REPLICA_AXIS,
+            in_axes=(0, *in_axes),
+            out_axes=out_axes,
+            devices=self._devices,
+            donate_argnums=[1 + index for index in donated],
+        )
+        lowered = mapped.lower(self.token, *types)
         return lowered.compile() if cache is None else compile_cached(lowered, cache)
 
-    def put(self, array: np.ndarray) -> jax.Array:
-        """Place an array. The device may use its memory, so the caller must not keep it."""
-        return jax.device_put(array, self._sharding)
+    def holders(self, key: Key) -> int:
+        """Return the number of copies of some state."""
+        return 1 if key in self.shared else self.count
+
+    def put(self, key: Key, array: np.ndarray) -> jax.Array:
+        """Place an array with a row for each of `holders`. The caller must not keep it."""
+        if key in self.shared:
+            array = array[0, ...]
+        return jax.device_put(array, self._sharding(0 if self.spread else None))
 
     def get(
-        self, array: jax.Array, replicas: Iterable[int] | None = None, part: Any = ...
+        self, key: Key, array: jax.Array, replicas: Sequence[int] | None = None, part: Any = ...
     ) -> np.ndarray:
-        """Return a fresh copy of a part of some replicas' values, by default all of all."""
+        """Return a fresh copy of a part of some replicas' values, by default of each copy."""
         # Reading the array as a whole would stop it from being donated.
         shards = array.addressable_shards
-        chosen = shards if replicas is None else [shards[replica] for replica in replicas]
-        return np.concatenate([np.asarray(shard.data)[:, part] for shard in chosen])
+        replicas = range(self.holders(key)) if replicas is None else replicas
+        if self.spread:
+            return np.concatenate([np.asarray(shards[r].data)[:, part] for r in replicas])
+        whole = np.asarray(shards[0].data)
+        return np.stack([(whole if key in self.shared else whole[r, ...])[part] for r in replicas])
 
-    def _type(self, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((self.count, *shape), dtype, sharding=self._sharding)
+    def _sharding(self, axis: int | None) -> NamedSharding:
+        spec = () if axis is None else (*[None] * axis, REPLICA_AXIS)
+        return NamedSharding(self._mesh, PartitionSpec(*spec))

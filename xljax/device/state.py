@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -43,9 +44,9 @@ class DeviceState:
     def read(self, key: Key, replicas: Sequence[int] | None = None, part: Any = ...) -> np.ndarray:
         """Return a copy of a part of some state, or of its initial value if it has no other."""
         if key in self.arrays:
-            return self._replicas.get(self.arrays[key], replicas, part)
+            return self._replicas.get(key, self.arrays[key], replicas, part)
         like = self._executable.state_types[key]
-        count = self._replicas.count if replicas is None else len(replicas)
+        count = self._replicas.holders(key) if replicas is None else len(replicas)
         if key is Signal.PRINTS:
             return self._printer.queue(count)
         initial = np.ones if key is Signal.LIVE else np.zeros
@@ -55,7 +56,7 @@ class DeviceState:
         """Replace some state with an array that the caller gives up."""
         if array.size:
             with tracing.neutral_config(array.dtype in (np.float64, np.complex128)):
-                self.arrays[key] = self._replicas.put(array)
+                self.arrays[key] = self._replicas.put(key, array)
 
     def run(self, which: ExecutionContext, inputs: Mapping[Any, Any]) -> dict[Key, Any]:
         """Run a phase, if the program has it, and return its results when they are ready."""
@@ -68,7 +69,7 @@ class DeviceState:
         special = program.uses_float64 or any(getattr(jax.config, name) for name in _DISRUPTIVE)
         config = tracing.neutral_config(program.uses_float64) if special else _NO_CONTEXT
         with uninterrupted(), config:
-            results = dict(zip(program.results, phase.function(*arguments)))
+            results = dict(zip(program.results, phase.function(self._replicas.token, *arguments)))
             for key in phase.kept:
                 arrays[key] = results[key]
             self._in_flight = _Call(phase, results, old_arrays, old_entries)
@@ -85,14 +86,15 @@ class DeviceState:
             return None
         error = None
         try:
-            for result in call.results.values():
+            for result in itertools.islice(call.results.values(), 1):  # all are ready together
                 result.block_until_ready()
         except Exception:
             self._in_flight = None
             raise
         if Signal.FAULT in call.results:
-            records = self._replicas.get(call.results[Signal.FAULT])
-            for replica in np.flatnonzero(records[:, 0])[:1]:
+            records = self._replicas.get(Signal.FAULT, call.results[Signal.FAULT])
+            # One replica's fault can cause others further on, so report the earliest check.
+            for replica in sorted(np.flatnonzero(records[:, 0]), key=lambda r: records[r, 0])[:1]:
                 number, value = records[replica]
                 error = call.phase.program.faults[number - 1].exception(value, replica)
                 self._undo(call)

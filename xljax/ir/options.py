@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from xljax.ir.source import user_source
 
+ReplicaLayout: TypeAlias = Literal["auto", "spread", "packed"]
+
 MAX_REPLICAS = 512
-"""Each replica is an XLA device with threads of its own, and a process has only so many."""
+"""A replica can be an XLA device with threads of its own, and a process has only so many."""
 
 
 def check_replica_count(count: int) -> None:
@@ -31,6 +33,8 @@ class Options:
     replica_count: int = 1
     """The number of replicas, which counts only if `replicated`. See `Ir.replication_factor`."""
     replicated: bool = False
+    replica_layout: ReplicaLayout = "auto"
+    """Whether each replica has an XLA device of its own, or all are packed onto one."""
     check_inplace_ambiguity: bool = True
     """Whether compiling rejects an in-place op that is not ordered against another use."""
     check_log2_scale: bool = True
@@ -42,3 +46,9 @@ class Options:
     cache_path: str = field(default_factory=lambda: _cache_dir() or "session_cache")
     hints: dict[str, Any] = field(default_factory=dict)
     """Options for real IPUs. They are stored and have no effect on results."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in Options.__annotations__ and not name.startswith("_"):
+            known = ", ".join(Options.__annotations__)
+            raise AttributeError(f"There is no option {name!r} ({user_source()}). Use: {known}.")
+        super().__setattr__(name, value)

@@ -96,10 +96,10 @@ def _poll(condition: Array, *, groups: Sequence[Groups], **_: Any) -> Array:
     replicas = groups[0].replicas
     is_own = jnp.arange(replicas) == lax.axis_index(REPLICA_AXIS)
     vote = jnp.where(is_own, 1 + condition.astype(jnp.int32), 0)
-    return lax.psum(vote, REPLICA_AXIS, axis_index_groups=_connected(groups))
+    return lax.psum(vote, REPLICA_AXIS, axis_index_groups=connected(groups))
 
 
-def _connected(groups: Sequence[Groups]) -> list[list[int]]:
+def connected(groups: Sequence[Groups]) -> list[list[int]]:
     """Return the finest partition of the replicas that splits none of the groups."""
     labels = np.arange(groups[0].replicas)
     for members in (row for group in groups for row in group.members()):

@@ -1,0 +1,150 @@
+"""The two layouts of replicas: which is chosen, and what each makes of a program."""
+
+import re
+
+import numpy as np
+import pytest
+
+import xljax
+from helpers import compile_program, floats, gradients, run, store
+from xljax import ops
+from xljax.errors import ProgramError
+from xljax.ops.collectives import replicated_all_reduce, replicated_reduce_scatter
+from xljax.ops.var_updates import copy_var_update_
+
+REPLICAS = 4
+
+
+def compiled(build, *arrays, layout="auto"):
+    def laid_out(*tensors):
+        xljax.gir().options.replica_layout = layout
+        return build(*tensors)
+
+    session, feed, outputs = compile_program(laid_out, *arrays, replicas=REPLICAS)
+    with session:
+        results = session.run(feed)
+    executable = session._engine.executable
+    text = executable.phases[xljax.ExecutionContext.Normal].function.as_text()
+    values = [results[s] for s in outputs] if isinstance(outputs, list) else results[outputs]
+    return executable.replicas, text, values
+
+
+def branch(x):
+    graph = xljax.gir().create_graph(ops.relu, x)
+    return ops.conditional(xljax.constant(True), graph, graph, [x], [x])[0]
+
+
+@pytest.mark.parametrize(
+    ("build", "layout", "devices"),
+    [
+        (ops.relu, "auto", 1),
+        (branch, "auto", REPLICAS),
+        (lambda x: ops.conv(x, x), "auto", REPLICAS),
+        (ops.relu, "spread", REPLICAS),
+        (branch, "packed", 1),
+    ],
+)
+def test_replicas_are_packed_unless_they_branch_or_convolve_or_are_told(build, layout, devices):
+    replicas, _, _ = compiled(build, floats(REPLICAS, 1, 1, 2, 2), layout=layout)
+    assert len(replicas.token.devices()) == devices
+
+
+def test_a_layout_that_cannot_be_had_is_refused():
+    with pytest.raises(ValueError, match="'vmap'"):
+        compiled(ops.relu, floats(REPLICAS), layout="vmap")
+    with pytest.raises(ProgramError, match="print in both branches"):
+        compiled(lambda x: ops.print_tensor(branch(x)), floats(REPLICAS), layout="packed")
+
+
+def test_packed_replicas_share_exactly_the_state_that_stays_equal():
+    def build(x):
+        names = "read", "reduced", "local", "downstream", "pairs"
+        read, reduced, local, downstream, pairs = (xljax.variable(1.0, name=n) for n in names)
+        grouping = xljax.gir().replica_grouping(group_size=2)
+        grouped = xljax.variable([1.0, 2.0], name="grouped", replica_grouping=grouping)
+        downstream += local
+        local += x
+        reduced += replicated_all_reduce(x) * read
+        pairs += replicated_all_reduce(x, group=grouping)
+        return reduced, local, downstream, pairs, grouped
+
+    replicas, _, values = compiled(build, np.float32([1, 2, 3, 4]))
+    assert {key.name for key in replicas.shared} == {"read", "reduced"}
+    assert [v.tolist() for v in values] == [
+        [11] * 4,
+        [2, 3, 4, 5],
+        [2] * 4,
+        [4, 4, 8, 8],
+        [1, 1, 2, 2],
+    ]
+
+
+def test_a_difference_that_takes_many_runs_to_arrive_is_not_lost():
+    ir = xljax.Ir(replication=2)
+    with ir.main_graph, xljax.in_sequence():
+        stream = xljax.h2d_stream((), xljax.int32)
+        queue = [*(xljax.variable(0) for _ in range(6)), ops.host_load(stream)]
+        for target, source in zip(queue, queue[1:]):  # noqa: RUF007
+            copy_var_update_(target, source)
+        output = store(queue[0])
+    with xljax.Session(ir, "ipu_model") as session:
+        outputs = [session.run({stream: [1, 2]})[output].tolist() for _ in range(6)]
+    assert outputs == [[0, 0]] * 5 + [[1, 2]]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("collective", [replicated_all_reduce, replicated_reduce_scatter])
+def test_a_summed_weight_gradient_is_one_product(collective, dtype):
+    x, w = floats(REPLICAS, 3, 5).astype(dtype), floats(7, 5, seed=1).astype(dtype)
+
+    def build(x):
+        def layer(x, w):
+            return x @ w.T + (x * 2) @ w.T + ops.sum(w)
+
+        _, (dw,) = gradients(layer, [x, xljax.variable(w)], required=[1])
+        return collective(dw, "mean").flatten()
+
+    _, text, dw = compiled(build, x)
+    expected = np.broadcast_to(3 * x.astype(np.float64).sum(1).mean(0) + 21, (7, 5)).ravel()
+    dw = dw[0] if collective is replicated_all_reduce else dw.ravel()[:35]
+    np.testing.assert_allclose(dw, expected, rtol=4 * np.finfo(dtype).eps)
+    assert not re.search(rf"\[{REPLICAS},(7,5|5,7)\]", text)
+
+
+@pytest.mark.usefixtures("each_layout")
+def test_summed_products_of_batches_and_of_groups_match_numpy():
+    a, b = floats(REPLICAS, 2, 3, 4), floats(REPLICAS, 2, 4, 5, seed=1)
+
+    def build(a, b):
+        pairs = xljax.gir().replica_grouping(group_size=2)
+        product = a @ b
+        options = [{}, {"group": pairs}, {"op": "max"}, {"op": "square_add"}]
+        return [
+            *(replicated_all_reduce(product, **o) for o in options),
+            replicated_all_reduce(product + 1),
+        ]
+
+    each = a @ b
+    expected = [each.sum(0), each[:2].sum(0), each.max(0), (each**2).sum(0), (each + 1).sum(0)]
+    for actual, wanted in zip(run(build, a, b, replicas=REPLICAS), expected, strict=True):
+        np.testing.assert_allclose(actual[0], wanted, rtol=1e-5, atol=1e-5)
+
+
+def test_spread_replicas_merge_small_all_reduces_that_do_not_need_each_other():
+    small, large = floats(REPLICAS, 3), floats(REPLICAS, 2**16)
+
+    def build(small, large):
+        def body(x):
+            first = [replicated_all_reduce(x * n) for n in (1, 2, 3)]
+            return x, replicated_all_reduce(first[0] + x), replicated_all_reduce(x, "max"), *first
+
+        reduced = ops.call(xljax.gir().create_graph(body, small), small)[1:]
+        return *reduced, replicated_all_reduce(large)
+
+    _, text, values = compiled(build, small, large, layout="spread")
+    total = small.sum(0)
+    expected = [5 * total, small.max(0), total, 2 * total, 3 * total, large.sum(0)]
+    for actual, wanted in zip(values, expected, strict=True):
+        np.testing.assert_allclose(actual[0], wanted, rtol=1e-5, atol=1e-5)
+    reduced = " ".join(re.findall(r"= (.*) all-reduce\(", text))
+    assert sorted(map(int, re.findall(r"f32\[(\d+)\]", reduced))) == [3, 9, 2**16]

@@ -1,0 +1,59 @@
+"""The arguments and results of a program for all replicas together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple, TypeAlias
+
+import jax
+from jax import Array
+
+from xljax.ir.streams import Stream
+from xljax.tracing import Program
+from xljax.tracing.state import Key, type_of
+
+Function: TypeAlias = Callable[..., Sequence[Array]]
+
+
+class Boundary(NamedTuple):
+    """State gains a leading axis for the replicas, unless they share it.
+
+    Streams are laid out as the host's arrays are, so that a run need not rearrange them.
+    """
+
+    replicas: int
+    transfers: int
+    shared: Collection[Key]
+
+    def axes(self, keys: Sequence[Key]) -> list[int | None]:
+        """Return the axis of the replicas in each array."""
+        return [
+            None if key in self.shared else int(isinstance(key, Stream) and self.transfers > 1)
+            for key in keys
+        ]
+
+    def types(self, keys: Sequence[Key]) -> list[jax.ShapeDtypeStruct]:
+        """Return the type of each array."""
+        types = []
+        for key, axis in zip(keys, self.axes(keys)):
+            like = type_of(key)
+            shape = list(like.shape[self._is_one_row(key) :])
+            if axis is not None:
+                shape.insert(axis, self.replicas)
+            types.append(jax.ShapeDtypeStruct(shape, like.dtype))
+        return types
+
+    def adapt(self, program: Program, function: Function) -> Function:
+        """Return a program's function for one replica, with its streams as the host has them."""
+
+        def adapted(*arguments: Array) -> list[Array]:
+            given = zip(program.arguments, arguments)
+            results = function(*(x[None] if self._is_one_row(key) else x for key, x in given))
+            return [
+                y[0] if self._is_one_row(key) else y for key, y in zip(program.results, results)
+            ]
+
+        return adapted
+
+    def _is_one_row(self, key: Key) -> bool:
+        return isinstance(key, Stream) and self.transfers == 1

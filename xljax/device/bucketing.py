@@ -1,0 +1,60 @@
+"""Merging small all-reduces, for which waiting for the other devices costs more than the data."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from xljax.device import rewriting
+from xljax.device.rewriting import Step, Value
+from xljax.ops.collectives.lowering import all_reduce_p
+
+LARGEST_MERGED = 2**15
+"""In elements. Copying a larger operand into a bucket and out again costs more than it saves."""
+
+
+def merge_all_reduces(steps: list[Step]) -> None:
+    """Run steps in rounds: all that can run without another small all-reduce, then those, merged.
+
+    A jaxpr is pure, so any order that puts producers first gives the same results.
+    """
+    ready_in: dict[Value, int] = {}
+    others: dict[int, list[Step]] = defaultdict(list)
+    buckets: dict[int, dict[Hashable, list[Step]]] = defaultdict(lambda: defaultdict(list))
+    for step in steps:
+        round_ = max((ready_in.get(value, 0) for value in step.inputs), default=0)
+        if (kind := _bucket(step)) is None:
+            others[round_].append(step)
+        else:
+            buckets[round_][kind].append(step)
+        ready_in.update(dict.fromkeys(step.outputs, round_ + (kind is not None)))
+
+    for round_ in range(len(buckets) + 1):
+        for step in others[round_]:
+            rewriting.run(step, merge_all_reduces)
+        for members in buckets[round_].values():
+            _run_as_one(members)
+
+
+def _bucket(step: Step) -> Hashable | None:
+    """Return what all-reduces must share to be merged, or None for a step that is not merged."""
+    equation = step.equation
+    if equation.primitive is not all_reduce_p:
+        return None
+    operand: Any = equation.invars[0].aval
+    kind = equation.params["op"], equation.params["group"], operand.dtype
+    return kind if operand.size <= LARGEST_MERGED else None
+
+
+def _run_as_one(members: list[Step]) -> None:
+    operands = [jnp.asarray(step.arrays[0]) for step in members]
+    joined = jnp.concatenate([operand.ravel() for operand in operands])
+    reduced = all_reduce_p.bind(joined, **members[0].equation.params)
+    ends = np.array([*itertools.accumulate(operand.size for operand in operands)])
+    for step, operand, piece in zip(members, operands, jnp.split(reduced, ends[:-1])):
+        step.finish(piece.reshape(operand.shape))

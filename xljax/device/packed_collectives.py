@@ -1,0 +1,122 @@
+"""Collectives among replicas that `jax.vmap` has packed into one array.
+
+There, gathering from all replicas is free, and what does not depend on the replica is held and
+computed once. But `vmap` has no collectives over groups, so all are built on that gather.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive, primitives
+
+from xljax.device.rewriting import Value
+from xljax.ops.bases import widened
+from xljax.ops.collectives import lowering
+from xljax.ops.collectives.combining import CollectiveOps, Fold, combine, fold_rows
+from xljax.ops.collectives.lowering import Groups
+from xljax.primitives import DEFINITIONS, REPLICA_AXIS
+
+_DEEPEST_PRODUCT = 32
+"""How many steps back from an all-reduce to look for matrix products."""
+
+
+def _by_rank(x: Array, group: Groups) -> Array:
+    """Return all replicas' values, indexed by rank and then by group."""
+    everyone = lax.all_gather(x, REPLICA_AXIS)
+    blocks = group.replicas // (group.size * group.stride)
+    ranked = everyone.reshape(blocks, group.size, group.stride, *x.shape).swapaxes(0, 1)
+    return ranked.reshape(group.size, blocks * group.stride, *x.shape)
+
+
+def _own(by_group: Array, group: Groups) -> Array:
+    if len(by_group) == 1:
+        return by_group[0]
+    replica = lax.axis_index(REPLICA_AXIS)
+    index = replica // (group.size * group.stride) * group.stride + replica % group.stride
+    return lax.dynamic_index_in_dim(by_group, index, keepdims=False)
+
+
+def _all_reduce(operand: Value, *, op: CollectiveOps, group: Groups, **_: Any) -> Array:
+    def over(fold: Fold, terms: Array) -> Array:
+        if group.size == 1:
+            return terms
+        is_total = op in ("add", "mean") and group.size == group.replicas
+        if is_total and (total := _sum_of_products(operand, _DEEPEST_PRODUCT)) is not None:
+            return total
+        return _own(fold_rows(fold, _by_rank(terms, group)), group)
+
+    return combine(op, jnp.asarray(operand.array), group.size, over)
+
+
+def _sum_of_products(value: Value, depth: int) -> Array | None:
+    """Return a value summed over all replicas, if matrix products can do that on the way.
+
+    A weight's gradient is a product for each replica. Their sum is one product that contracts the
+    replicas too, and that never holds each replica's gradient.
+    """
+    if (step := value.producer) is None or not depth or not _is_float(value):
+        return None
+    primitive, params = step.equation.primitive, step.equation.params
+    if primitive is primitives.dot_general_p:
+        lhs, rhs = (lax.all_gather(widened(jnp.asarray(x)), REPLICA_AXIS) for x in step.arrays)
+        (left, right), batch = jax.tree.map(lambda axis: axis + 1, params["dimension_numbers"])
+        dimensions = ((0, *left), (0, *right)), batch
+        return lax.dot_general(lhs, rhs, dimensions, params["precision"])
+
+    is_sum = primitive in (primitives.add_p, primitives.add_jaxvals_p)
+    if not is_sum and primitive not in _SEEN_THROUGH:
+        return None
+    totals = [_sum_of_products(operand, depth - 1) for operand in step.inputs]
+    if all(total is None for total in totals):
+        return None
+    if not is_sum:
+        rounds = primitive is primitives.convert_element_type_p  # which is left until the end
+        return totals[0] if rounds else primitive.bind(*totals, **params)
+    lhs, rhs = (
+        lax.psum(widened(jnp.asarray(array)), REPLICA_AXIS) if total is None else total
+        for total, array in zip(totals, step.arrays)
+    )
+    return lhs + rhs
+
+
+_SEEN_THROUGH = (primitives.convert_element_type_p, primitives.reshape_p, primitives.transpose_p)
+
+
+def _is_float(value: Value) -> bool:
+    return jnp.issubdtype(value.array.dtype, jnp.floating)
+
+
+def _reduce_scatter(operand: Value, *, op: CollectiveOps, group: Groups, **_: Any) -> Array:
+    return DEFINITIONS[lowering.slice_p](_all_reduce(operand, op=op, group=group), group=group)
+
+
+def _all_gather(operand: Value, *, group: Groups, shape: tuple[int, ...], **_: Any) -> Array:
+    x = jnp.asarray(operand.array)
+    joined = x if group.size == 1 else _own(_by_rank(x, group).swapaxes(0, 1), group)
+    return joined.ravel()[: math.prod(shape)].reshape(shape)
+
+
+def _poll(condition: Value, *, groups: Sequence[Groups], **_: Any) -> Array:
+    votes = lax.all_gather(1 + jnp.asarray(condition.array, jnp.int32), REPLICA_AXIS)
+    connected = np.zeros((len(votes), len(votes)), bool)
+    for members in lowering.connected(groups):
+        connected[np.ix_(members, members)] = True
+    if connected.all():
+        return votes
+    return jnp.where(jnp.asarray(connected)[lax.axis_index(REPLICA_AXIS)], votes, 0)
+
+
+PACKED: dict[Primitive, Callable[..., Array]] = {
+    lowering.all_reduce_p: _all_reduce,
+    lowering.reduce_scatter_p: _reduce_scatter,
+    lowering.all_gather_p: _all_gather,
+    lowering.poll_p: _poll,
+}
+"""For each primitive that communicates, a function of its operand and its parameters."""

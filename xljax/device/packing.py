@@ -1,0 +1,85 @@
+"""All replicas as one program for one device, through `jax.vmap`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.interpreters import batching
+
+from xljax import primitives
+from xljax.device import rewriting
+from xljax.device.boundary import Boundary, Function
+from xljax.device.packed_collectives import PACKED
+from xljax.device.rewriting import Step
+from xljax.primitives import DEFINITIONS, REPLICA_AXIS
+from xljax.tracing import Program
+from xljax.tracing.state import Key
+
+_ATTEMPTS = 3
+"""How often to trace before giving up on sharing any state that changes."""
+
+
+def pack(programs: Sequence[Program], boundary: Boundary) -> tuple[Boundary, list[Function]]:
+    """Return each program's function for all replicas at once, and what those really share.
+
+    `boundary` offers the state that starts out equal on all replicas. It is shared if no program
+    gives it a value that depends on the replica.
+    """
+    for _ in range(_ATTEMPTS):
+        diverging: set[Key] = set()
+        jaxprs = [_vectorise(program, boundary, diverging.add) for program in programs]
+        if not diverging:
+            return boundary, [*map(jaxpr_as_fun, jaxprs)]
+        boundary = boundary._replace(shared={*boundary.shared} - diverging)
+    unchanged = {*boundary.shared}.difference(*(program.results for program in programs))
+    return pack(programs, boundary._replace(shared=unchanged))
+
+
+def _vectorise(
+    program: Program, boundary: Boundary, on_diverging: Callable[[Key], None]
+) -> ClosedJaxpr:
+    def one_replica(*arguments: Array) -> list[Array]:
+        results = rewriting.evaluate(program.jaxpr, _run_packed, *arguments)
+        return [
+            _expect_shared_p.bind(result, otherwise=functools.partial(on_diverging, key))
+            if key in boundary.shared
+            else result
+            for key, result in zip(program.results, results)
+        ]
+
+    all_replicas = jax.vmap(
+        boundary.adapt(program, one_replica),
+        in_axes=tuple(boundary.axes(program.arguments)),
+        out_axes=boundary.axes(program.results),
+        axis_name=REPLICA_AXIS,
+        axis_size=boundary.replicas,
+    )
+    return jax.make_jaxpr(all_replicas)(*boundary.types(program.arguments))
+
+
+def _run_packed(steps: list[Step]) -> None:
+    """Run steps with our primitives spelled out, so that `vmap` sees what depends on what."""
+    for step in steps:
+        primitive, params = step.equation.primitive, step.equation.params
+        if primitive in PACKED:
+            step.finish(PACKED[primitive](*step.inputs, **params))
+        elif primitive in DEFINITIONS:
+            step.finish(DEFINITIONS[primitive](*map(jnp.asarray, step.arrays), **params))
+        else:
+            rewriting.run(step, _run_packed)
+
+
+def _not_shared(operands: Any, axes: Any, *, otherwise: Callable[[], None]) -> tuple[Array, None]:
+    """Report a value that `vmap` holds for each replica, and let the discarded trace finish."""
+    otherwise()
+    return jax.lax.index_in_dim(operands[0], 0, axes[0], keepdims=False), None
+
+
+_expect_shared_p = primitives.define("expect_shared", lambda x, **_: x)
+batching.primitive_batchers[_expect_shared_p] = _not_shared

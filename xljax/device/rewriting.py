@@ -1,0 +1,107 @@
+"""Evaluating a jaxpr as one flat list of steps, so that a rewrite can see across its calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, primitives
+
+from xljax.primitives import DEFINITIONS
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """An input or output of a step. It has its array once that step has run."""
+
+    array: Any = None
+    producer: Step | None = None
+
+
+class Step(NamedTuple):
+    """One equation, at one of the places where its jaxpr is called."""
+
+    equation: JaxprEqn
+    inputs: list[Value]
+    outputs: list[Value]
+
+    @property
+    def arrays(self) -> list[Any]:
+        """The inputs' arrays."""
+        return [value.array for value in self.inputs]
+
+    def finish(self, result: Any) -> None:
+        """Give the outputs what the primitive returned."""
+        arrays = result if self.equation.primitive.multiple_results else [result]
+        for value, array in zip(self.outputs, arrays):
+            value.array = array
+
+
+Rewrite: TypeAlias = Callable[[list[Step]], None]
+"""Runs a list of steps, as it sees fit."""
+
+
+def evaluate(jaxpr: ClosedJaxpr, rewrite: Rewrite, *arguments: Any) -> list[Any]:
+    """Return the results of a jaxpr whose steps are run by `rewrite`."""
+    steps: list[Step] = []
+    results = _flatten(jaxpr, [Value(argument) for argument in arguments], steps)
+    rewrite(_live(steps, results))
+    return [jnp.asarray(value.array) for value in results]
+
+
+def run(step: Step, rewrite: Rewrite) -> None:
+    """Run a step as it stands, but with `rewrite` applied inside its loops and branches."""
+    primitive, params = step.equation.primitive, step.equation.params
+    if _holds_our_primitives(params):
+        params = {name: _rewritten(param, rewrite) for name, param in params.items()}
+    step.finish(primitive.bind(*step.arrays, **primitive.get_bind_params(params)))
+
+
+def _flatten(jaxpr: ClosedJaxpr, arguments: Sequence[Value], steps: list[Step]) -> list[Value]:
+    """Append the steps of a jaxpr, with those of its calls inline, and return its results."""
+    values: dict[Var, Value] = dict(zip(jaxpr.jaxpr.invars, arguments))
+    values.update(zip(jaxpr.jaxpr.constvars, map(Value, jaxpr.consts)))
+
+    def read(atom: Var | Literal) -> Value:
+        return Value(atom.val) if isinstance(atom, Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        inputs = [read(atom) for atom in equation.invars]
+        if equation.primitive is primitives.jit_p:
+            outputs = _flatten(equation.params["jaxpr"], inputs, steps)
+        else:
+            steps.append(step := Step(equation, inputs, outputs := []))
+            outputs += (Value(producer=step) for _ in equation.outvars)
+        values.update(zip(equation.outvars, outputs))
+    return [read(atom) for atom in jaxpr.jaxpr.outvars]
+
+
+def _live(steps: list[Step], results: list[Value]) -> list[Step]:
+    needed, live = set(results), []
+    for step in reversed(steps):
+        if step.equation.effects or not needed.isdisjoint(step.outputs):
+            needed.update(step.inputs)
+            live.append(step)
+    return live[::-1]
+
+
+def _holds_our_primitives(params: dict[str, Any]) -> bool:
+    return any(
+        equation.primitive in DEFINITIONS or _holds_our_primitives(equation.params)
+        for jaxpr in jaxprs_in_params(params)
+        for equation in jaxpr.eqns
+    )
+
+
+def _rewritten(param: Any, rewrite: Rewrite) -> Any:
+    """Return a parameter with each jaxpr in it rewritten. Their names vary with JAX's version."""
+    if type(param) is tuple:
+        return tuple(_rewritten(item, rewrite) for item in param)
+    if not isinstance(param, ClosedJaxpr):
+        return param
+    # The `jit` keeps constants to itself: JAX expects none in the jaxprs of control flow.
+    body = jax.jit(lambda *arguments: evaluate(param, rewrite, *arguments))
+    return jax.make_jaxpr(body)(*param.in_avals)
