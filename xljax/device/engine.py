@@ -31,7 +31,8 @@ class Engine:
         if not isinstance(executable, Executable):
             raise TypeError(f"An Engine takes the result of `compile`, but got {executable!r}.")
         self._executable, self._ir = executable, executable.ir
-        self._io = HostIO(executable.num_host_transfers, executable.replicas)
+        self._io = HostIO(executable)
+        self._main = executable.phases[ExecutionContext.Normal]
         self._state = DeviceState(executable)
         self._device: Device | None = None
         self._attachment: object | None = None
@@ -82,7 +83,7 @@ class Engine:
         """Overwrite the device's variables, all or `only` some, with their host copies."""
         executable = self._executable
         with self._lock:
-            state = self._settled_state()
+            self._settled_state()
             chosen = [lay for v, lay in executable.layouts.items() if only is None or v in only]
             holders = executable.replicas.holders
             values = {lay: lay.spread(holders(lay.home)) for lay in chosen}  # which may refuse one
@@ -92,9 +93,9 @@ class Engine:
                     and ExecutionContext.WeightsFromHostFragment in executable.phases
                 ):
                     # That phase is about to load shards from their buffers, so save them there.
-                    state.run(ExecutionContext.WeightsToHostFragment, {})
+                    self._run_if_any(ExecutionContext.WeightsToHostFragment)
                 self._place(values)
-                state.run(ExecutionContext.WeightsFromHostFragment, {})
+                self._run_if_any(ExecutionContext.WeightsFromHostFragment)
                 if only is None:
                     self._host_version = self._ir._host_version
 
@@ -102,7 +103,7 @@ class Engine:
         """Overwrite the variables' host copies with their values on the device."""
         layouts, ir = self._executable.layouts, self._ir
         with self._lock:
-            state = self._settled_state()
+            self._settled_state()
             for variable in layouts:
                 if not variable.host_data.flags.writeable:
                     raise Exception(
@@ -110,7 +111,7 @@ class Engine:
                         f"{variable.describe()} is a read-only memmap."
                     )
             with uninterrupted():
-                state.run(ExecutionContext.WeightsToHostFragment, {})
+                self._run_if_any(ExecutionContext.WeightsToHostFragment)
                 ir._host_version += 1
                 for layout in layouts.values():
                     layout.gather(functools.partial(self._read_variable, layout))
@@ -127,17 +128,15 @@ class Engine:
 
         They are the arrays in `outputs` if it is given, and otherwise fresh ones.
         """
-        executable, io = self._executable, self._io
+        io = self._io
         with self._lock:
             state = self._settled_state()
-            rows = io.feed(executable.inputs, {} if inputs is None else inputs, downcast_inputs)
+            rows = io.feed({} if inputs is None else inputs, downcast_inputs)
             if outputs is not None:
-                io.check_outputs(executable.outputs, outputs)
+                io.check_outputs(outputs)
             self._ir._host_in_sync, self._host_version = False, None
-            results = state.run(ExecutionContext.Normal, rows)
-            stored = {
-                stream: io.receive(stream, results.get(stream)) for stream in executable.outputs
-            }
+            results = state.run(self._main, rows)
+            stored = io.receive(results)
             if outputs is None:
                 return stored
             for stream, array in stored.items():
@@ -152,13 +151,16 @@ class Engine:
         self._state.settle()
         return self._state
 
+    def _run_if_any(self, which: ExecutionContext) -> None:
+        if which in self._executable.phases:
+            self._state.run(self._executable.phases[which], {})
+
     def _rows_stored(self, stream: Stream, results: Mapping[Key, Any]) -> Sequence[int]:
         """Return how many rows of a stream each replica has filled."""
         replicas = self._executable.replicas
         if (cursor := Cursor(stream)) in results:
             return replicas.get(cursor, results[cursor]).tolist()
-        program = self._executable.phases[ExecutionContext.Normal].program
-        return [program.rows_stored[stream]] * replicas.count
+        return [self._main.program.rows_stored[stream]] * replicas.count
 
     def _place(self, values: dict[Layout, np.ndarray]) -> None:
         """Move values to the device, and let go of each there, so that few exist twice."""

@@ -38,6 +38,7 @@ class Phase(NamedTuple):
     function: jax.stages.Compiled
     kept: tuple[Key, ...]
     """The results that stay on the device, as state."""
+    may_fault: bool
     restored: tuple[Key, ...]
     """The state that is not donated, so that it can be put back after a fault."""
     restored_entries: Mapping[Key, list[int]]
@@ -123,7 +124,8 @@ def _compile_phase(
     ir: Ir, program: tracing.Program, function: Function, replicas: Replicas, boundary: Boundary
 ) -> Phase:
     kept = tuple(filter(_is_kept, program.results))
-    at_risk = set(kept) if Signal.FAULT in program.results else set()
+    may_fault = Signal.FAULT in program.results
+    at_risk = set(kept) if may_fault else set()
     restored = tuple(key for key in at_risk if isinstance(key, Tensor))
     # Remote buffers are too large to hold twice, and the program stops storing after a fault.
     entries: dict[Key, list[int]] = {}
@@ -134,7 +136,7 @@ def _compile_phase(
     donated = [index for index, key in enumerate(program.arguments) if key in given_up]
     cache = ir.options.cache_path if ir.options.cache_executables else None
     compiled = replicas.compile(function, program, boundary, donated, cache)
-    return Phase(program, compiled, kept, restored, entries)
+    return Phase(program, compiled, kept, may_fault, restored, entries)
 
 
 def _by_name(streams: Iterable[S]) -> Collection[S]:

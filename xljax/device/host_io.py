@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from xljax.device.replicas import Replicas
+from xljax.device.executable import Executable
 from xljax.errors import ProgramError, RunError
 from xljax.ir import dtypes
 from xljax.ir.host_data import (
@@ -22,9 +22,7 @@ from xljax.ir.host_data import (
 )
 from xljax.ir.source import user_source
 from xljax.ir.spec import Shape
-from xljax.ir.streams import Stream
-
-S = TypeVar("S", bound=Stream)
+from xljax.ir.streams import DeviceToHostStream, Stream
 
 
 class HostIO:
@@ -34,38 +32,54 @@ class HostIO:
     several.
     """
 
-    def __init__(self, transfers: int, replicas: Replicas) -> None:
-        self._transfers, self._replicas = transfers, replicas.count
-        self._leading = tuple(size for size in (transfers, replicas.count) if size > 1)
-        self._copies_inputs = not replicas.runs_in_caller
+    def __init__(self, executable: Executable) -> None:
+        self._transfers, self._replicas = executable.num_host_transfers, executable.replicas.count
+        self._leading = tuple(size for size in (self._transfers, self._replicas) if size > 1)
+        self._inputs, self._outputs = executable.inputs, executable.outputs
+        self._copies_inputs = not executable.replicas.runs_in_caller
+        # The arrays that need no conversion, by their dtypes and shapes.
+        self._ready = {
+            stream: (stream.dtype.as_jax(), self.full_shape(stream.shape))
+            for stream in (*self._inputs, *self._outputs)
+            if stream.dtype.as_jax() == stream.dtype.as_numpy()
+        }
 
     def full_shape(self, shape: Shape) -> Shape:
         """Return the shape of the host's array for a stream of this shape."""
         return (*self._leading, *shape)
 
-    def new_outputs(self, streams: Iterable[S]) -> dict[S, np.ndarray]:
-        """Return arrays of zeros that can receive streams."""
-        return {s: np.zeros(self.full_shape(s.shape), s.dtype.as_numpy()) for s in streams}
+    def new_outputs(self) -> dict[DeviceToHostStream, np.ndarray]:
+        """Return arrays of zeros that can receive the output streams."""
+        return {stream: self._zeros(stream) for stream in self._outputs}
 
-    def feed(
-        self, expected: Collection[Stream], inputs: Mapping[Any, HostTensor], downcast: bool
-    ) -> dict[Stream, np.ndarray]:
+    def feed(self, inputs: Mapping[Any, HostTensor], downcast: bool) -> dict[Stream, np.ndarray]:
         """Check the inputs, and return them as the device takes them."""
-        _check_streams("inputs", expected, inputs)
-        rows = {s: self._rows(s, _convert(s, data, downcast)) for s, data in inputs.items()}
-        rows = {stream: _for_device(stream, array) for stream, array in rows.items()}
+        _check_streams("inputs", self._inputs, inputs)
+        arrays = dict(inputs)
+        unready = {}
+        for stream, data in arrays.items():
+            if type(data) is not np.ndarray or (data.dtype, data.shape) != self._ready.get(stream):
+                unready[stream] = self._rows(stream, _convert(stream, data, downcast))
+        for stream, array in unready.items():  # a wrong shape is reported before a wrong dtype
+            arrays[stream] = _for_device(stream, array)
         # After Ctrl-C, a run on another thread goes on reading while the caller may write.
-        return {s: array.copy() for s, array in rows.items()} if self._copies_inputs else rows
+        return {s: array.copy() for s, array in arrays.items()} if self._copies_inputs else arrays
 
-    def receive(self, stream: Stream, stored: jax.Array | None) -> np.ndarray:
-        """Return a fresh array with what a run stored to a stream, which is None if it is empty."""
-        if stored is None:
-            return self.new_outputs([stream])[stream]
-        return to_host_type(np.array(stored), stream.dtype)
+    def receive(self, results: Mapping[Any, jax.Array]) -> dict[DeviceToHostStream, np.ndarray]:
+        """Return fresh arrays with what a run stored. Streams without elements have no result."""
+        arrays = {}
+        for stream in self._outputs:
+            if stream not in results:
+                arrays[stream] = self._zeros(stream)
+            elif stream in self._ready:
+                arrays[stream] = np.array(results[stream])
+            else:
+                arrays[stream] = to_host_type(np.array(results[stream]), stream.dtype)
+        return arrays
 
-    def check_outputs(self, expected: Collection[Stream], outputs: Mapping[Any, Any]) -> None:
+    def check_outputs(self, outputs: Mapping[Any, Any]) -> None:
         """Raise unless the caller's arrays can receive the streams."""
-        _check_streams("outputs", expected, outputs)
+        _check_streams("outputs", self._outputs, outputs)
         for stream, array in outputs.items():
             if not isinstance(array, np.ndarray):
                 raise ProgramError(f"The output {_given(stream)} must be a NumPy array.")
@@ -85,10 +99,12 @@ class HostIO:
         for replica, count in enumerate(counts):
             rows[:count, replica] = stored[:count, replica]
 
+    def _zeros(self, stream: Stream) -> np.ndarray:
+        return np.zeros(self.full_shape(stream.shape), stream.dtype.as_numpy())
+
     def _rows(self, stream: Stream, array: np.ndarray) -> np.ndarray:
         """Check the shape of a host array, and return the part of it that a run uses."""
-        if array.shape == (shape := self._leading + stream.shape):
-            return array
+        shape = self.full_shape(stream.shape)
         transfers, replicas = self._transfers, self._replicas
         leading, rest = array.shape[: len(self._leading)], array.shape[len(self._leading) :]
         if transfers > 1 and (not leading or leading[0] < transfers):
@@ -107,7 +123,7 @@ class HostIO:
 
 
 def _check_streams(what: str, expected: Collection[Stream], given: Mapping[Any, Any]) -> None:
-    if not isinstance(given, Mapping):
+    if not isinstance(given, (dict, Mapping)):  # the first is much the quicker test
         raise TypeError(f"The {what} ({user_source()}) must be a dict from streams to arrays.")
     if given.keys() == expected:
         return
@@ -127,8 +143,6 @@ def _check_streams(what: str, expected: Collection[Stream], given: Mapping[Any, 
 
 def _convert(stream: Stream, data: HostTensor, downcast: bool) -> np.ndarray:
     wanted = stream.dtype.as_numpy()
-    if type(data) is np.ndarray and data.dtype == wanted:
-        return data
     try:
         array = as_array(data)
         array = array.astype(array.dtype.newbyteorder("="), copy=False)

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
-import signal
-import threading
-from collections.abc import Iterator
+# `signal` wraps these in conversions to enums, which take a tenth of the time of a small run.
+from _signal import SIGINT, getsignal, signal  # type: ignore[import-not-found]
+from typing import Any
 
 
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Deliver any Ctrl-C that arrives during the block when it ends."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    received = []
-    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if received:
-            handler(*received[0])
+class uninterrupted:
+    """A block that delivers any Ctrl-C which arrives during it when it ends."""
+
+    __slots__ = ("_handler", "_received")
+
+    def __enter__(self) -> None:
+        self._received: tuple[Any, ...] = ()
+        self._handler = getsignal(SIGINT)
+        try:
+            if callable(self._handler):
+                signal(SIGINT, self._receive)
+        except ValueError:  # this is not the main thread, which alone gets signals
+            self._handler = None
+
+    def __exit__(self, *exc_info: object) -> None:
+        if callable(self._handler):
+            signal(SIGINT, self._handler)
+            if self._received:
+                self._handler(*self._received)
+
+    def _receive(self, *arguments: Any) -> None:
+        self._received = arguments

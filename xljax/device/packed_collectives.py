@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -65,10 +64,7 @@ def _sum_of_products(value: Value, depth: int) -> Array | None:
         return None
     primitive, params = step.equation.primitive, step.equation.params
     if primitive is primitives.dot_general_p:
-        lhs, rhs = (lax.all_gather(widened(jnp.asarray(x)), REPLICA_AXIS) for x in step.arrays)
-        (left, right), batch = jax.tree.map(lambda axis: axis + 1, params["dimension_numbers"])
-        dimensions = ((0, *left), (0, *right)), batch
-        return lax.dot_general(lhs, rhs, dimensions, params["precision"])
+        return _summed_product(step.arrays, params["dimension_numbers"])
 
     is_sum = primitive in (primitives.add_p, primitives.add_jaxvals_p)
     if not is_sum and primitive not in _SEEN_THROUGH:
@@ -84,6 +80,18 @@ def _sum_of_products(value: Value, depth: int) -> Array | None:
         for total, array in zip(totals, step.arrays)
     )
     return lhs + rhs
+
+
+def _summed_product(operands: Sequence[Array], dimensions: Any) -> Array | None:
+    """Contract the replicas as part of the first contracted axis, which XLA does without copies."""
+    contracted, _ = dimensions
+    if not contracted[0]:
+        return None
+    lhs, rhs = (
+        lax.all_gather(widened(jnp.asarray(x)), REPLICA_AXIS, axis=axes[0], tiled=True)
+        for x, axes in zip(operands, contracted)
+    )
+    return lax.dot_general(lhs, rhs, dimensions)
 
 
 _SEEN_THROUGH = (primitives.convert_element_type_p, primitives.reshape_p, primitives.transpose_p)

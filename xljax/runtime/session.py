@@ -97,7 +97,7 @@ class Session:
 
     def create_host_outputs(self) -> dict[DeviceToHostStream, np.ndarray]:
         """Return a fresh array of zeros for each output stream, for `run_with_outputs`."""
-        return self._engine._io.new_outputs(self._engine.executable.outputs)
+        return self._engine._io.new_outputs()
 
     def run(
         self,
