@@ -14,7 +14,17 @@ from xljax.ir.spec import Shape
 from xljax.ir.tensor import Tensor
 from xljax.ops.bases import as_tuple
 from xljax.ops.products import Pow2Scaled, Product
-from xljax.ops.windows import PadType, Sizes, Sweep, as_pad_type, as_sizes, fitted, sweeps
+from xljax.ops.windows import (
+    PadType,
+    Sizes,
+    Sweep,
+    as_pad_type,
+    as_sizes,
+    channels_first,
+    channels_last,
+    fitted,
+    sweeps,
+)
 
 __all__ = ["PadType", "conv", "conv_pow2scaled", "conv_transpose", "conv_transpose_pow2scaled"]
 
@@ -67,6 +77,15 @@ def _as_hint(value: Any) -> tuple[Any, ...]:
     return () if value is None else as_tuple([value] if isinstance(value, str) else value)
 
 
+def _convolve(x: Array, weight: Array, **options: Any) -> Array:
+    spatial = tuple(range(1, x.ndim - 1))
+    image = (0, x.ndim - 1, *spatial)
+    kernel = (x.ndim - 1, x.ndim - 2, *range(len(spatial)))
+    layout = lax.ConvDimensionNumbers(image, kernel, image)
+    x, weight = channels_last(x), jnp.moveaxis(weight, (0, 1), (-1, -2))
+    return channels_first(lax.conv_general_dilated(x, weight, dimension_numbers=layout, **options))
+
+
 class Conv(Convolution):
     def sweeps(self, t: Shape, weight: Shape) -> list[Sweep]:
         """Return the kernel's path along each spatial axis."""
@@ -90,7 +109,7 @@ class Conv(Convolution):
 
     def multiply(self, x: Array, weight: Array) -> Array:
         axes = self.sweeps(x.shape, weight.shape)
-        return lax.conv_general_dilated(
+        return _convolve(
             x,
             weight,
             window_strides=[axis.stride for axis in axes],
@@ -182,7 +201,7 @@ class ConvTranspose(Convolution):
         inputs, outputs, *kernel = weight.shape
         grouped = weight.reshape(self.groups, inputs // self.groups, outputs, *kernel)
         swapped = grouped.swapaxes(1, 2).reshape(self.groups * outputs, grouped.shape[1], *kernel)
-        return lax.conv_general_dilated(
+        return _convolve(
             x,
             jnp.flip(swapped, range(2, weight.ndim)),
             window_strides=[1] * len(axes),

@@ -18,7 +18,16 @@ from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import Shape, TensorSpec
 from xljax.ir.tensor import Tensor
 from xljax.ops.bases import widened
-from xljax.ops.windows import PadType, Sizes, Sweep, as_pad_type, as_sizes, sweeps
+from xljax.ops.windows import (
+    PadType,
+    Sizes,
+    Sweep,
+    as_pad_type,
+    as_sizes,
+    channels_first,
+    channels_last,
+    sweeps,
+)
 
 __all__ = ["average_pool", "max_pool"]
 
@@ -65,15 +74,16 @@ class Pool(Operator):
     def reduce(self, x: Array, identity: Any, combine: Callable[[Array, Array], Array]) -> Array:
         """Combine the elements of each window, with `identity` as the padding."""
         axes = self.sweeps(x.shape)
-        return lax.reduce_window(
-            x,
+        reduced = lax.reduce_window(
+            channels_last(x),
             np.asarray(identity, x.dtype),
             combine,
-            window_dimensions=(1, 1, *self.kernel_size),
-            window_strides=(1, 1, *(axis.stride for axis in axes)),
-            padding=((0, 0), (0, 0), *((axis.start, axis.end) for axis in axes)),
-            window_dilation=(1, 1, *(axis.dilation for axis in axes)),
+            window_dimensions=(1, *self.kernel_size, 1),
+            window_strides=(1, *(axis.stride for axis in axes), 1),
+            padding=((0, 0), *((axis.start, axis.end) for axis in axes), (0, 0)),
+            window_dilation=(1, *(axis.dilation for axis in axes), 1),
         )
+        return channels_first(reduced)
 
 
 class AveragePool(Pool):
@@ -136,22 +146,23 @@ class MaxPool(Pool):
         taps = [*map(_taps_by_block, axes)]
         cuts = [(axis.steps + len(own) - 1, axis.stride) for axis, own in zip(axes, taps)]
         margins = [(a.start, n * s - a.start - a.size) for a, (n, s) in zip(axes, cuts)]
+        dy, x, y = map(channels_last, (dy, x, y))
         padded = _pad(x, margins)
-        blocks = padded.reshape(*x.shape[:2], *itertools.chain(*cuts))
+        blocks = padded.reshape(len(x), *itertools.chain(*cuts), x.shape[-1])
 
         def contribution(shifts: Shape) -> Array:
             moves = [(shift, len(own) - 1 - shift) for shift, own in zip(shifts, taps)]
             masks = [own[shift, None] for shift, own in zip(shifts, taps)]
             maxima, slopes = (
-                lax.expand_dims(_pad(value, moves), range(3, blocks.ndim, 2))
+                lax.expand_dims(_pad(value, moves), range(2, blocks.ndim, 2))
                 for value in (y, widened(dy))
             )
             is_tap = functools.reduce(np.logical_and.outer, masks)
-            return jnp.where((blocks == maxima) & is_tap, slopes, 0)
+            return jnp.where((blocks == maxima) & is_tap[..., None], slopes, 0)
 
         all_shifts = itertools.product(*(range(len(own)) for own in taps))
         dx = functools.reduce(lax.add, map(contribution, all_shifts))
-        return _pad(dx.reshape(padded.shape), [(-start, -end) for start, end in margins])
+        return channels_first(_pad(dx.reshape(padded.shape), [(-a, -b) for a, b in margins]))
 
 
 def _with_fewest_blocks(axis: Sweep) -> Sweep:
@@ -168,7 +179,7 @@ def _taps_by_block(axis: Sweep) -> np.ndarray:
 
 def _pad(x: Array, margins: Sequence[tuple[int, int]]) -> Array:
     """Pad the spatial axes with zeros. A negative margin crops."""
-    config = [(start, end, 0) for start, end in ((0, 0), (0, 0), *margins)]
+    config = [(start, end, 0) for start, end in ((0, 0), *margins, (0, 0))]
     return lax.pad(x, np.zeros((), x.dtype), config)
 
 

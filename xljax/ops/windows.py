@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
+import jax.numpy as jnp
+from jax import Array
+
 from xljax.errors import ProgramError
 from xljax.ir.context import get_current_context
 from xljax.ir.spec import Shape, as_shape
@@ -89,3 +92,16 @@ def as_pad_type(mode: PadType, error: type[Exception]) -> PadType:
     if mode not in (valid := get_args(PadType)):
         raise error(f"The pad mode {mode!r} ({get_current_context().source()}) is not in {valid}.")
     return mode
+
+
+def channels_last(images: Array) -> Array:
+    """Return images in the order for which XLA's CPU kernels are made.
+
+    Between one windowed op and the next, XLA cancels this against `channels_first`.
+    """
+    return jnp.moveaxis(images, 1, -1)
+
+
+def channels_first(images: Array) -> Array:
+    """Undo `channels_last`."""
+    return jnp.moveaxis(images, -1, 1)
