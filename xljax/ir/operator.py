@@ -85,8 +85,6 @@ class Operator:
     """The operands that may be None, which leaves a gap."""
     unplaced: ClassVar[tuple[str, ...]] = ()
     """The operands that need not be on the same IPU and tile set as the others."""
-    only_target_is_ordered: ClassVar[bool] = False
-    """Whether the check for ambiguous in-place use ignores what the op merely reads."""
     has_effects: ClassVar[bool] = False
     """Whether the op matters even if its outputs do not."""
 
@@ -154,6 +152,11 @@ class Operator:
     def aliases(self) -> Mapping[int, int]:
         """The outputs that are new names for overwritten inputs, each with that input."""
         return {0: 0} if self.in_place else {}
+
+    @property
+    def only_target_is_ordered(self) -> bool:
+        """Whether the check for ambiguous in-place use ignores what the op merely reads."""
+        return False
 
     @property
     def callees(self) -> Sequence[Callee]:
