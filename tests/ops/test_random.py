@@ -160,8 +160,8 @@ def test_bad_arguments_are_refused_and_add_nothing(build, error, message):
         (lambda: ops.dropout(zeros(2), new_seed(), 1.5), "from 0 to 1"),
         (lambda: ops.dropout(ints(2), new_seed(), 0.5), "not int32"),
         (lambda: ops.random_uniform(new_seed(), (2,), dtype=xljax.int32), "not int32"),
-        (lambda: ops.random_normal(zeros(2), (2,)), "seed_tensor must be"),
-        (lambda: ops.random_normal(ints(3), (2,)), "seed_tensor must be"),
+        (lambda: ops.random_normal(zeros(2), (2,)), "`seed_tensor` must be"),
+        (lambda: ops.random_normal(ints(3), (2,)), "`seed_tensor` must be"),
     ],
 )
 def test_what_cannot_be_drawn_builds_but_does_not_compile(build, message):

@@ -16,10 +16,10 @@ from jax import Array, lax
 from jax.extend.core import Primitive, primitives
 
 from xljax.device.rewriting import Value
-from xljax.ops.bases import widened
 from xljax.ops.collectives import lowering
 from xljax.ops.collectives.combining import CollectiveOps, Fold, combine, fold_rows
 from xljax.ops.collectives.lowering import Groups
+from xljax.ops.precision import widened
 from xljax.primitives import DEFINITIONS, REPLICA_AXIS
 
 _DEEPEST_PRODUCT = 32

@@ -12,8 +12,10 @@ from xljax.ops import (
     control_flow,
     convolution,
     copies,
+    dynamic,
     elementary,
     exchange,
+    extrema,
     float8,
     indexing,
     linalg,
@@ -28,6 +30,7 @@ from xljax.ops import (
     resampling,
     scattering,
     shapes,
+    slicing,
     subscripts,  # noqa: F401  (Tensor's indexing)
     utils,
     var_updates,
@@ -39,8 +42,10 @@ from xljax.ops.casts import *
 from xljax.ops.control_flow import *
 from xljax.ops.convolution import *
 from xljax.ops.copies import *
+from xljax.ops.dynamic import *
 from xljax.ops.elementary import *
 from xljax.ops.exchange import *
+from xljax.ops.extrema import *
 from xljax.ops.float8 import *
 from xljax.ops.indexing import *
 from xljax.ops.linalg import *
@@ -55,6 +60,7 @@ from xljax.ops.reductions import *
 from xljax.ops.resampling import *
 from xljax.ops.scattering import *
 from xljax.ops.shapes import *
+from xljax.ops.slicing import *
 
 __all__ = ["collectives", "utils", "var_updates"]
 __all__ += activations.__all__
@@ -64,8 +70,10 @@ __all__ += casts.__all__
 __all__ += control_flow.__all__
 __all__ += convolution.__all__
 __all__ += copies.__all__
+__all__ += dynamic.__all__
 __all__ += elementary.__all__
 __all__ += exchange.__all__
+__all__ += extrema.__all__
 __all__ += float8.__all__
 __all__ += indexing.__all__
 __all__ += linalg.__all__
@@ -80,3 +88,4 @@ __all__ += reductions.__all__
 __all__ += resampling.__all__
 __all__ += scattering.__all__
 __all__ += shapes.__all__
+__all__ += slicing.__all__

@@ -9,11 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from xljax.ir.operator import Saves
+from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import Unary, resolve_axis
-from xljax.ops.precision import as_float
+from xljax.ops.bases import (
+    Unary,
+    resolve_axis,
+)
+from xljax.ops.precision import (
+    as_float,
+)
 
 __all__ = [
     "gelu",
@@ -128,13 +133,13 @@ def tanh(t: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class RowWise(Unary):
+class RowWise(Operator):
     """An operator on rows, each of which spans `axis` and all later axes."""
 
     axis: int
     saves = Saves.RESULT
 
-    def infer(self, t: TensorSpec, *others: TensorSpec | None) -> TensorSpec:
+    def infer(self, t: TensorSpec) -> TensorSpec:
         resolve_axis(self.axis, t.rank)
         return t
 

@@ -12,10 +12,25 @@ from jax import Array, lax
 from xljax.errors import ProgramError
 from xljax.ir.op import Op
 from xljax.ir.operator import Saves, SavesRule
+from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import Binary, Factor, Unary, join_factor, require, split_factor
-from xljax.ops.precision import as_float, as_number, is_inexact
-from xljax.ops.utils import ensure_tensor
+from xljax.ops.arguments import as_operand, require
+from xljax.ops.bases import (
+    Binary,
+    Unary,
+)
+from xljax.ops.factors import (
+    Factor,
+    check_given,
+    join_factor,
+    ready_to_scale,
+    split_factor,
+)
+from xljax.ops.precision import (
+    as_number,
+    is_inexact,
+    matched,
+)
 
 __all__ = [
     "add",
@@ -152,13 +167,8 @@ class Pow(Binary):
 def pow(t: Tensor, e: Any) -> Tensor:
     """Return `t ** e`. An exponent that is no tensor takes the dtype of `t`."""
     require(t=t)
-    exponent = ensure_tensor(e, like=t)
-    try:
+    with as_operand(e, t.dtype) as exponent:
         return Pow()(t, exponent)
-    except ProgramError:
-        if exponent is not e:
-            t.graph.remove_tensor(exponent)
-        raise
 
 
 class Negate(Unary):
@@ -208,24 +218,25 @@ class ScaledAdd(Unary):
     b: float | None
     operands = ("X", "Y", "a", "b")
     optional = ("a", "b")
+    aligned = ("X", "Y")
 
     @property
     def saves(self) -> SavesRule:
         return (Saves.SIBLINGS if None in (self.a, self.b) else Saves.NOTHING,) * 4
 
+    def infer(self, t: TensorSpec, *others: TensorSpec | None) -> TensorSpec:
+        _, a, b = others
+        check_given("a", self.a, a)
+        check_given("b", self.b, b)
+        return t
+
     def validate(self, op: Op) -> None:
         if op.operand(0).nelms != op.operand(1).nelms:
-            raise ProgramError("X and Y must have the same shape: they are not broadcast.")
+            raise ProgramError("`X` and `Y` must have the same shape: they are not broadcast.")
 
     def apply(self, x: Array, y: Array, a: Array | None, b: Array | None) -> Array:
-        if is_inexact(x) or is_inexact(y) or not self._has_whole_factors(a, b):
-            x = as_float(x)
-        y = y.reshape(x.shape).astype(x.dtype)
-        return join_factor(self.a, a, x) * x + join_factor(self.b, b, x) * y
-
-    def _has_whole_factors(self, *tensors: Array | None) -> bool:
-        numbers = all(f is None or f.is_integer() for f in (self.a, self.b))
-        return numbers and all(t is None or jnp.issubdtype(t.dtype, jnp.integer) for t in tensors)
+        x = ready_to_scale(x, y, self.a, a, self.b, b)
+        return join_factor(self.a, a, x) * x + join_factor(self.b, b, x) * matched(y, x)
 
 
 def _scaled_add(X: Tensor, Y: Tensor, a: Factor, b: Factor, in_place: bool) -> Tensor:

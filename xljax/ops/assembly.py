@@ -1,29 +1,93 @@
-"""Splitting, stacking, padding and broadcasting."""
+"""Joining, splitting and padding."""
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from xljax.errors import ProgramError
-from xljax.ir.context import get_current_context
-from xljax.ir.operator import Operator, Saves
+from xljax.ir.operator import Operator, Saves, View
 from xljax.ir.spec import Shape, TensorSpec, as_shape
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import broadcast_shapes, require, resized, resolve_axis, widened
-from xljax.ops.precision import scalar_like
-from xljax.ops.reductions import as_integers
-from xljax.ops.shapes import reshape
+from xljax.ops.arguments import as_integers, check_choice, is_several
+from xljax.ops.bases import (
+    resized,
+    resolve_axis,
+)
+from xljax.ops.precision import (
+    scalar_like,
+    widened,
+)
 
-__all__ = ["broadcast_to", "pad", "split", "stack", "subsample", "unsqueeze"]
+__all__ = ["concat", "concat_", "pad", "split", "stack"]
 
 PadMode: TypeAlias = Literal["constant", "edge", "reflect", "wrap"]
+
+
+@dataclass(frozen=True)
+class Concat(View):
+    axis: int
+    operands = ("ts",)
+
+    def infer(self, *ts: TensorSpec) -> TensorSpec:
+        if not ts:
+            raise ValueError("There is nothing to concatenate.")
+        if len({t.dtype for t in ts}) > 1:
+            raise TypeError("All tensors to concatenate must have the same dtype.")
+        axis = resolve_axis(self.axis, ts[0].rank)
+        if len({(t.rank, resized(t.shape, axis)) for t in ts}) > 1:
+            raise ProgramError(f"The shapes must agree on all axes but {axis}.")
+        return TensorSpec(resized(ts[0].shape, axis, sum(t.shape[axis] for t in ts)), ts[0].dtype)
+
+    def select(self, *xs: Any) -> Any:
+        return xs[0].__array_namespace__().concat(xs, axis=self.axis)
+
+    def write_back(self, new: Array, *xs: Array) -> list[Array]:
+        return jnp.split(new, np.cumsum([x.shape[self.axis] for x in xs])[:-1], self.axis)
+
+
+def concat(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
+    """Return a copy of the tensors, joined along an axis."""
+    return Concat(axis)(*ts)
+
+
+def concat_(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
+    """Return a view that spans all the tensors."""
+    return Concat(axis, in_place=True)(*ts)
+
+
+@dataclass(frozen=True)
+class Stack(Operator):
+    axis: int
+    operands = ("ts",)
+    saves = Saves.NOTHING
+
+    def infer(self, *ts: TensorSpec) -> TensorSpec:
+        if not ts:
+            raise ValueError("There is nothing to stack.")
+        if len({t.dtype for t in ts}) > 1:
+            raise TypeError("All tensors to stack must have the same dtype.")
+        if len({t.shape for t in ts}) > 1:
+            raise ProgramError("All tensors to stack must have the same shape.")
+        shape = list(ts[0].shape)
+        shape.insert(resolve_axis(self.axis, len(shape) + 1), len(ts))
+        return TensorSpec(shape, ts[0].dtype)
+
+    def apply(self, *xs: Array) -> Array:
+        return jnp.stack(xs, self.axis)
+
+    def grad(self, dy: Array) -> Sequence[Array]:
+        return jnp.unstack(dy, axis=self.axis)
+
+
+def stack(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
+    """Join tensors of one shape along a new axis of the result."""
+    return Stack(axis)(*ts)
 
 
 @dataclass(frozen=True)
@@ -61,99 +125,8 @@ class Split(Operator):
 def split(t: Tensor, splits: int | Iterable[int], axis: int = 0) -> list[Tensor]:
     """Cut along an axis, into a number of equal parts or into parts of the listed sizes."""
     sizes = as_integers(splits)
-    operator = Split(sizes[0] if isinstance(splits, numbers.Integral) else sizes, axis)
+    operator = Split(sizes if is_several(splits) else sizes[0], axis)
     return list(operator.emit(t).results)
-
-
-@dataclass(frozen=True)
-class Subsample(Operator):
-    strides: Shape
-    saves = Saves.NOTHING
-
-    def all_strides(self, rank: int) -> Shape:
-        """Return a stride for each axis."""
-        return self.strides + (1,) * (rank - len(self.strides))
-
-    def infer(self, t: TensorSpec) -> TensorSpec:
-        if len(self.strides) > t.rank:
-            raise ValueError(f"There are {len(self.strides)} strides for only {t.rank} axes.")
-        if any(stride < 1 for stride in self.strides):
-            raise ProgramError(f"Strides must be positive, but are {self.strides}.")
-        return TensorSpec([-(-n // s) for n, s in zip(t.shape, self.all_strides(t.rank))], t.dtype)
-
-    def apply(self, x: Array) -> Array:
-        return lax.slice(x, (0,) * x.ndim, x.shape, self.all_strides(x.ndim))
-
-
-def subsample(t: Tensor, strides: int | Iterable[int]) -> Tensor:
-    """Return `t[::strides[0], ::strides[1], ...]`. One int applies to the first axis only."""
-    return Subsample(as_integers(strides))(t)
-
-
-@dataclass(frozen=True)
-class Stack(Operator):
-    axis: int
-    operands = ("ts",)
-    saves = Saves.NOTHING
-
-    def infer(self, *ts: TensorSpec) -> TensorSpec:
-        if not ts:
-            raise ValueError("There is nothing to stack.")
-        if len({t.dtype for t in ts}) > 1:
-            raise TypeError("All tensors to stack must have the same dtype.")
-        if len({t.shape for t in ts}) > 1:
-            raise ProgramError("All tensors to stack must have the same shape.")
-        shape = list(ts[0].shape)
-        shape.insert(resolve_axis(self.axis, len(shape) + 1), len(ts))
-        return TensorSpec(shape, ts[0].dtype)
-
-    def apply(self, *xs: Array) -> Array:
-        return jnp.stack(xs, self.axis)
-
-    def grad(self, dy: Array) -> Sequence[Array]:
-        return jnp.unstack(dy, axis=self.axis)
-
-
-def stack(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
-    """Join tensors of one shape along a new axis of the result."""
-    return Stack(axis)(*ts)
-
-
-def unsqueeze(t: Tensor, axes: int | Iterable[int]) -> Tensor:
-    """Return a copy with new axes of size 1, at these positions of the result."""
-    require(t=t)
-    given = as_integers(axes)
-    rank = t.rank + len(given)
-    new = {axis % rank for axis in given if -rank <= axis < rank}
-    if len(new) < len(given):
-        raise ValueError(
-            f"Cannot add the axes {given} to {t.describe()} ({get_current_context().source()}). "
-            f"They must be distinct and within the result's rank, {rank}."
-        )
-    sizes = iter(t.shape)
-    return reshape(t, [1 if axis in new else next(sizes) for axis in range(rank)])
-
-
-@dataclass(frozen=True)
-class BroadcastTo(Operator):
-    shape: Shape
-    saves = Saves.NOTHING
-
-    def infer(self, t: TensorSpec) -> TensorSpec:
-        if min(self.shape, default=0) < 0 or broadcast_shapes(t.shape, self.shape) != self.shape:
-            raise ProgramError(f"Broadcasting failed: {t.shape} does not fit into {self.shape}.")
-        return TensorSpec(self.shape, t.dtype)
-
-    def apply(self, x: Array) -> Array:
-        return jnp.broadcast_to(x, self.shape)
-
-    def grad(self, dy: Array) -> Array:
-        return dy
-
-
-def broadcast_to(t: Tensor, shape: Iterable[int]) -> Tensor:
-    """Return a copy that is repeated to fill a shape, by NumPy's rules."""
-    return BroadcastTo(as_shape(shape))(t)
 
 
 @dataclass(frozen=True)
@@ -168,8 +141,7 @@ class Pad(Operator):
         return self.pad_width * rank if len(self.pad_width) == 1 else self.pad_width
 
     def infer(self, t: TensorSpec) -> TensorSpec:
-        if self.mode not in get_args(PadMode):
-            raise ValueError(f"`mode` must be one of {get_args(PadMode)}, not {self.mode!r}.")
+        check_choice("mode", self.mode, PadMode)
         if self.value and self.mode != "constant":
             raise ValueError(f"The mode {self.mode!r} takes no `value`.")
         widths = self.widths(t.rank)

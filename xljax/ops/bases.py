@@ -1,43 +1,38 @@
-"""What the op families share: base operators, shape rules and small numerical helpers."""
+"""The base operators and the shape rules that the op families share."""
 
 from __future__ import annotations
 
-import numbers
-from collections.abc import Sequence
-from typing import Any, TypeAlias
-
-import jax.numpy as jnp
-from jax import Array
-
 from xljax.errors import ProgramError
-from xljax.ir.builder import check_operand
-from xljax.ir.context import get_current_graph
 from xljax.ir.operator import Operator
 from xljax.ir.spec import Shape, TensorSpec
-from xljax.ir.tensor import Tensor
-
-Factor: TypeAlias = float | Tensor
-"""A scale: a Python number, which is compiled in, or a scalar tensor."""
 
 
-class Unary(Operator):
-    """An operator whose output has the spec of its first input."""
+class Elementwise(Operator):
+    """An operator that leaves each element in its place, so that it works on shards too."""
+
+    @property
+    def aligned(self) -> tuple[str, ...]:
+        """The operands whose element `i` goes into element `i` of output 0, by default all."""
+        return self.operands
+
+
+class Unary(Elementwise):
+    """An elementwise operator whose output has the spec of its first input."""
 
     def infer(self, t: TensorSpec, *others: TensorSpec | None) -> TensorSpec:
         return t
 
 
-class Binary(Operator):
+class Binary(Elementwise):
     """An elementwise operator that broadcasts two inputs of one dtype."""
 
     operands = ("lhs", "rhs")
 
     def infer(self, lhs: TensorSpec, rhs: TensorSpec) -> TensorSpec:
         check_same_dtype(lhs, rhs)
-        result = broadcast(lhs, rhs)
-        if self.in_place and result.shape != lhs.shape:
-            raise ProgramError(f"Broadcasting failed: {rhs.shape} does not fit into {lhs.shape}.")
-        return result
+        if self.in_place:
+            check_broadcasts_to(rhs.shape, lhs.shape)
+        return broadcast(lhs, rhs)
 
 
 def check_same_dtype(first: TensorSpec, *others: TensorSpec) -> None:
@@ -48,6 +43,12 @@ def check_same_dtype(first: TensorSpec, *others: TensorSpec) -> None:
                 f"Broadcasting failed: the dtypes {first.dtype.name} and {other.dtype.name} differ "
                 "and are never promoted. Convert one with `ops.cast`."
             )
+
+
+def check_broadcasts_to(shape: Shape, target: Shape) -> None:
+    """Raise unless a shape can be repeated to fill another."""
+    if broadcast_shapes(target, shape) != target or min(target, default=0) < 0:
+        raise ProgramError(f"Broadcasting failed: {shape} does not fit into {target}.")
 
 
 def broadcast(first: TensorSpec, *others: TensorSpec) -> TensorSpec:
@@ -82,31 +83,3 @@ def resolve_axis(axis: int, rank: int) -> int:
 def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
     """Return a shape with one axis, counted from the front, replaced by any number of axes."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
-
-
-def require(**operands: Any) -> None:
-    """Check operands early, for an op function that looks at them before it adds its op."""
-    graph = get_current_graph()
-    for parameter, value in operands.items():
-        check_operand(graph, parameter, value)
-
-
-def split_factor(factor: Any) -> tuple[float | None, Tensor | None]:
-    """Return a factor as `(attribute, input)`, one of which is None."""
-    return (float(factor), None) if isinstance(factor, numbers.Real) else (None, factor)
-
-
-def join_factor(attribute: float | None, value: Array | None, like: Array) -> Array:
-    """Undo `split_factor` while tracing: return a scalar with the dtype of `like`."""
-    return jnp.asarray(attribute if value is None else value.reshape(())).astype(like.dtype)
-
-
-def widened(x: Array) -> Array:
-    """Return float16 as float32, and others as they are. Outputs are rounded back, once."""
-    return x.astype(jnp.float32) if x.dtype == jnp.float16 else x
-
-
-def as_tuple(value: Any) -> tuple[Any, ...]:
-    """Return the items of an attribute that is given as one value or as several."""
-    several = isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
-    return tuple(value) if several else (value,)

@@ -8,16 +8,19 @@ from dataclasses import dataclass
 from jax import Array
 
 from xljax.ir import dtypes
-from xljax.ir.operator import Operator, Saves
+from xljax.ir.operator import Saves
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import require
+from xljax.ops.arguments import require
+from xljax.ops.bases import (
+    Elementwise,
+)
 
 __all__ = ["cast"]
 
 
 @dataclass(frozen=True)
-class Cast(Operator):
+class Cast(Elementwise):
     to: dtypes.dtype
     saves = Saves.NOTHING
 

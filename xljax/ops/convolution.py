@@ -12,7 +12,7 @@ from jax import Array, lax
 from xljax.errors import ProgramError
 from xljax.ir.spec import Shape
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import as_tuple
+from xljax.ops.arguments import as_tuple
 from xljax.ops.products import Pow2Scaled, Product
 from xljax.ops.windows import (
     PadType,
@@ -74,7 +74,7 @@ class Convolution(Product):
 
 
 def _as_hint(value: Any) -> tuple[Any, ...]:
-    return () if value is None else as_tuple([value] if isinstance(value, str) else value)
+    return () if value is None else as_tuple(value)
 
 
 def _convolve(x: Array, weight: Array, **options: Any) -> Array:

@@ -1,10 +1,10 @@
-"""Ops that make storage without computing: fresh tensors, and copies in place or between IPUs."""
+"""Ops that compute nothing: fresh tensors, and copies on one IPU or between IPUs."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from jax import Array, lax
 
@@ -17,9 +17,14 @@ from xljax.ir.placement import placement_of
 from xljax.ir.settings import Placement
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import Unary, require
+from xljax.ops.arguments import check_choice, require
+from xljax.ops.bases import (
+    Unary,
+)
 
 __all__ = ["detach", "detach_", "identity", "init", "io_tile_copy", "ipu_copy", "rename"]
+
+InitType: TypeAlias = Literal["zero", "undef"]
 
 
 @dataclass(frozen=True)
@@ -40,12 +45,11 @@ def init(
     shape: Iterable[int],
     dtype: dtypes.dtype,
     name: str | None = None,
-    init_type: Literal["zero", "undef"] = "zero",
+    init_type: InitType = "zero",
     meta_shape: Iterable[int] | None = None,
 ) -> Tensor:
     """Return a tensor that is zero each time the op runs, with either `init_type`."""
-    if init_type not in ("zero", "undef"):
-        raise ValueError(f'`init_type` is "zero" or "undef", not {init_type!r}.')
+    check_choice("init_type", init_type, InitType)
     return Init(TensorSpec(shape, dtype, () if meta_shape is None else meta_shape))(name=name)
 
 
@@ -89,12 +93,15 @@ def detach_(t: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Move(Unary):
+class Move(Operator):
     """A copy from one placement to another. Its gradient is the copy back."""
 
     source: Placement
     destination: Placement
     saves = Saves.NOTHING
+
+    def infer(self, t: TensorSpec) -> TensorSpec:
+        return t
 
     def adjoint(self, op: Op) -> Operator:
         return type(self)(self.destination, self.source)

@@ -153,20 +153,25 @@ def exp_(t: Tensor) -> Tensor:
 
 
 class Log(Unary):
-    def validate(self, op: Op) -> None:
-        # Truncating would make `log2` divide by zero.
-        if not jnp.issubdtype(op.operand(0).dtype.as_jax(), jnp.inexact):
-            raise ProgramError("A logarithm needs a floating-point operand. Use `ops.cast` first.")
-
     def apply(self, x: Array) -> Array:
         return jnp.log(as_float(x))
 
 
 def log(t: Tensor) -> Tensor:
-    """Return the natural logarithm. `t` must be floating-point."""
+    """Return the natural logarithm."""
     return Log()(t)
+
+
+class LogOfBase(Log):
+    """The divisor in `log2`, which an integer type would truncate to zero."""
+
+    name = "log"
+
+    def validate(self, op: Op) -> None:
+        if not jnp.issubdtype(op.operand(0).dtype.as_jax(), jnp.inexact):
+            raise ProgramError("`log2` needs a floating-point operand. Use `ops.cast` first.")
 
 
 def log2(t: Tensor) -> Tensor:
     """Return `log(t) / log(2)`, as three ops. `t` must be floating-point."""
-    return div(log(t), log(constant(2.0, t.dtype)))
+    return div(log(t), LogOfBase()(constant(2.0, t.dtype)))

@@ -20,7 +20,7 @@ from xljax.ir.spec import TensorSpec
 from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import Constant, constant
-from xljax.ops.bases import require
+from xljax.ops.arguments import require
 from xljax.ops.copies import Init
 
 __all__ = [

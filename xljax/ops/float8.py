@@ -12,10 +12,15 @@ from jax import Array, lax
 from xljax.errors import DeviceError, ProgramError
 from xljax.ir import dtypes
 from xljax.ir.op import Op
-from xljax.ir.operator import Check, Operator, Saves
+from xljax.ir.operator import Check, Saves
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.precision import as_float
+from xljax.ops.bases import (
+    Elementwise,
+)
+from xljax.ops.precision import (
+    as_float,
+)
 
 __all__ = ["pow2scale_cast_from_fp8", "pow2scale_cast_to_fp8"]
 
@@ -45,13 +50,17 @@ def pow2(log2_scale: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class ScaledCast(Operator):
+class ScaledCast(Elementwise):
     """A conversion that multiplies by a power of two."""
 
     to: dtypes.dtype
     operands = ("t", "log2_scale")
     unplaced = ("log2_scale",)
+    aligned = ("t",)
     saves = Saves.NOTHING
+
+    def apply(self, x: Array, log2_scale: Array) -> Array:
+        return as_float(x) * pow2(log2_scale)
 
     def checks(self, op: Op, x: Array, log2_scale: Array) -> Sequence[Check]:
         return log2_scale_checks(op, log2_scale)
@@ -70,9 +79,6 @@ class Pow2scaleCastToFp8(ScaledCast):
             raise TypeError(f"`data_type` must be float8_143 or float8_152, not {self.to.name}.")
         return TensorSpec(t.shape, self.to, t.meta_shape)
 
-    def apply(self, x: Array, log2_scale: Array) -> Array:
-        return as_float(x) * pow2(log2_scale)
-
 
 def pow2scale_cast_to_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Tensor:
     """Return `t * 2**log2_scale`, rounded to a float8 type. Overflow gives NaN."""
@@ -87,9 +93,6 @@ class Pow2scaleCastFromFp8(ScaledCast):
         if not t.dtype.is_float8:
             raise ProgramError(f"The input must be of a float8 type, but is {t.dtype.name}.")
         return TensorSpec(t.shape, self.to, t.meta_shape)
-
-    def apply(self, x: Array, log2_scale: Array) -> Array:
-        return as_float(x) * pow2(log2_scale)
 
 
 def pow2scale_cast_from_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Tensor:

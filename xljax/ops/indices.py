@@ -11,7 +11,13 @@ from jax import Array
 
 from xljax.errors import ProgramError
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import resized, widened
+from xljax.ops.bases import (
+    resized,
+)
+from xljax.ops.precision import (
+    is_narrow_float,
+    widened,
+)
 
 
 def check_indices(indices: Tensor) -> None:
@@ -23,9 +29,9 @@ def check_indices(indices: Tensor) -> None:
 def check_groups(group_size: int, operands: Iterable[Tensor]) -> None:
     """Raise unless there is one group, or every operand has a leading axis of groups."""
     if group_size < 1:
-        raise ProgramError(f"group_size must be at least 1, but is {group_size}.")
+        raise ProgramError(f"`group_size` must be at least 1, but is {group_size}.")
     if group_size > 1 and any(t.shape[:1] != (group_size,) for t in operands):
-        raise ProgramError(f"Axis 0 of each operand must have the size group_size, {group_size}.")
+        raise ProgramError(f"Axis 0 of each operand must have the size `group_size`, {group_size}.")
 
 
 def unwrapped(indices: Array) -> Array:
@@ -37,7 +43,7 @@ def take(x: Array, indices: Array, axis: int) -> Array:
     """Do as `np.take`, with zeros for indices out of range. `axis` counts from the front."""
     if not x.size:
         return jnp.zeros(resized(x.shape, axis, *indices.shape), x.dtype)
-    return (_take_float16 if x.dtype == jnp.float16 else _take)(x, unwrapped(indices), axis)
+    return (_take_narrow if is_narrow_float(x) else _take)(x, unwrapped(indices), axis)
 
 
 def _take(x: Array, indices: Array, axis: int) -> Array:
@@ -45,12 +51,12 @@ def _take(x: Array, indices: Array, axis: int) -> Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _take_float16(x: Array, indices: Array, axis: int) -> Array:
+def _take_narrow(x: Array, indices: Array, axis: int) -> Array:
     """Only the derivative is widened, so repeated indices add up their gradients in float32."""
     return _take(x, indices, axis)
 
 
-@_take_float16.defjvp
+@_take_narrow.defjvp
 def _(axis: int, primals: tuple[Array, Array], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     x, indices = primals
     return _take(x, indices, axis), _take(widened(tangents[0]), indices, axis).astype(x.dtype)

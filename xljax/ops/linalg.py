@@ -16,7 +16,8 @@ from xljax.ir.context import get_current_context
 from xljax.ir.operator import Operator, Saves, SavesRule
 from xljax.ir.spec import Shape, TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import broadcast_shapes, check_same_dtype, widened
+from xljax.ops.bases import broadcast_shapes, check_same_dtype
+from xljax.ops.precision import widened
 from xljax.ops.products import Pow2Scaled, Product
 
 __all__ = ["einsum", "matmul", "matmul_pow2scaled"]

@@ -15,10 +15,17 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import broadcast, check_same_dtype, require
+from xljax.ops.arguments import require
+from xljax.ops.bases import (
+    Elementwise,
+    broadcast,
+    check_same_dtype,
+)
 from xljax.ops.casts import cast_if_needed
 from xljax.ops.copies import identity
-from xljax.ops.precision import as_number
+from xljax.ops.precision import (
+    as_number,
+)
 
 __all__ = [
     "equal",
@@ -34,7 +41,7 @@ __all__ = [
 ]
 
 
-class Predicate(Operator):
+class Predicate(Elementwise):
     """An elementwise operator that broadcasts its inputs and gives booleans."""
 
     differentiable = ()
@@ -156,7 +163,7 @@ def logical_not(t: Tensor) -> Tensor:
     return _on_booleans(LogicalNot(), t)
 
 
-class Where(Operator):
+class Where(Elementwise):
     operands = ("condition", "lhs", "rhs")
     differentiable = (1, 2)
     saves = Saves.CONTROLS

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,11 @@ from xljax.ir import dtypes
 from xljax.ir.operator import Operator
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import constant
-from xljax.ops.bases import Factor, widened
+from xljax.ops.arguments import as_operand, check_choice
+from xljax.ops.factors import Factor
+from xljax.ops.precision import (
+    widened,
+)
 
 __all__ = ["nll_loss", "nll_loss_with_softmax_grad"]
 
@@ -37,8 +40,7 @@ class LabelledLoss(Operator):
 
     def loss_spec(self, probs: TensorSpec, labels: TensorSpec) -> TensorSpec:
         """Return the spec of the reduced loss."""
-        if self.reduction not in (valid := get_args(LossReduction)):
-            raise ValueError(f"`reduction` is one of {valid}, not {self.reduction!r}.")
+        check_choice("reduction", self.reduction, LossReduction)
         return TensorSpec(labels.shape if self.reduction == "none" else (), probs.dtype)
 
     def counted(self, labels: Array) -> Array:
@@ -156,12 +158,7 @@ def nll_loss_with_softmax_grad(
 
     The gradient is multiplied by `loss_grad`. The op itself cannot be differentiated.
     """
-    factor = loss_grad if isinstance(loss_grad, Tensor) else constant(loss_grad, dtypes.float32)
-    try:
+    with as_operand(loss_grad, dtypes.float32) as factor:
         op = NllLossWithSoftmaxGrad(ignore_index, reduction).emit(probs, labels, factor)
-    except Exception:
-        if factor is not loss_grad:
-            factor.graph.remove_tensor(factor)
-        raise
     loss, dx = op.results
     return loss, dx

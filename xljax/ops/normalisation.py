@@ -13,7 +13,7 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator, SavesOnly
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import widened
+from xljax.ops.precision import widened
 
 __all__ = ["batch_norm_inference", "group_norm", "layer_norm"]
 

@@ -1,8 +1,7 @@
-"""Ops that go by the order of values: extrema, clipping, ranks and counts."""
+"""Ops that go by the order of a tensor's elements: positions, ranks and counts."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Iterable
@@ -15,78 +14,22 @@ from jax import Array, lax
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
-from xljax.ir.operator import Operator, Saves, SavesRule
+from xljax.ir.operator import Operator, SavesOnly
 from xljax.ir.spec import Shape, TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import Unary, broadcast, check_same_dtype, require, resized, resolve_axis
-from xljax.ops.precision import as_number, is_inexact, scalar_like
+from xljax.ops.arguments import require
+from xljax.ops.bases import (
+    resized,
+    resolve_axis,
+)
+from xljax.ops.precision import (
+    as_number,
+    is_inexact,
+    scalar_like,
+)
 from xljax.ops.reductions import Axes, Reduction
 
-__all__ = ["argmax", "argmin", "clamp", "clip", "histogram", "maximum", "median", "minimum", "topk"]
-
-
-@dataclass(frozen=True)
-class Extremum(Operator):
-    """An operator that picks, at each position, from `count` inputs."""
-
-    count: int
-    operands = ("ts",)
-
-    @property
-    def saves(self) -> SavesRule:
-        return (Saves.OPERAND | Saves.RESULT,) * self.count
-
-    def infer(self, *ts: TensorSpec) -> TensorSpec:
-        if not ts:
-            raise ValueError("At least one tensor is needed.")
-        check_same_dtype(*ts)
-        return broadcast(*ts)
-
-    def grad(self, dy: Array, x: Array, y: Array, *, wrt: int) -> Array:
-        return jnp.where(x == y, dy, 0)
-
-
-class Maximum(Extremum):
-    def apply(self, *xs: Array) -> Array:
-        return functools.reduce(jnp.maximum, xs)
-
-
-def maximum(*ts: Tensor) -> Tensor:
-    """Return the largest of the tensors, element by element. Ties each get the full gradient."""
-    return Maximum(len(ts))(*ts)
-
-
-class Minimum(Extremum):
-    def apply(self, *xs: Array) -> Array:
-        return functools.reduce(jnp.minimum, xs)
-
-
-def minimum(*ts: Tensor) -> Tensor:
-    """Return the smallest of the tensors, element by element. Ties each get the full gradient."""
-    return Minimum(len(ts))(*ts)
-
-
-@dataclass(frozen=True)
-class Clip(Unary):
-    min: float
-    max: float
-    saves = Saves.RESULT
-
-    def apply(self, x: Array) -> Array:
-        if x.dtype == bool:
-            return (x | (self.min > 0)) & (self.max > 0)
-        return jnp.clip(x, scalar_like(x, self.min), scalar_like(x, self.max))
-
-    def grad(self, dy: Array, y: Array) -> Array:
-        return jnp.where((y == scalar_like(y, self.min)) | (y == scalar_like(y, self.max)), 0, dy)
-
-
-def clip(t: Tensor, min: float = float("-inf"), max: float = float("inf")) -> Tensor:
-    """Limit `t` to two numbers, taken in its dtype. The gradient is 0 on and beyond them."""
-    return Clip(float(min), float(max))(t)
-
-
-clamp = clip
+__all__ = ["argmax", "argmin", "histogram", "median", "topk"]
 
 
 class Position(Reduction):
@@ -123,7 +66,8 @@ class Median(Reduction):
     """Its second output is the chosen element's row-major index within the reduced axes."""
 
     input_shape: Shape
-    saves = Saves.RESULT
+    """For the gradient, which saves only the indices."""
+    saves = SavesOnly(inputs=(), outputs=(1,))
 
     def infer(self, t: TensorSpec) -> list[TensorSpec]:
         values = super().infer(t)
@@ -142,7 +86,7 @@ class Median(Reduction):
         middle = [jnp.where(has_nan, y[..., -1], y[..., (count - 1) // 2]) for y in ordered]
         return [jnp.expand_dims(y, axes) for y in middle] if self.keepdims else middle
 
-    def grad(self, dy: Array, unused: Array, y: Array, indices: Array) -> Array:
+    def grad(self, dy: Array, unused: Array, indices: Array) -> Array:
         axes = self.axes(len(self.input_shape))
         pool = [size if axis in axes else 1 for axis, size in enumerate(self.input_shape)]
         positions = jnp.arange(math.prod(pool)).reshape(pool)
@@ -165,7 +109,8 @@ class Topk(Operator):
     sorted: bool
     available_memory_proportion: float | None
     input_shape: Shape
-    saves = Saves.RESULT
+    """For the gradient, which saves only the indices."""
+    saves = SavesOnly(inputs=(), outputs=(1,))
 
     def infer(self, t: TensorSpec) -> list[TensorSpec]:
         axis = resolve_axis(self.axis, t.rank)
@@ -185,7 +130,7 @@ class Topk(Operator):
         _, indices = lax.top_k(key, self.k, axis=self.axis % x.ndim)
         return [jnp.take_along_axis(x, indices, self.axis), indices]
 
-    def grad(self, dy: Array, unused: Array, y: Array, indices: Array) -> Array:
+    def grad(self, dy: Array, unused: Array, indices: Array) -> Array:
         zeros = jnp.zeros(self.input_shape, dy.dtype)
         return jnp.put_along_axis(zeros, indices, dy, self.axis, inplace=False)
 

@@ -17,7 +17,7 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import Shape, TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import widened
+from xljax.ops.precision import widened
 from xljax.ops.windows import (
     PadType,
     Sizes,

@@ -9,26 +9,44 @@ import numpy as np
 from jax import Array
 
 
-def as_number(x: Array) -> Array:
-    """Widen what has fewer than 32 bits: floats to float32, integers and booleans to int32."""
-    if x.dtype.itemsize >= 4:
-        return x
-    return x.astype(jnp.float32 if is_inexact(x) else jnp.int32)
-
-
-def as_float(x: Array) -> Array:
-    """Convert to float32, unless `x` is floating-point and at least that wide already."""
-    return as_number(x) if is_inexact(x) else x.astype(jnp.float32)
-
-
 def is_inexact(x: Array) -> bool:
     """Return whether `x` is floating-point or complex."""
     return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
+def is_integer(x: Array) -> bool:
+    """Return whether `x` holds integers, which booleans are not."""
+    return jnp.issubdtype(x.dtype, jnp.integer)
+
+
+def is_narrow_float(x: Array) -> bool:
+    """Return whether `x` is float16 or float8, which are too coarse to accumulate in."""
+    return x.dtype.itemsize < 4 and is_inexact(x)
+
+
+def widened(x: Array) -> Array:
+    """Return float16 and float8 as float32, and others as they are."""
+    return x.astype(jnp.float32) if is_narrow_float(x) else x
+
+
+def as_number(x: Array) -> Array:
+    """Do as `widened`, and return booleans and integers of fewer than 32 bits as int32."""
+    return widened(x) if is_inexact(x) or x.dtype.itemsize >= 4 else x.astype(jnp.int32)
+
+
+def as_float(x: Array) -> Array:
+    """Do as `widened`, and return booleans and integers as float32."""
+    return widened(x) if is_inexact(x) else x.astype(jnp.float32)
+
+
+def matched(x: Array, like: Array) -> Array:
+    """Return an elementwise operand in the shape and dtype of another."""
+    return x.reshape(like.shape).astype(like.dtype)
+
+
 def scalar_like(x: Array, value: float) -> Any:
     """Return a number in the dtype of `x`. For integers it truncates, and stops at their limits."""
-    if jnp.issubdtype(x.dtype, jnp.integer):
+    if is_integer(x):
         limits = np.iinfo(x.dtype)
         value = min(max(value, limits.min), limits.max)
     with np.errstate(over="ignore"):

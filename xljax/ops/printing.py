@@ -14,7 +14,10 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import require
+from xljax.ops.arguments import require
+from xljax.ops.bases import (
+    Elementwise,
+)
 
 __all__ = ["print_tensor"]
 
@@ -71,7 +74,7 @@ class Style(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PrintTensor(Operator):
+class PrintTensor(Elementwise):
     """A copy. The tracer adds the printing, since it must be ordered against all other prints."""
 
     title: str

@@ -13,8 +13,8 @@ from xljax.ir import dtypes
 from xljax.ir.op import Op
 from xljax.ir.operator import Check, Operator, Saves
 from xljax.ir.spec import Shape, TensorSpec
-from xljax.ops.bases import widened
 from xljax.ops.float8 import check_log2_scale, log2_scale_checks, pow2
+from xljax.ops.precision import widened
 
 
 class Product(Operator):

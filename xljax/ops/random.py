@@ -21,7 +21,14 @@ from xljax.ir.spec import Shape, TensorSpec, as_shape
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import constant
 from xljax.ops import random_bits
-from xljax.ops.bases import broadcast_shapes, require, widened
+from xljax.ops.arguments import require
+from xljax.ops.bases import (
+    Elementwise,
+    check_broadcasts_to,
+)
+from xljax.ops.precision import (
+    widened,
+)
 
 __all__ = [
     "create_random_seed",
@@ -41,7 +48,7 @@ class Seeded(Operator):
     def validate(self, op: Op) -> None:
         seed, dtype = op.operands[-1], op.results[0].dtype
         if seed.nelms != 2 or not seed.dtype.is_int:
-            raise ProgramError(f"seed_tensor must be {_SEED}.")
+            raise ProgramError(f"`seed_tensor` must be {_SEED}.")
         if not dtype.is_floating_point or dtype.is_float8:
             raise ProgramError(f"The dtype must be float16, float32 or float64, not {dtype.name}.")
 
@@ -107,9 +114,10 @@ def random_normal(
 
 
 @dataclass(frozen=True)
-class Dropout(Seeded):
+class Dropout(Seeded, Elementwise):
     p: float
     operands = ("t", "seed_tensor")
+    aligned = ("t",)
     differentiable = (0,)
     saves = Saves.CONTROLS
 
@@ -118,8 +126,7 @@ class Dropout(Seeded):
         return shape
 
     def infer(self, t: TensorSpec, seed: TensorSpec) -> TensorSpec:
-        if broadcast_shapes(mask := self.mask_shape(t.shape), t.shape) != t.shape:
-            raise ProgramError(f"Broadcasting failed: {mask} does not fit into {t.shape}.")
+        check_broadcasts_to(self.mask_shape(t.shape), t.shape)
         return t
 
     def validate(self, op: Op) -> None:
@@ -165,7 +172,7 @@ class CreateRandomSeed(Operator):
 
     def infer(self, seed: TensorSpec, modifier: TensorSpec) -> TensorSpec:
         if (modifier.shape, modifier.dtype) != ((), dtypes.uint32):
-            raise ProgramError("modifier must be a uint32 scalar.")
+            raise ProgramError("`modifier` must be a uint32 scalar.")
         return seed
 
     def apply(self, seed: Array, modifier: Array) -> Array:
@@ -192,5 +199,5 @@ def _require_seed(seed: Tensor) -> None:
     require(seed=seed)
     if (seed.shape, seed.dtype) != ((2,), dtypes.uint32):
         raise ValueError(
-            f"seed {seed.describe()} must be {_SEED} ({get_current_context().source()})."
+            f"`seed` {seed.describe()} must be {_SEED} ({get_current_context().source()})."
         )

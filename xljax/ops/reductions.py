@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import index
 from typing import Any, TypeAlias
 
 import jax
@@ -12,14 +13,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from xljax.ir import dtypes
-from xljax.ir.context import get_current_context
-from xljax.ir.inference import infer_outputs
 from xljax.ir.operator import Operator, Saves
-from xljax.ir.spec import Shape, TensorSpec, as_shape
+from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import constant
-from xljax.ops.bases import require, resolve_axis
-from xljax.ops.precision import as_float, as_number, is_inexact
+from xljax.ops.arguments import as_integers, as_operand
+from xljax.ops.bases import (
+    resolve_axis,
+)
+from xljax.ops.precision import (
+    as_float,
+    as_number,
+    is_inexact,
+    widened,
+)
 
 __all__ = [
     "cumsum",
@@ -37,12 +43,6 @@ __all__ = [
 ]
 
 Axes: TypeAlias = int | Iterable[int] | None
-
-
-def as_integers(given: Any) -> Shape:
-    """Return one integer, or any iterable of them, as a tuple."""
-    several = isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0
-    return as_shape(given if several else (given,))
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Reduction(Operator):
 
     def total(self, x: Array) -> Array:
         """Return the sum over the reduced axes, without widening integers."""
-        return self.reduce(jnp.sum, as_float(x) if is_inexact(x) else x, promote_integers=False)
+        return self.reduce(jnp.sum, widened(x), promote_integers=False)
 
     def spread(self, y: Array, x: Array) -> Array:
         """Return a result, or its gradient, in a shape that broadcasts against the input."""
@@ -235,7 +235,7 @@ class Cumsum(Operator):
     differentiable = (0,)
     saves = Saves.NOTHING
 
-    def infer(self, t: TensorSpec, dim: TensorSpec | None = None) -> TensorSpec:
+    def infer(self, t: TensorSpec, dim: TensorSpec) -> TensorSpec:
         resolve_axis(self.dim, t.rank)
         return t
 
@@ -248,7 +248,6 @@ class Cumsum(Operator):
 
 def cumsum(t: Tensor, dim: int = 0) -> Tensor:
     """Return the running sums along an axis, each including its own element."""
-    require(t=t)
-    operator = Cumsum(*as_shape([dim]))
-    infer_outputs(operator, [t], get_current_context().source())  # before adding the constant
-    return operator(t, constant(dim, dtypes.int64, "dim"))
+    operator = Cumsum(index(dim))
+    with as_operand(operator.dim, dtypes.int64, "dim") as axis:
+        return operator(t, axis)

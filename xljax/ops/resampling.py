@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +17,11 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import Shape, TensorSpec, as_shape
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import as_tuple, widened
+from xljax.ops.arguments import as_tuple, check_choice
+from xljax.ops.precision import (
+    as_float,
+    widened,
+)
 
 __all__ = ["interpolate", "roi_align"]
 
@@ -42,8 +46,7 @@ class Interpolate(Operator):
             ("nearest_mode", Rounding),
             ("coordinate_transformation_mode", CoordinateMode),
         ):
-            if (given := getattr(self, name)) not in get_args(choices):
-                raise ValueError(f"`{name}` is one of {get_args(choices)}, not {given!r}.")
+            check_choice(name, getattr(self, name), choices)
         if len(self.scale_factor) != t.rank or not all(0 < s < math.inf for s in self.scale_factor):
             raise ProgramError(
                 f"`scale_factor` must have a positive entry for each of the {t.rank} axes, "
@@ -90,7 +93,7 @@ class Interpolate(Operator):
         return _take(x, nearest[self.nearest_mode], axis)
 
     def _blend(self, x: Array, sources: np.ndarray, axis: int) -> Array:
-        x = x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(jnp.float32)
+        x = as_float(x)
         kernel, radius = (_triangle, 1) if self.mode == "linear" else (_keys_cubic, 2)
 
         def term(offset: int) -> Array:
@@ -164,7 +167,7 @@ class RoiAlign(Operator):
             raise ProgramError(f"`sampling_ratio` must be positive, not {self.sampling_ratio}.")
 
     def apply(self, x: Array, rois: Array, batch_index: Array) -> Array:
-        x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        x = as_float(x)
         left, top, right, bottom = rois.astype(x.dtype).T * self.spatial_scale
         rows, row_weights = self._taps(top, bottom, self.output_size[0], x.shape[2])
         columns, column_weights = self._taps(left, right, self.output_size[1], x.shape[3])

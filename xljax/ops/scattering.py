@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import typing
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -14,12 +13,19 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves, SavesRule
 from xljax.ir.spec import Shape, TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import require, resized, resolve_axis, widened
+from xljax.ops.arguments import check_choice, require
+from xljax.ops.bases import (
+    resized,
+    resolve_axis,
+)
 from xljax.ops.indices import check_groups, check_indices, unwrapped
+from xljax.ops.precision import (
+    widened,
+)
 
 __all__ = ["grouped_scatter_reduce", "scatter", "scatter_reduce"]
 
-Reduction: TypeAlias = Literal["sum", "min", "max", "none"]
+ScatterReduction: TypeAlias = Literal["sum", "min", "max", "none"]
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,7 @@ class Scatter(Scattering):
         check_indices(indices)
         self.check_fit(indices.shape, t.shape)
         if values.dtype is not t.dtype:
-            raise ProgramError("values must have the dtype of t.")
+            raise ProgramError("`values` must have the dtype of `t`.")
 
     def apply(self, x: Array, indices: Array, values: Array) -> Array:
         return self.overwritten(x, indices, self.sent(values, indices))
@@ -117,7 +123,7 @@ def scatter(
 
 @dataclass(frozen=True)
 class ScatterReduce(Scattering):
-    reduction: Reduction
+    reduction: ScatterReduction
     axis_size: int | None
     group_size: int
     enable_index_broadcast: bool
@@ -157,21 +163,20 @@ class ScatterReduce(Scattering):
     def infer(
         self, data: TensorSpec, indices: TensorSpec, initial: TensorSpec | None
     ) -> TensorSpec:
-        if self.reduction not in (valid := typing.get_args(Reduction)):
-            raise ValueError(f"reduction must be one of {valid}, not {self.reduction!r}.")
+        check_choice("reduction", self.reduction, ScatterReduction)
         if initial is None and self.axis_size is None:
-            raise ValueError("Give initial_values or axis_size, to set the size of the output.")
+            raise ValueError("Give `initial_values` or `axis_size`, to set the size of the output.")
         axis, block = resolve_axis(self.axis, data.rank), self.block(indices.shape)
         if self.enable_index_broadcast and block != data.shape:
             raise ProgramError(
-                f"indices must have the shape of data, or be a vector along its axis {axis}."
+                f"`indices` must have the shape of `data`, or be a vector along its axis {axis}."
             )
         if not _fits(block, data.shape):
-            raise ProgramError("indices must have the rank of data, and be no larger.")
+            raise ProgramError("`indices` must have the rank of `data`, and be no larger.")
         if initial is not None:
             return initial
         if self.axis_size is None or self.axis_size < 0:
-            raise ProgramError(f"axis_size cannot be negative, but is {self.axis_size}.")
+            raise ProgramError(f"`axis_size` cannot be negative, but is {self.axis_size}.")
         return TensorSpec(resized(block, axis, self.axis_size), data.dtype)
 
     def validate(self, op: Op) -> None:
@@ -214,7 +219,7 @@ class ScatterReduce(Scattering):
 def scatter_reduce(
     data: Tensor,
     indices: Tensor,
-    reduction: Reduction,
+    reduction: ScatterReduction,
     initial_values: Tensor | None = None,
     axis: int = 0,
     axis_size: int | None = None,
@@ -245,7 +250,7 @@ def scatter_reduce(
 def grouped_scatter_reduce(
     data: Tensor,
     indices: Tensor,
-    reduction: Reduction,
+    reduction: ScatterReduction,
     initial_values: Tensor | None = None,
     axis: int = 0,
     axis_size: int | None = None,

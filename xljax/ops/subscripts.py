@@ -10,7 +10,7 @@ from xljax.ir.context import get_current_context
 from xljax.ir.host_data import to_numpy
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import constant
-from xljax.ops import shapes
+from xljax.ops import shapes, slicing
 from xljax.ops.indexing import gather
 from xljax.ops.logic import where
 
@@ -37,7 +37,7 @@ def diagonal(t: Tensor) -> Tensor:
     if t.rank != 2:
         raise ValueError(f"{_use_of(t)} has no diagonal: it is not of rank 2.")
     step = t.shape[1] + 1
-    return shapes.slice(shapes.flatten(t), 0, min(t.shape) * step, step)
+    return slicing.slice(shapes.flatten(t), 0, min(t.shape) * step, step)
 
 
 def _sliced(t: Tensor, parts: tuple[Any, ...]) -> Tensor:
@@ -51,8 +51,8 @@ def _sliced(t: Tensor, parts: tuple[Any, ...]) -> Tensor:
                     f"The index {part} is out of range on axis {axis} of {_use_of(t)}."
                 )
             part = slice(int(part) % size, int(part) % size + 1)
-        cuts.append(shapes.Cut(axis, part.start, part.stop, part.step))
-    result = shapes.Slice(tuple(cuts))(t)
+        cuts.append(slicing.Cut(axis, part.start, part.stop, part.step))
+    result = slicing.Slice(tuple(cuts))(t)
     dropped = [axis for axis, part in enumerate(parts) if _is_int(part)]
     return shapes.squeeze(result, dropped) if dropped else result
 

@@ -10,8 +10,8 @@ from jax import Array
 
 from xljax.errors import ProgramError
 from xljax.ir.context import get_current_context
-from xljax.ir.spec import Shape, as_shape
-from xljax.ops.bases import as_tuple
+from xljax.ir.spec import Shape
+from xljax.ops.arguments import as_integers
 
 PadType: TypeAlias = Literal["not_set", "same_upper", "same_lower", "valid"]
 """`not_set` pads as given and `valid` not at all. The others pad for `ceil(size / stride)` outputs,
@@ -84,7 +84,7 @@ def fitted(values: Shape, length: int, filler: int) -> Shape:
 
 def as_sizes(value: Any) -> Shape:
     """Return an attribute that is given as None, an int or several, as a tuple."""
-    return () if value is None else as_shape(as_tuple(value))
+    return () if value is None else as_integers(value)
 
 
 def as_pad_type(mode: PadType, error: type[Exception]) -> PadType:

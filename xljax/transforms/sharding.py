@@ -16,39 +16,21 @@ from xljax.ir.remote import RemoteBuffer
 from xljax.ir.spec import Shape
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import Variable
-from xljax.ops.bases import Binary
+from xljax.ops.bases import (
+    Elementwise,
+)
 from xljax.ops.collectives.operators import ReplicaCollective
 from xljax.ops.control_flow.operators import LOOP_HEADER, Repeat
 from xljax.ops.exchange import Exchange, RemoteExchange, transfers_of
-from xljax.ops.logic import Predicate
-from xljax.ops.var_updates.base import Update
-
-# The elementwise operators that no base class marks as such, by how many operands are data.
-_ELEMENTWISE = {
-    1: """
-        abs cast ceil clip cos detach dropout exp floor gelu geluerf identity increment_mod log
-        negate pow2scale_cast_from_fp8 pow2scale_cast_to_fp8 print_tensor relu
-        replicated_all_reduce rsqrt sigmoid sign sin sqrt swish tanh
-    """,
-    2: "scaled_add",
-    None: "add_n maximum minimum where",
-}
-_DATA_OPERANDS = {name: count for count, names in _ELEMENTWISE.items() for name in names.split()}
 
 
 def elementwise_operands(op: Op) -> list[Tensor]:
     """Return the operands whose element `i` goes into element `i` of output 0, and nowhere else."""
     operator = op.operator
-    if isinstance(operator, Update):
-        names = {"t", *operator.elementwise}  # a sparse update lines up only with its target
-        data = [t for name, t in zip(operator.operands, op.inputs) if name in names]
-    elif isinstance(operator, Binary | Predicate):
-        data = op.inputs
-    else:
-        data = op.inputs[: _DATA_OPERANDS.get(operator.name.rstrip("_"), 0)]
-    if not op.outputs or (result := op.outputs[0]) is None:
+    if not isinstance(operator, Elementwise) or not op.outputs or (result := op.outputs[0]) is None:
         return []
-    return [t for t in data if t is not None and t.shape == result.shape]
+    aligned = (t for i, t in enumerate(op.inputs) if operator.operand_name(i) in operator.aligned)
+    return [t for t in aligned if t is not None and t.shape == result.shape]
 
 
 class Ports(NamedTuple):

@@ -18,7 +18,7 @@ from xljax.ir.placement import placement_of
 from xljax.ir.settings import Placement
 from xljax.ir.spec import TensorSpec, as_shape
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import require
+from xljax.ops.arguments import require
 from xljax.ops.collectives.combining import (
     CollectiveOps,
     check_op,
@@ -77,7 +77,7 @@ class AllReduce(Operator):
 
 
 class AllReduceGrad(AllReduce):
-    pass
+    """The same reduction, under the name that gradient graphs show."""
 
 
 def all_reduce(

@@ -10,7 +10,9 @@ from jax import Array, lax
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
-from xljax.ops.bases import widened
+from xljax.ops.precision import (
+    as_number,
+)
 
 CollectiveOps: TypeAlias = Literal["add", "mean", "mul", "min", "max", "and", "or", "square_add"]
 Fold: TypeAlias = Callable[..., Array]
@@ -38,9 +40,7 @@ def combine(op: CollectiveOps, x: Array, size: int, over: Callable[[Fold, Array]
 
     Narrow types accumulate in 32 bits, and are rounded or wrapped once.
     """
-    terms = x != 0 if op in ("and", "or") else widened(x)
-    if terms.dtype.itemsize < 4:
-        terms = terms.astype(jnp.int32)
+    terms = as_number(x != 0 if op in ("and", "or") else x)
     total = over(_FOLDS.get(op, jnp.sum), terms * terms if op == "square_add" else terms)
     if op == "mean":
         total = lax.div(total, jnp.asarray(size, total.dtype))

@@ -13,6 +13,9 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves
 from xljax.ir.remote_variables import shard_size
 from xljax.ir.spec import Shape, TensorSpec
+from xljax.ops.bases import (
+    Elementwise,
+)
 from xljax.ops.collectives import lowering
 from xljax.ops.collectives.combining import CollectiveOps, check_op, check_reducible
 from xljax.ops.collectives.lowering import Groups
@@ -44,7 +47,7 @@ class ReplicaCollective(Operator):
 
 
 @dataclass(frozen=True)
-class ReplicatedAllReduce(ReplicaCollective):
+class ReplicatedAllReduce(ReplicaCollective, Elementwise):
     op: CollectiveOps
     differentiable = ()
     stops_gradient_unexpectedly = True

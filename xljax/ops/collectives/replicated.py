@@ -8,7 +8,8 @@ from typing import Any, Literal, TypeAlias, get_args
 from xljax.ir.context import get_current_context, get_ir
 from xljax.ir.grouping import ReplicaGrouping
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import require, resized
+from xljax.ops.arguments import require
+from xljax.ops.bases import resized
 from xljax.ops.collectives.combining import CollectiveOps
 from xljax.ops.collectives.lowering import Groups
 from xljax.ops.collectives.operators import (

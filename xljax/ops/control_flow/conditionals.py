@@ -8,7 +8,7 @@ from typing import Any
 from xljax.ir.context import get_current_context
 from xljax.ir.graph import Graph
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import require
+from xljax.ops.arguments import require
 from xljax.ops.control_flow.arguments import InputsDict, bind
 from xljax.ops.control_flow.operators import Conditional
 from xljax.ops.control_flow.sites import ConditionalSiteInfo

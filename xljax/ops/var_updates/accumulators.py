@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -12,10 +11,20 @@ from jax import Array
 from xljax.ir import dtypes
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import constant
-from xljax.ops.bases import Factor, join_factor, require, split_factor
-from xljax.ops.utils import check_tensor_ipu_and_tile_set
-from xljax.ops.var_updates.base import Update, as_float, check_given, matched, ready_to_scale
+from xljax.ops.arguments import as_operand
+from xljax.ops.factors import (
+    Factor,
+    check_given,
+    is_number,
+    join_factor,
+    ready_to_scale,
+    split_factor,
+)
+from xljax.ops.precision import (
+    as_float,
+    matched,
+)
+from xljax.ops.var_updates.base import Update
 
 Rule: TypeAlias = Literal["sum", "mean", "moving_average"]
 
@@ -67,11 +76,10 @@ def accumulate_square_(t: Tensor, X: Tensor, f: Factor | None = 1.0) -> Tensor:
 
 def accumulate_mean_(t: Tensor, X: Tensor, step: Factor) -> Tensor:
     """Take `X` into `t`, the mean of `step` earlier values. The caller increments `step`."""
-    if isinstance(step, numbers.Real):
-        require(t=t, X=X)
-        check_tensor_ipu_and_tile_set(t=t, X=X)
-        step = constant(step, dtypes.float32)
-    return _accumulate("mean", t, X, step)
+    if not is_number(step):
+        return _accumulate("mean", t, X, step)
+    with as_operand(step, dtypes.float32) as count:
+        return _accumulate("mean", t, X, count)
 
 
 def accumulate_moving_average_(t: Tensor, X: Tensor, f: Factor) -> Tensor:

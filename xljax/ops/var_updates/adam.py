@@ -13,8 +13,9 @@ from xljax.errors import ProgramError
 from xljax.ir.op import Op
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import Factor, join_factor, split_factor
-from xljax.ops.var_updates.base import Update, as_float, check_given, matched
+from xljax.ops.factors import Factor, check_given, join_factor, split_factor
+from xljax.ops.precision import as_float, matched
+from xljax.ops.var_updates.base import Update
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,9 @@ class AdamUpdater(Update):
     counts_steps: bool
     is_adamax: bool
 
-    elementwise = ("weight", "acc_first_order", "acc_second_order")
+    aligned = ("weight", "acc_first_order", "acc_second_order")
     scalars = ("time_step", "weight_decay", "beta1", "beta2", "epsilon")
-    operands = (*elementwise, *scalars)
+    operands = (*aligned, *scalars)
     optional = ("weight", *scalars)
 
     @property
@@ -144,15 +145,15 @@ class AdamVarUpdate(Update):
     learning_rate: float | None
     max_weight_norm: float | None
 
-    elementwise = ("t", "x")
+    aligned = ("t", "x")
     scalars = ("r1", "r2", "learning_rate", "max_weight_norm")
-    operands = unplaced = (*elementwise, *scalars)
+    operands = unplaced = (*aligned, *scalars)
     optional = ("learning_rate", "max_weight_norm")
 
     def validate(self, op: Op) -> None:
         super().validate(op)
         if self.learning_rate is None and op.input_at(self.operands.index("learning_rate")) is None:
-            raise ProgramError("learning_rate must be a number or a Tensor, but is None.")
+            raise ProgramError("`learning_rate` must be a number or a Tensor, but is None.")
 
     def apply(
         self, t: Array, x: Array, r1: Array, r2: Array, rate: Array | None, limit: Array | None

@@ -1,5 +1,7 @@
 """Assignment."""
 
+from __future__ import annotations
+
 from jax import Array
 
 from xljax.errors import ProgramError
@@ -14,7 +16,7 @@ class CopyVarUpdate(Update):
     def validate(self, op: Op) -> None:
         t, x = op.operands
         if (t.nelms, t.dtype) != (x.nelms, x.dtype):
-            raise ProgramError("X must have the shape and dtype of t.")
+            raise ProgramError("`X` must have the shape and dtype of `t`.")
 
     def apply(self, t: Array, x: Array) -> Array:
         return x.reshape(t.shape)

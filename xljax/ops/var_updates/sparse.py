@@ -12,9 +12,10 @@ from jax import Array
 from xljax.errors import ProgramError
 from xljax.ir.op import Op
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import Factor, join_factor, resized, resolve_axis, split_factor
+from xljax.ops.bases import resized, resolve_axis
+from xljax.ops.factors import Factor, join_factor, ready_to_scale, split_factor
 from xljax.ops.indices import check_indices, take, unwrapped
-from xljax.ops.var_updates.base import Update, ready_to_scale
+from xljax.ops.var_updates.base import Update
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class SparseAccumulate(Update):
     f: float | None
     operands = ("t", "X", "f", "indices", "W")
     optional = ("f", "W")
-    elementwise = ()
+    aligned = ("t",)
 
     def validate(self, op: Op) -> None:
         super().validate(op)
@@ -31,7 +32,9 @@ class SparseAccumulate(Update):
         check_indices(indices)
         shape = resized(t.shape, resolve_axis(self.axis, t.rank), *indices.shape)
         if x.nelms != math.prod(shape):
-            raise ProgramError(f"X must have the shape of the slices that indices picks, {shape}.")
+            raise ProgramError(
+                f"`X` must have the shape {shape}, of the slices that `indices` picks."
+            )
 
     def apply(self, t: Array, x: Array, f: Array | None, indices: Array, *hint: Any) -> Array:
         if not t.size or not x.size:

@@ -14,7 +14,13 @@ from jax import Array, lax
 from xljax.errors import ProgramError
 from xljax.ir.operator import Operator, Saves, as_values
 from xljax.ir.spec import TensorSpec
-from xljax.ops.bases import widened
+from xljax.ops.bases import (
+    Elementwise,
+)
+from xljax.ops.precision import (
+    is_inexact,
+    widened,
+)
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class Grad(Operator):
         def forward(*varied: Array) -> list[Array | None]:
             replaced = dict(zip(self.wrt, varied))
             ys = as_values(self.forward.apply(*(replaced.get(i, x) for i, x in enumerate(inputs))))
-            return [ys[index] if _is_inexact(ys[index]) else None for index in self.given]
+            return [ys[index] if is_inexact(ys[index]) else None for index in self.given]
 
         ys, pullback = jax.vjp(forward, *(inputs[index] for index in self.wrt))
         return list(pullback([y if y is None else dy.astype(y.dtype) for y, dy in zip(ys, dys)]))
@@ -82,10 +88,6 @@ class Grad(Operator):
             for index, spec in enumerate(self.input_specs)
             if spec is not None and spec.dtype.is_int and self.forward.has_gradient(index, spec)
         ]
-
-
-def _is_inexact(x: Array) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def _with_zeros(known: dict[int, Array], specs: Sequence[TensorSpec | None]) -> list[Any]:
@@ -104,7 +106,7 @@ def _unbroadcast(dx: Array, spec: TensorSpec) -> Array:
 
 
 @dataclass(frozen=True)
-class AddN(Operator):
+class AddN(Elementwise):
     """The sum of the contributions to one gradient."""
 
     spec: TensorSpec

@@ -8,12 +8,13 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator
 from xljax.ir.variables import Constant
 from xljax.ops.arithmetic import Add, Sub
-from xljax.ops.assembly import BroadcastTo, Pad, Split, Subsample
+from xljax.ops.assembly import Concat, Pad, Split
 from xljax.ops.casts import Cast
 from xljax.ops.collectives.across_ipus import AllReduce
 from xljax.ops.copies import Identity
 from xljax.ops.reductions import Max, Mean, Min, Prod, Sum
-from xljax.ops.shapes import Concat, Reshape, Slice, Transpose
+from xljax.ops.shapes import BroadcastTo, Reshape, Transpose
+from xljax.ops.slicing import Slice, Subsample
 from xljax.transforms.gradients.operators import AddN, Grad
 from xljax.transforms.patterns.editor import Editor, Step, successors
 

@@ -10,8 +10,8 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator, View
 from xljax.ir.variables import Constant
 from xljax.ops.arithmetic import Add, Div, Mul, Negate, Sub
-from xljax.ops.assembly import BroadcastTo
 from xljax.ops.casts import Cast
+from xljax.ops.shapes import BroadcastTo
 from xljax.transforms.patterns.editor import Editor
 
 MOST_ELEMENTS = 2**16

@@ -8,11 +8,12 @@ from xljax.ir.op import Op
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
 from xljax.ops.arithmetic import Add
-from xljax.ops.assembly import BroadcastTo, Pad
+from xljax.ops.assembly import Pad
 from xljax.ops.bases import resized
 from xljax.ops.casts import Cast
 from xljax.ops.copies import Identity, Init
-from xljax.ops.shapes import Reshape, Slice, Transpose
+from xljax.ops.shapes import BroadcastTo, Reshape, Transpose
+from xljax.ops.slicing import Slice
 from xljax.transforms.gradients.operators import AddN, Grad
 from xljax.transforms.patterns.copies import keeps_order
 from xljax.transforms.patterns.editor import Editor, Step

@@ -8,9 +8,9 @@ from xljax.ir.op import Op
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import Constant
 from xljax.ops.arithmetic import Add, Mul, Negate
-from xljax.ops.assembly import Split
+from xljax.ops.assembly import Concat, Split
 from xljax.ops.copies import Init
-from xljax.ops.shapes import Concat, Cut, Slice
+from xljax.ops.slicing import Cut, Slice
 from xljax.transforms.gradients.operators import AddN, Grad
 from xljax.transforms.patterns.editor import Editor, Step
 

@@ -21,12 +21,14 @@ from xljax.ops import (
     assembly,
     casts,
     copies,
+    extrema,
     indexing,
     linalg,
     losses,
     ordering,
     reductions,
     shapes,
+    slicing,
 )
 from xljax.ops.control_flow.operators import Call
 from xljax.ops.var_updates.base import Update
@@ -50,7 +52,7 @@ def _slice(
     starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] = (), steps: Sequence[int] = ()
 ) -> Operator:
     columns = (axes or range(len(starts)), starts, ends, steps or [1] * len(starts))
-    return shapes.Slice(tuple(shapes.Cut(*cut) for cut in zip(*columns, strict=True)))
+    return slicing.Slice(tuple(slicing.Cut(*cut) for cut in zip(*columns, strict=True)))
 
 
 def _reshape(shape: Iterable[int], handleZero: bool = True) -> Operator:
@@ -89,21 +91,21 @@ _WITH_ATTRIBUTES: dict[str, Constructor] = {
     "argmin": lambda axis, keepdims: ordering.Argmin((axis,), bool(keepdims)),
     "call": lambda callee, modified=(): Call(callee.target, modified=as_shape(modified)),
     "cast": lambda to: casts.Cast(dtype.as_dtype(to.value)),
-    "clip": lambda min, max: ordering.Clip(float(min), float(max)),
-    "concat": lambda axis: shapes.Concat(axis),
+    "clip": lambda min, max: extrema.Clip(float(min), float(max)),
+    "concat": lambda axis: assembly.Concat(axis),
     "gather": lambda axis: indexing.Gather(axis),
     "increment_mod": lambda increment, modulus: arithmetic.IncrementMod(increment, modulus),
     "init": _init,
     "ipu_copy": lambda sourceIpu, destIpu: copies.IpuCopy(Placement(sourceIpu), Placement(destIpu)),
     "matmul": _matmul,
-    "maximum": lambda: ordering.Maximum(0),
+    "maximum": lambda: extrema.Maximum(0),
     "nll_loss": _nll,
     "reshape": _reshape,
     "scaled_add": lambda scale_0, scale_1: arithmetic.ScaledAdd(float(scale_0), float(scale_1)),
     "slice": _slice,
     "softmax": lambda axis: activations.Softmax(axis),
     "split": lambda axis, split: assembly.Split(as_shape(split), axis),
-    "subsample": lambda strides: assembly.Subsample(as_shape(strides)),
+    "subsample": lambda strides: slicing.Subsample(as_shape(strides)),
     "transpose": lambda perm=(): shapes.Transpose(as_shape(perm) or None),
 }
 
@@ -130,7 +132,7 @@ def constructors() -> dict[str, Constructor]:
     for kind in _built_in(Operator):
         attributes = [f.name for f in dataclasses.fields(kind) if f.name != "in_place"]
         if not attributes:
-            by_name[kind().name] = _plain(kind(in_place=issubclass(kind, Update)))
+            by_name.setdefault(kind().name, _plain(kind(in_place=issubclass(kind, Update))))
         elif attributes == ["axis", "keepdims"] and issubclass(kind, reductions.Reduction):
             by_name.setdefault(kind(None, False).name, _reduction(kind))
     by_name |= {f"{name}_": functools.partial(_in_place, c) for name, c in by_name.items()}
@@ -144,7 +146,7 @@ def fitted(operator: Operator, inputs: Sequence[Tensor | None]) -> Operator:
             if not inputs or inputs[0] is None:
                 raise ValueError("There is nothing to sum.")
             return AddN(inputs[0].spec)
-        case ordering.Extremum():
+        case extrema.Extremum():
             return dataclasses.replace(operator, count=len(inputs))
         case arithmetic.ScaledAdd():
             numbers = operator.a, operator.b

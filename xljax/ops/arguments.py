@@ -1,0 +1,55 @@
+"""How op functions take their arguments, before there is an operator to check them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any, get_args
+
+from xljax.ir import dtypes
+from xljax.ir.builder import check_operand
+from xljax.ir.context import get_current_graph
+from xljax.ir.spec import Shape, as_shape
+from xljax.ir.tensor import Tensor
+from xljax.ir.variables import constant
+
+
+def require(**operands: Any) -> None:
+    """Check operands early, for an op function that looks at them before it adds its op."""
+    graph = get_current_graph()
+    for parameter, value in operands.items():
+        check_operand(graph, parameter, value)
+
+
+@contextlib.contextmanager
+def as_operand(value: Any, dtype: dtypes.dtype, name: str | None = None) -> Iterator[Tensor]:
+    """Give a tensor as it is, and host data as a constant that is removed if the block raises."""
+    tensor = value if isinstance(value, Tensor) else constant(value, dtype, name)
+    try:
+        yield tensor
+    except Exception:
+        if tensor is not value:
+            tensor.graph.remove_tensor(tensor)
+        raise
+
+
+def is_several(value: Any) -> bool:
+    """Return whether an argument holds items. A string or an array of rank 0 is one value."""
+    is_iterable = isinstance(value, Iterable) and not isinstance(value, str | Tensor)
+    return is_iterable and getattr(value, "ndim", 1) > 0
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """Return the items of an argument that is given as one value or as several."""
+    return tuple(value) if is_several(value) else (value,)
+
+
+def as_integers(value: Any) -> Shape:
+    """Do as `as_tuple`, for integers of any kind."""
+    return as_shape(as_tuple(value))
+
+
+def check_choice(parameter: str, value: Any, choices: Any) -> None:
+    """Raise ValueError unless a value is among those of a `Literal` type."""
+    if value not in get_args(choices):
+        raise ValueError(f"`{parameter}` must be one of {get_args(choices)}, not {value!r}.")

@@ -1,0 +1,88 @@
+"""Elementwise maxima, minima and clipping."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array
+
+from xljax.ir.operator import Saves, SavesRule
+from xljax.ir.spec import TensorSpec
+from xljax.ir.tensor import Tensor
+from xljax.ops.bases import (
+    Elementwise,
+    Unary,
+    broadcast,
+    check_same_dtype,
+)
+from xljax.ops.precision import (
+    scalar_like,
+)
+
+__all__ = ["clamp", "clip", "maximum", "minimum"]
+
+
+@dataclass(frozen=True)
+class Extremum(Elementwise):
+    """An operator that picks, at each position, from `count` inputs."""
+
+    count: int
+    operands = ("ts",)
+
+    @property
+    def saves(self) -> SavesRule:
+        return (Saves.OPERAND | Saves.RESULT,) * self.count
+
+    def infer(self, *ts: TensorSpec) -> TensorSpec:
+        if not ts:
+            raise ValueError("At least one tensor is needed.")
+        check_same_dtype(*ts)
+        return broadcast(*ts)
+
+    def grad(self, dy: Array, x: Array, y: Array, *, wrt: int) -> Array:
+        return jnp.where(x == y, dy, 0)
+
+
+class Maximum(Extremum):
+    def apply(self, *xs: Array) -> Array:
+        return functools.reduce(jnp.maximum, xs)
+
+
+def maximum(*ts: Tensor) -> Tensor:
+    """Return the largest of the tensors, element by element. Ties each get the full gradient."""
+    return Maximum(len(ts))(*ts)
+
+
+class Minimum(Extremum):
+    def apply(self, *xs: Array) -> Array:
+        return functools.reduce(jnp.minimum, xs)
+
+
+def minimum(*ts: Tensor) -> Tensor:
+    """Return the smallest of the tensors, element by element. Ties each get the full gradient."""
+    return Minimum(len(ts))(*ts)
+
+
+@dataclass(frozen=True)
+class Clip(Unary):
+    min: float
+    max: float
+    saves = Saves.RESULT
+
+    def apply(self, x: Array) -> Array:
+        if x.dtype == bool:
+            return (x | (self.min > 0)) & (self.max > 0)
+        return jnp.clip(x, scalar_like(x, self.min), scalar_like(x, self.max))
+
+    def grad(self, dy: Array, y: Array) -> Array:
+        return jnp.where((y == scalar_like(y, self.min)) | (y == scalar_like(y, self.max)), 0, dy)
+
+
+def clip(t: Tensor, min: float = float("-inf"), max: float = float("inf")) -> Tensor:
+    """Limit `t` to two numbers, taken in its dtype. The gradient is 0 on and beyond them."""
+    return Clip(float(min), float(max))(t)
+
+
+clamp = clip

@@ -1,0 +1,49 @@
+"""Factors, which are numbers or scalar tensors. An operator has a field and an input for each."""
+
+from __future__ import annotations
+
+from typing import Any, SupportsFloat, TypeAlias
+
+import jax.numpy as jnp
+from jax import Array
+
+from xljax.ir.spec import TensorSpec
+from xljax.ir.tensor import Tensor
+from xljax.ops.arguments import is_several
+from xljax.ops.precision import as_float, is_inexact, is_integer
+
+Factor: TypeAlias = float | Tensor
+"""A scale: a number, which is compiled in, or a scalar tensor."""
+
+
+def is_number(factor: Any) -> bool:
+    """Return whether a factor is a number on the host, which an array of rank 0 is too."""
+    return isinstance(factor, SupportsFloat) and not (
+        isinstance(factor, Tensor) or is_several(factor)
+    )
+
+
+def split_factor(factor: Any) -> tuple[float | None, Tensor | None]:
+    """Return a factor as `(field, input)`, one of which is None."""
+    return (float(factor), None) if is_number(factor) else (None, factor)
+
+
+def check_given(parameter: str, number: float | None, tensor: TensorSpec | None) -> None:
+    """Raise for a factor that was None, where that has no meaning."""
+    if number is None and tensor is None:
+        raise TypeError(f"`{parameter}` must be a number or a Tensor, but is None.")
+
+
+def join_factor(number: float | None, value: Array | None, like: Array) -> Array:
+    """Undo `split_factor` while tracing: return a scalar with the dtype of `like`."""
+    return jnp.asarray(number if value is None else value.reshape(())).astype(like.dtype)
+
+
+def ready_to_scale(x: Array, *parts: float | Array | None) -> Array:
+    """Do as `as_float`, but keep integers exact if all these numbers and inputs are whole too."""
+    is_whole = all(
+        part % 1 == 0 if isinstance(part, int | float) else not is_inexact(part)
+        for part in parts
+        if part is not None
+    )
+    return x if is_whole and is_integer(x) else as_float(x)

@@ -1,0 +1,125 @@
+"""Slices whose bounds are known while the program is built."""
+
+from __future__ import annotations
+
+import builtins
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from jax import Array, lax
+
+from xljax.errors import ProgramError
+from xljax.ir.context import get_current_context
+from xljax.ir.operator import Operator, Saves, View
+from xljax.ir.spec import Shape, TensorSpec
+from xljax.ir.tensor import Tensor
+from xljax.ops.arguments import as_integers, as_tuple, require
+from xljax.ops.bases import (
+    resolve_axis,
+)
+
+__all__ = ["slice", "slice_", "subsample"]
+
+Bounds: TypeAlias = int | Sequence[int | None] | None
+
+
+class Cut(NamedTuple):
+    """A Python slice on one axis."""
+
+    axis: int
+    start: int | None
+    stop: int | None
+    step: int | None
+
+
+@dataclass(frozen=True)
+class Slice(View):
+    cuts: tuple[Cut, ...]
+
+    def key(self, rank: int) -> tuple[builtins.slice, ...]:
+        """Return the slice of each axis."""
+        slices = {resolve_axis(cut.axis, rank): builtins.slice(*cut[1:]) for cut in self.cuts}
+        if len(slices) < len(self.cuts):
+            raise ProgramError("An axis can be sliced only once.")
+        return tuple(slices.get(axis, builtins.slice(None)) for axis in range(rank))
+
+    def ranges(self, shape: Shape) -> list[range]:
+        """Return the indices taken on each axis."""
+        return [range(size)[key] for size, key in zip(shape, self.key(len(shape)))]
+
+    def infer(self, t: TensorSpec) -> TensorSpec:
+        return TensorSpec(map(len, self.ranges(t.shape)), t.dtype)
+
+    def select(self, x: Any) -> Any:
+        return x[self.key(x.ndim)]
+
+    def write_back(self, new: Array, x: Array) -> list[Array]:
+        ranges = self.ranges(x.shape)
+        if all(taken.step == 1 for taken in ranges):
+            return [lax.dynamic_update_slice(x, new, [taken.start for taken in ranges])]
+        return [x.at[self.key(x.ndim)].set(new)]
+
+
+def _slice(t: Tensor, bounds: dict[str, Bounds], in_place: bool) -> Tensor:
+    require(t=t)
+    given = {name: as_tuple(value) for name, value in bounds.items() if value is not None}
+    if given.keys() <= {"axis"}:
+        return t
+    if len(counts := set(map(len, given.values()))) > 1:
+        raise ValueError(
+            f"The bounds for slicing {t.describe()} ({get_current_context().source()}) must be of "
+            f"the same length, but are {given}."
+        )
+    (count,) = counts
+    given.setdefault("axis", tuple(range(count)))
+    columns = (map(_optional_index, given.get(name, (None,) * count)) for name in Cut._fields)
+    return Slice(tuple(itertools.starmap(Cut, zip(*columns))), in_place=in_place)(t)
+
+
+def _optional_index(value: Any) -> int | None:
+    return None if value is None else operator.index(value)
+
+
+def slice(
+    t: Tensor, start: Bounds = None, stop: Bounds = None, step: Bounds = None, axis: Bounds = None
+) -> Tensor:
+    """Return a copy of `t[start:stop:step]` on each `axis`, by default the leading ones.
+
+    Each argument is an int or a list. Without any bounds, the result is `t` itself.
+    """
+    return _slice(t, {"start": start, "stop": stop, "step": step, "axis": axis}, in_place=False)
+
+
+def slice_(
+    t: Tensor, start: Bounds = None, stop: Bounds = None, step: Bounds = None, axis: Bounds = None
+) -> Tensor:
+    """Return a view of what `slice` copies."""
+    return _slice(t, {"start": start, "stop": stop, "step": step, "axis": axis}, in_place=True)
+
+
+@dataclass(frozen=True)
+class Subsample(Operator):
+    strides: Shape
+    saves = Saves.NOTHING
+
+    def all_strides(self, rank: int) -> Shape:
+        """Return a stride for each axis."""
+        return self.strides + (1,) * (rank - len(self.strides))
+
+    def infer(self, t: TensorSpec) -> TensorSpec:
+        if len(self.strides) > t.rank:
+            raise ValueError(f"There are {len(self.strides)} strides for only {t.rank} axes.")
+        if any(stride < 1 for stride in self.strides):
+            raise ProgramError(f"Strides must be positive, but are {self.strides}.")
+        return TensorSpec([-(-n // s) for n, s in zip(t.shape, self.all_strides(t.rank))], t.dtype)
+
+    def apply(self, x: Array) -> Array:
+        return lax.slice(x, (0,) * x.ndim, x.shape, self.all_strides(x.ndim))
+
+
+def subsample(t: Tensor, strides: int | Iterable[int]) -> Tensor:
+    """Return `t[::strides[0], ::strides[1], ...]`. One int applies to the first axis only."""
+    return Subsample(as_integers(strides))(t)
