@@ -60,3 +60,23 @@ def test_a_run_without_its_stream_names_it_and_leaves_the_weights(ir):
             ):
                 session.run(feed)
         assert session.get_tensor_data(w) == 1
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda h, _: h + [1, 2],
+        lambda h, _: np.ones((5, 5)) @ h,
+        lambda h, _: h[[True, False]],
+        lambda _, graph: ops.call(graph, 1.0, 2.0),
+        lambda _, graph: ops.call(graph, np.ones((2, 3)), "a"),
+        lambda _, graph: ops.repeat(graph, 2, 1.0, 2.0),
+        lambda h, graph: ops.conditional(h, graph, graph, [1.0, h], [h]),
+    ],
+)
+def test_a_mistake_leaves_no_constants_or_graphs_behind(ir, mistake):
+    h = xljax.constant(np.ones((2, 3)))
+    graph = ir.create_graph(lambda a, b: a + b, h, h)
+    with pytest.raises((ProgramError, TypeError, ValueError)):
+        mistake(h, graph)
+    assert (ir.main_graph.tensors, ir.graphs) == ((h,), (ir.main_graph, graph))

@@ -17,8 +17,11 @@ def _ops() -> Any:
 
 def _binary(name: str, *, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
     def method(self: Tensor, value: Any) -> Tensor:
-        other = _ops().utils.ensure_tensor(value, like=self)
-        return getattr(_ops(), name)(*((other, self) if reflected else (self, other)))
+        op = getattr(_ops(), name)
+        if isinstance(value, TensorSyntax):
+            return op(value, self) if reflected else op(self, value)
+        with _ops().utils.provisional_constants():
+            return method(self, _ops().utils.ensure_tensor(value, like=self))
 
     return method
 

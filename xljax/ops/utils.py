@@ -7,7 +7,7 @@ from typing import Any
 from xljax.ir.builder import check_operand, check_together
 from xljax.ir.graph import Graph
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import constant
+from xljax.ir.variables import constant, provisional_constants
 from xljax.ops.casts import cast_if_needed
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "check_tensor_ipu_and_tile_set",
     "ensure_tensor",
     "handle_negative_axis",
+    "provisional_constants",
 ]
 
 
@@ -41,10 +42,10 @@ def ensure_tensor(value: Any, like: Tensor) -> Tensor:
     """Return a tensor as it is, and host data as a new constant with the dtype of `like`."""
     if isinstance(value, Tensor):
         return value
-    tensor = constant(value, like.dtype)
-    if not tensor.nelms:
-        tensor.graph.remove_tensor(tensor)
-        raise ValueError(f"The operand ({tensor.source}) for {like.describe()} is empty.")
+    with provisional_constants():
+        tensor = constant(value, like.dtype)
+        if not tensor.nelms:
+            raise ValueError(f"The operand ({tensor.source}) for {like.describe()} is empty.")
     return tensor
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from xljax.ir.context import get_current_context
 from xljax.ir.graph import Graph
 from xljax.ir.tensor import Tensor
+from xljax.ir.variables import provisional_constants
 from xljax.ops.arguments import require
 from xljax.ops.control_flow.arguments import InputsDict, bind
 from xljax.ops.control_flow.operators import Conditional
@@ -33,6 +34,7 @@ def conditional(
     ).outputs
 
 
+@provisional_constants()
 def conditional_with_info(
     cond: Tensor,
     then_branch: Graph,

@@ -14,6 +14,7 @@ from xljax.ir.settings import ExecutionContext
 from xljax.ir.source import Source
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
+from xljax.ir.variables import provisional_constants
 from xljax.ops.control_flow.arguments import InputsDict, bind, by_reference
 from xljax.ops.control_flow.operators import LOOP_HEADER, Call, Repeat, check_carried
 from xljax.ops.control_flow.sites import CallSiteInfo, LoopSiteInfo
@@ -30,6 +31,7 @@ def repeat(
     return repeat_with_info(graph, repeat_count, *inputs, inputs_dict=inputs_dict).outputs
 
 
+@provisional_constants()
 def repeat_with_info(
     graph: Graph,
     repeat_count: int,
