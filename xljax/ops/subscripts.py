@@ -5,6 +5,8 @@ from __future__ import annotations
 import numbers
 from typing import Any
 
+import numpy as np
+
 from xljax.ir import dtypes
 from xljax.ir.context import get_current_context
 from xljax.ir.host_data import to_numpy
@@ -22,7 +24,7 @@ def subscript(t: Tensor, key: Any) -> Tensor:
     if all(isinstance(part, slice) or _is_int(part) for part in parts):
         return _sliced(t, parts)
     if isinstance(key, list) or hasattr(key, "shape"):
-        indices = key if isinstance(key, Tensor) else to_numpy(key)
+        indices = key if isinstance(key, Tensor) else _from_front(to_numpy(key), t)
         dtype = dtypes.dtype.as_dtype(indices.dtype)
         if dtype is dtypes.bool or dtype.is_int:
             key = key if isinstance(key, Tensor) else constant(indices)
@@ -56,6 +58,13 @@ def _sliced(t: Tensor, parts: tuple[Any, ...]) -> Tensor:
     result = slicing.Slice(tuple(cuts))(t)
     dropped = [axis for axis, part in enumerate(parts) if _is_int(part)]
     return shapes.squeeze(result, dropped) if dropped else result
+
+
+def _from_front(indices: np.ndarray, t: Tensor) -> np.ndarray:
+    """Count negative indices from the end, as for an int. `gather` would give zeros for them."""
+    if indices.dtype.kind != "i" or not t.rank or not (indices < 0).any():
+        return indices
+    return np.where(indices < 0, indices.astype(np.int32) + len(t), indices)
 
 
 def _is_int(part: Any) -> bool:
