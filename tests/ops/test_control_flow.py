@@ -324,3 +324,31 @@ class TestConditional:
         ]:
             with pytest.raises(error):
                 ops.conditional(cond, graph_of(bump, x), graph_of(other, x), [x], [x])
+
+
+@pytest.mark.parametrize("index", [0, -2])
+def test_an_output_removed_from_both_branches_leaves_the_others(index):
+    def build(flag, x):
+        first, second = graph_of(lambda x: (x, x + 1), x), graph_of(lambda x: (x, x + 2), x)
+        site = ops.conditional_with_info(flag, first, second, [x], [x])
+        first.remove_output(index)
+        second.remove_output(index)
+        return site.outputs
+
+    assert run(build, False, np.int32(10)) == [12]
+
+
+def test_branches_with_unequal_output_counts_are_refused_before_their_arguments(ir):
+    x = xljax.constant(1.0)
+    first, second = graph_of(lambda x: x, INT), graph_of(lambda x: (x, x), INT)
+    with pytest.raises(ValueError, match="same number of outputs"):
+        ops.conditional(xljax.constant(True), first, second, [x], [x])
+
+
+def test_a_called_graph_cannot_use_a_stream_outside_a_run(ir):
+    with ir.create_empty_graph() as inner:
+        store(xljax.constant(1))
+    with xljax.execution_context(xljax.ExecutionContext.WeightsFromHostFragment):
+        ops.repeat(inner, 1)
+    with pytest.raises(ProgramError, match=r"only during a run, but `host_store`"):
+        xljax.Session(ir)

@@ -228,8 +228,11 @@ class Graph:
 
     def remove_output(self, index: int) -> None:
         """Remove an output, from existing call sites too. Later outputs move down."""
+        index = range(len(self._outputs))[index]
         del self._outputs[index]
         for site in self.call_sites:
+            if site.operator.result_spec(len(site.outputs) - 1) is not None:
+                continue  # a conditional, which has dropped it for its other branch
             at = index - site.operator.callees[0].first_output
             if 0 <= at < len(site.outputs) and (removed := site.outputs.pop(at)) is not None:
                 removed.producer = None

@@ -10,8 +10,12 @@ from typing import Any, ClassVar
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
 from xljax.ir.graph import Graph
+from xljax.ir.op import Op
 from xljax.ir.operator import Callee, Operator
+from xljax.ir.schedule import reachable_graphs
+from xljax.ir.settings import ExecutionContext
 from xljax.ir.spec import TensorSpec
+from xljax.ir.streams import Stream
 from xljax.ir.tensor import Tensor
 
 LOOP_HEADER = 2
@@ -30,6 +34,17 @@ class Calling(Operator):
     @property
     def writes(self) -> Sequence[int]:
         return self.modified
+
+    def validate(self, op: Op) -> None:
+        if op.phase is ExecutionContext.Normal:
+            return
+        graphs = (graph for callee in self.callees for graph in reachable_graphs(callee.graph))
+        for inner in (inner for graph in graphs for inner in graph.ops):
+            if any(isinstance(resource, Stream) for resource in inner.operator.resources):
+                raise ProgramError(
+                    f"Streams carry data only during a run, but {inner.describe()} "
+                    f"is reached in {op.phase.name}."
+                )
 
     def result_spec(self, index: int) -> TensorSpec | None:
         result = self._result(self.callees[0], index)
@@ -118,13 +133,13 @@ class Conditional(Calling):
         if cond.nelms != 1 or not (cond.dtype is dtypes.bool or cond.dtype.is_int):
             raise ProgramError("The condition must be one boolean.")
         first, second = self.then_branch, self.else_branch
-        check_arguments(first, first.inputs, arguments[: self.then_count])
-        check_arguments(second, second.inputs, arguments[self.then_count :])
         if len(first.outputs) != len(second.outputs):
             raise ValueError(
                 f"The branches must have the same number of outputs, but {first.describe()} has "
                 f"{len(first.outputs)} and {second.describe()} has {len(second.outputs)}."
             )
+        check_arguments(first, first.inputs, arguments[: self.then_count])
+        check_arguments(second, second.inputs, arguments[self.then_count :])
         _check_alike(first.outputs, second.outputs, "The branches' outputs must match, unlike")
         return self._result_specs()
 
