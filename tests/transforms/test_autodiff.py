@@ -313,3 +313,27 @@ def test_decompose_sum_adds_the_earliest_terms_first(ir):
     assert [op.inputs[1] for op in graph.ops[-3:]] == terms
     assert terms[0] is graph.inputs[1]
     assert graph.ops[-1].outputs == [outputs[0]]
+
+
+def test_a_supplied_gradient_of_another_graph_is_refused(ir):
+    callee, other = graph_of(lambda x: -x), graph_of(lambda x: -x)
+    caller = graph_of(lambda x: x + ops.call(callee, x)[0])
+    with pytest.raises(ProgramError, match="not a GradGraphInfo of that graph"):
+        autodiff(caller, called_graphs_grad_info={callee: autodiff(other)})
+
+
+def test_a_supplied_gradient_that_has_lost_an_output_is_refused(ir):
+    callee = graph_of(lambda x, w: x @ w)
+    caller = graph_of(lambda x, w: x + w + ops.call(callee, x, w)[0])
+    info = autodiff(callee)
+    info.graph.remove_output(0)
+    with pytest.raises(ProgramError, match="outputs that have been removed"):
+        autodiff(caller, called_graphs_grad_info={callee: info})
+
+
+def test_a_tensor_for_a_list_and_a_graph_for_an_info_are_refused(ir):
+    graph = graph_of(lambda x: -x)
+    with pytest.raises(TypeError, match=r"`grads_required` .* takes a list, but got just `x`"):
+        autodiff(graph, grads_required=graph.inputs[0])
+    with pytest.raises(TypeError, match="the result of `autodiff`"):
+        transforms.recompute(graph)

@@ -86,7 +86,7 @@ def autodiff(
                 )
             outputs = list(dict.fromkeys(callee.outputs))
             infos[callee] = differentiate(callee).build(outputs, callee.inputs, exact=False)
-        return infos[callee]
+        return _checked(infos[callee], callee)
 
     with undone_on_error(graph):
         infos[graph] = differentiate(graph).build(provided, required, exact=True)
@@ -109,9 +109,28 @@ def undone_on_error(root: Graph) -> Iterator[None]:
         raise
 
 
+def _checked(info: GradGraphInfo, callee: Graph) -> GradGraphInfo:
+    """Return a callee's gradient, unless using it would drop or mix up gradients."""
+    if not isinstance(info, GradGraphInfo) or info.forward_graph is not callee:
+        problem = "is not a GradGraphInfo of that graph"
+    elif info.expected_outputs and info.graph.output_at(len(info.expected_outputs) - 1) is None:
+        problem = f"lists outputs that have been removed from {info.graph.describe()}"
+    else:
+        return info
+    raise ProgramError(
+        f"The entry for {callee.describe()} in `called_graphs_grad_info` "
+        f"({get_current_context().source()}) {problem}."
+    )
+
+
 def _listed(
     graph: Graph, parameter: str, tensors: Iterable[Tensor] | None, default: Iterable[Tensor]
 ) -> list[Tensor]:
+    if isinstance(tensors, Tensor):
+        raise TypeError(
+            f"`{parameter}` ({get_current_context().source()}) takes a list, "
+            f"but got just {tensors.describe()}."
+        )
     listed = list(default if tensors is None else tensors)
     for t in listed:
         if t not in graph:

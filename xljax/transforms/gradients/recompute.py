@@ -20,6 +20,8 @@ def recompute(grad_info: GradGraphInfo) -> GradGraphInfo:
     while their own gradient runs. Any inputs that were added to the gradient graph come last.
     A value that comes from a stream or remote buffer cannot be recomputed: that is an error.
     """
+    if not isinstance(grad_info, GradGraphInfo):
+        raise TypeError(f"`recompute` takes the result of `autodiff`, but got {grad_info!r}.")
     forward, gradient = grad_info.forward_graph, grad_info.graph
     check_not_modifying(forward)
     placement = next(filter(None, map(placement_of, gradient.outputs)), Placement())

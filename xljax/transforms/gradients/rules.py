@@ -141,6 +141,8 @@ def _conditional(request: Request) -> dict[int, Tensor]:
         branches.append(branch)
         results.append(_call(request, callee, branch, branch.capture))
     if not (wrt := [index for dxs in results for index in dxs]):
+        for branch in branches:
+            op.graph.ir.remove_graph(branch.graph)
         return {}
     for branch, dxs in zip(branches, results):
         for index in wrt:
@@ -164,7 +166,8 @@ def _repeat(request: Request, loop: Repeat) -> dict[int, Tensor]:
         return {i: writer.total(initial.get(i, []), op.operand(i).spec) for i in request.wanted}
 
     info = request.info_of(graph)
-    reached = [i for i in request.wanted if parameters[i] in set(info.outputs)]
+    returned = set(info.outputs)
+    reached = [i for i in request.wanted if parameters[i] in returned]
     if not reached:
         return {}
     initial |= {i: [] for i in reached if i not in initial}
