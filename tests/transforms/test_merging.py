@@ -136,3 +136,20 @@ def test_io_tile_exchange_verifies_that_one_op_remains(ir):
     with pytest.raises(RuntimeError, match=message), transforms.io_tile_exchange():
         store(load())
     assert {op.placement.tile_set for op in ir.main_graph.ops} == {"io"}
+
+
+def test_each_member_keeps_its_placement_among_stores_and_code_loads(ir):
+    code, values = ir.create_empty_graph(), [xljax.constant(1.0) for _ in range(2)]
+    with transforms.merge_exchange():
+        with xljax.ipu(1):
+            store(values[0])
+        with xljax.ipu(2):
+            first = load()
+        ops.remote_code_load(code, "executable")
+        with xljax.ipu(3):
+            store(values[1])
+        with xljax.ipu(4):
+            second = load()
+        ops.remote_code_load(code, "executable")
+    assert op_names(ir.main_graph) == ["init", "init", "multi_exchange"]
+    assert [t.ipu for t in (values[0], first, values[1], second)] == [1, 2, 3, 4]

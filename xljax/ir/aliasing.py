@@ -61,6 +61,7 @@ class Aliases:
 
     def __init__(self) -> None:
         self._sharing: dict[Tensor, _Sharing] = {}
+        self._spans: dict[tuple[Tensor, Tensor], tuple[int, int]] = {}
 
     def base(self, t: Tensor) -> Tensor:
         """Return `t` or, for the result of a modifying op, the target that it is a new name for."""
@@ -88,6 +89,9 @@ class Aliases:
         ):
             return True
         for root in shared:
+            (a_first, a_last), (b_first, b_last) = self._span(a, root), self._span(b, root)
+            if a_last < b_first or b_last < a_first:
+                continue
             covered = np.zeros(root.nelms + 1, bool)  # the last entry takes the -1s
             covered[self.elements(a, root)] = True
             covered[-1] = False
@@ -108,6 +112,13 @@ class Aliases:
     def parents(self, base: Tensor) -> list[Tensor]:
         """Return the bases of the tensors that a view is cut from. A root has none."""
         return [self.base(t) for t in viewed(base)] if view_operator(base) else []
+
+    def _span(self, t: Tensor, root: Tensor) -> tuple[int, int]:
+        """Return bounds on `elements`, which tell most slices apart without comparing those."""
+        if (t, root) not in self._spans:
+            indices = self.elements(t, root)
+            self._spans[t, root] = int(indices.min()), int(indices.max())
+        return self._spans[t, root]
 
     def _of(self, t: Tensor) -> _Sharing:
         return self._sharing.get(t) or fold(t, self._sharing, viewed, _combine)

@@ -19,19 +19,20 @@ def placement_of(tensor: Tensor) -> Placement | None:
 def _of_producer(tensor: Tensor) -> Placement | None:
     """Walk back to the op that made the value, into calls and out through their inputs."""
     seen = set()
-    pending = [tensor]
+    pending = [iter([tensor])]  # lazily, as the first of many call sites usually tells
     origins = []
     while pending:
-        if (t := pending.pop()) in seen:
+        if (t := next((t for t in pending[-1] if t not in seen), None)) is None:
+            pending.pop()
             continue
         seen.add(t)
         if (op := t.producer) is None:
             origins.append(t)
-            pending += reversed(list(_arguments_for(t)))
+            pending.append(_arguments_for(t))
         elif op.operator.callees:
             callee = op.operator.callees[0]
             if (result := callee.graph.output_at(callee.first_output + t.output_index)) is not None:
-                pending.append(result)
+                pending.append(iter([result]))
         elif (placement := op.operator.output_placement(op, t.output_index)).ipu is not None:
             return placement
     # A variable that is passed to a call is where its other consumers put it.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -44,7 +46,7 @@ class Transfer(NamedTuple):
 
     def inputs(self, op: Op) -> list[Tensor]:
         """Return the destination or the data, and then any offset."""
-        return op.operands[self.first_input : self.first_input + len(self.operator.operands)]
+        return [op.operand(self.first_input + i) for i in range(len(self.operator.operands))]
 
     def output(self, op: Op) -> Tensor | None:
         """Return the loaded tensor, if this is a load."""
@@ -212,6 +214,8 @@ class RemoteCodeLoad(Exchange):
 
 def remote_code_load(graph: Graph, destination: Literal["executable"]) -> None:
     """Mark where an IPU would fetch a graph's code. A hint, without effect on results."""
+    if not isinstance(graph, Graph):
+        raise TypeError(f"Expected a Graph ({get_current_context().source()}), but got {graph!r}.")
     if graph is get_current_graph():
         raise ValueError(
             f"The remote_code_load op cannot load the code for the graph that it is in, "
@@ -242,15 +246,17 @@ class MultiExchange(Exchange):
     def writes(self) -> Sequence[int]:
         return list(self.aliases.values())
 
-    @property
+    @functools.cached_property
     def aliases(self) -> Mapping[int, int]:
         return {m.first_output: m.first_input for m in self._loads() if m.operator.in_place}
 
     def input_placement(self, op: Op, index: int) -> Placement:
-        return next(m for m in reversed(self.members) if m.first_input <= index).placement
+        following = bisect.bisect(self.members, index, key=lambda member: member.first_input)
+        return self.members[following - 1].placement
 
     def output_placement(self, op: Op, index: int) -> Placement:
-        return next(load for load in self._loads() if load.first_output == index).placement
+        following = bisect.bisect(self.members, index, key=lambda member: member.first_output)
+        return self.members[following - 1].placement
 
     def _loads(self) -> Iterator[Transfer]:
         return (member for member in self.members if member.operator.loads)

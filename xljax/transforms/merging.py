@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from xljax.ir.aliasing import Aliases
@@ -49,7 +50,7 @@ def merge_exchanges(ops: Iterable[Op]) -> None:
     """Merge the runs of transfers among ops that are neighbours in one graph's program order."""
     for members, inits in list(_runs(sorted(ops, key=lambda op: op.position))):
         # The merged op runs where its last member did, so after the `Init`s among them.
-        if len(members) > 1 and not any(init.after.keys() & members for init in inits):
+        if len(members) > 1 and {op for init in inits for op in init.after}.isdisjoint(members):
             _merge(members)
 
 
@@ -58,15 +59,18 @@ def _runs(ops: Sequence[Op]) -> Iterator[tuple[list[Op], list[Op]]]:
     aliases = Aliases()
     members: list[Op] = []
     inits: list[Op] = []
-    overwritten: list[Tensor] = []
+    loaded: set[Tensor] = set()
+    overwritten: dict[Tensor, list[Tensor]] = defaultdict(list)  # by the owner of the storage
 
     def joins(op: Op) -> bool:
         if not isinstance(op.operator, Exchange) or op.phase is not members[0].phase:
             return False
         reads = [t for index, t in enumerate(op.operands) if index not in op.operator.writes]
-        return not (
-            any(t.producer in members for t in op.operands)
-            or any(aliases.overlap(t, target) for t in reads for target in overwritten)
+        return loaded.isdisjoint(op.operands) and not any(
+            aliases.overlap(t, target)
+            for t in reads
+            for root in aliases.roots(t)
+            for target in overwritten[root]
         )
 
     def run() -> tuple[list[Op], list[Op]]:
@@ -78,10 +82,13 @@ def _runs(ops: Sequence[Op]) -> Iterator[tuple[list[Op], list[Op]]]:
             continue
         if members and not joins(op):
             yield run()
-            members, inits, overwritten = [], [], []
+            members, inits, loaded, overwritten = [], [], set(), defaultdict(list)
         if isinstance(op.operator, Exchange):
             members.append(op)
-            overwritten += (op.operand(index) for index in op.operator.writes)
+            loaded.update(op.results)
+            for target in map(op.operand, op.operator.writes):
+                for root in aliases.roots(target):
+                    overwritten[root].append(target)
     if members:
         yield run()
 
