@@ -80,3 +80,26 @@ def test_a_mistake_leaves_no_constants_or_graphs_behind(ir, mistake):
     with pytest.raises((ProgramError, TypeError, ValueError)):
         mistake(h, graph)
     assert (ir.main_graph.tensors, ir.graphs) == ((h,), (ir.main_graph, graph))
+
+
+@pytest.mark.parametrize(
+    ("kind", "mistake"),
+    [
+        (ValueError, lambda: xljax.h2d_stream((-1, 3), xljax.float32)),
+        (TypeError, lambda: xljax.d2h_stream(3, xljax.float32)),
+        (ValueError, lambda: xljax.remote_buffer((3,), "real")),
+        (ValueError, lambda: xljax.graph_input((2,), xljax.float32, meta_shape=(-1,))),
+        (ValueError, lambda: xljax.gir().create_graph(lambda: np.ones(()))),
+        (TypeError, lambda: xljax.variable([1.0], replica_grouping=2)),
+        (TypeError, lambda: ops.remote_code_load("graph", "executable")),
+    ],
+)
+def test_a_bad_declaration_is_refused_on_its_line(ir, kind, mistake):
+    with pytest.raises(kind, match=f"test_errors.py:{mistake.__code__.co_firstlineno}"):
+        mistake()
+    assert (ir.main_graph.tensors, ir.main_graph.ops) == ((), ())
+
+
+def test_a_number_is_no_mode_of_a_sequence(ir):
+    with pytest.raises(ValueError, match="not 1"), xljax.in_sequence(1):
+        ops.init((), xljax.int32)

@@ -48,7 +48,7 @@ class Context(threading.local):
 
     def settings(self) -> Settings:
         """Return the settings for an op made now in the current graph."""
-        if self.sequence_mode not in (None, True, False, "pass"):
+        if not isinstance(self.sequence_mode, bool) and self.sequence_mode not in (None, "pass"):
             raise ValueError(
                 f'The mode of `in_sequence` is True, False or "pass", not {self.sequence_mode!r}.'
             )

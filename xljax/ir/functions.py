@@ -12,7 +12,7 @@ from xljax.ir import dtypes
 from xljax.ir.builder import check_operand
 from xljax.ir.context import get_current_context
 from xljax.ir.module import Module
-from xljax.ir.spec import TensorSpec
+from xljax.ir.spec import TensorSpec, declared_spec
 from xljax.ir.tensor import Tensor, TensorByRef
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def graph_input(
 ) -> Tensor:
     """Append an input to the current graph. With `by_ref`, writes to it reach the caller."""
     context = get_current_context()
-    spec = TensorSpec(shape, dtype, () if meta_shape is None else meta_shape)
+    spec = declared_spec(shape, dtype, meta_shape)
     tensor = context.graph.add_input(name, spec, context.source(), context.scope)
     if by_ref:
         context.graph._by_ref_inputs.add(tensor)
@@ -112,7 +112,8 @@ def _is_by_ref(annotation: Any) -> bool:
 def _to_outputs(fn: Callable[..., Any], returned: Any) -> list[Tensor]:
     if returned is None:
         return []
-    outputs = list(returned) if isinstance(returned, Iterable) else [returned]
+    several = isinstance(returned, Iterable) and getattr(returned, "shape", None) != ()
+    outputs = list(returned) if several else [returned]
     for output in outputs:
         if not isinstance(output, Tensor):
             raise ValueError(

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from xljax.ir import dtypes
 from xljax.ir.context import get_current_context
-from xljax.ir.spec import Shape, TensorSpec
+from xljax.ir.spec import Shape, TensorSpec, declared_spec
 from xljax.ir.tensor import Tensor
 
 
@@ -26,7 +26,7 @@ class RemoteBuffer:
         context = get_current_context()
         self.ir = context.graph.ir
         self.source = context.source()
-        self.spec = TensorSpec(tensor_shape, tensor_dtype)
+        self.spec = declared_spec(tensor_shape, tensor_dtype)
         self.entries = entries
         self._id = next(self.ir._buffer_ids)
 
@@ -63,13 +63,13 @@ class RemoteBuffer:
 
     @meta_shape.setter
     def meta_shape(self, meta_shape: Iterable[int]) -> None:
-        self.spec = TensorSpec(self.tensor_shape, self.tensor_dtype, meta_shape)
+        self.spec = declared_spec(self.tensor_shape, self.tensor_dtype, meta_shape)
 
     def set_remote_buffer_info(
         self, tensor_dtype: dtypes.dtype, tensor_shape: Iterable[int], entries: int
     ) -> None:
         """Redefine the buffer."""
-        spec = TensorSpec(tensor_shape, tensor_dtype, self.meta_shape)
+        spec = declared_spec(tensor_shape, tensor_dtype, self.meta_shape)
         self.entries, self.spec = entries, spec
 
     def validate_tensor_matches_buffer(self, t: Tensor, num_shards: int = 1) -> None:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from xljax.ir import dtypes
+from xljax.ir.source import user_source
 
 Shape = tuple[int, ...]
 
@@ -23,6 +24,19 @@ def as_shape(sizes: Iterable[int]) -> Shape:
         return tuple(map(operator.index, sizes))
     except TypeError:
         raise TypeError(f"A shape is a sequence of integers, but got {sizes!r}.") from None
+
+
+def declared_spec(
+    shape: Iterable[int], dtype: dtypes.dtype, meta_shape: Iterable[int] | None = None
+) -> TensorSpec:
+    """Return the spec that a user gives a stream, buffer or input. Errors name their line."""
+    try:
+        spec = TensorSpec(shape, dtype, () if meta_shape is None else meta_shape)
+        if min(spec.shape + spec.meta_shape, default=0) < 0:
+            raise ValueError(f"All sizes must be known, and none negative, unlike in {spec}.")
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{error} It is declared at {user_source()}.") from None
+    return spec
 
 
 class TensorSpec(Mapping[str, Any]):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 from xljax.ir import dtypes
 from xljax.ir.context import get_current_context
-from xljax.ir.spec import Shape, TensorSpec
+from xljax.ir.spec import Shape, TensorSpec, declared_spec
 from xljax.ir.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -78,11 +78,11 @@ def h2d_stream(
     shape: Iterable[int], dtype: dtypes.dtype, name: str | None = None
 ) -> HostToDeviceStream:
     """Return a new stream from the host. Any graph of the Ir can load from it."""
-    return HostToDeviceStream._create(TensorSpec(shape, dtype), name or "h2d_stream")
+    return HostToDeviceStream._create(declared_spec(shape, dtype), name or "h2d_stream")
 
 
 def d2h_stream(
     shape: Iterable[int], dtype: dtypes.dtype, name: str | None = None
 ) -> DeviceToHostStream:
     """Return a new stream to the host. Any graph of the Ir can store to it."""
-    return DeviceToHostStream._create(TensorSpec(shape, dtype), name or "d2h_stream")
+    return DeviceToHostStream._create(declared_spec(shape, dtype), name or "d2h_stream")

@@ -115,6 +115,8 @@ def variable(
             raise ValueError(
                 f'`retrieval_mode` is "one_per_group" or "all_replicas", not {retrieval_mode!r}.'
             )
+        if not isinstance(replica_grouping, ReplicaGrouping | None):
+            raise TypeError(f"Expected a ReplicaGrouping, but got {replica_grouping!r}.")
         mapped = isinstance(data, np.memmap)
         if mapped and replica_grouping is not None and not replica_grouping.is_const:
             logging.getLogger("xljax").warning(
