@@ -13,6 +13,7 @@ import numpy as np
 import xljax
 from popxl import _collectives
 from xljax.ir import dtypes, host_data
+from xljax.ir.context import get_current_context
 from xljax.ops.losses import LossReduction
 
 
@@ -56,6 +57,7 @@ _COLLECTIVES = {name: getattr(_collectives, name) for name in _collectives.__all
 
 NAMES: dict[str, dict[str, Any]] = {
     "context": {
+        "_CURRENT_CONTEXT": get_current_context(),
         "_execution_context": xljax.execution_context,
         "gcg": xljax.gcg,
         "gmg": xljax.gmg,
@@ -65,6 +67,7 @@ NAMES: dict[str, dict[str, Any]] = {
     "ops.collectives": _COLLECTIVES,
     "ops.collectives.collectives": _COLLECTIVES,
     "ops.negative_log_likelihood": {"REDUCTION_TYPE": LossReduction},
+    "ops.utils": {"convert_optional_float": lambda value: value},
     "session": {
         "d2hStreamBufferMaps": Mapping[xljax.DeviceToHostStream, np.ndarray],
         "h2dStreamBufferMaps": Mapping[xljax.HostToDeviceStream, np.ndarray],

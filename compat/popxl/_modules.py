@@ -27,7 +27,7 @@ _MODULES = {
     "streams": "ir.streams",
     "tensor": "ir.tensor ir.variables ir.remote_variables ops.sharded_variables ir.functions",
     "tensorlocation": "ir.location ir.settings",
-    "utils": "ir.host_data:to_numpy ir.dtypes:np_dtype_float8_143,np_dtype_float8_152",
+    "utils": "ir.host_data:to_numpy,HostTensor ir.dtypes:np_dtype_float8_143,np_dtype_float8_152",
     "ops": "ops",
     "ops.utils": "ops.utils",
     "ops.collectives": "ops.collectives",

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 import popart._internal.ir as _ir
 import xljax
 from xljax.ir.context import Context, get_current_context
+from xljax.ir.streams import Stream
 
 
 def _target(view: Any) -> Any:
     return view.target
+
+
+def _memmap_of(variable: xljax.Variable) -> np.memmap | None:
+    return variable.host_data if isinstance(variable.host_data, np.memmap) else None
 
 
 _ATTRIBUTES: dict[type, dict[str, Any]] = {
@@ -28,8 +35,13 @@ _ATTRIBUTES: dict[type, dict[str, Any]] = {
         "_from_pb_tensor": staticmethod(_target),
         "_ensure_tensor": lambda tensor, value: xljax.ops.utils.ensure_tensor(value, like=tensor),
     },
+    xljax.Variable: {"_memmap_arr": property(_memmap_of)},
+    Stream: {"_stream_tensor": property(lambda stream: stream.tensor)},
     xljax.dtype: {"_pb_dtype": property(_ir.DataType)},
-    Context: {"_get_op_settings": lambda context, name: context.settings()},
+    Context: {
+        "_get_op_settings": lambda context, name: context.settings(),
+        "_reset": Context.__init__,
+    },
 }
 
 

@@ -155,3 +155,18 @@ def test_updates_tell_their_factors(ir):
 def test_a_table_is_aligned():
     text = popxl.utils.table_to_string([["name", "n"], ["x", 100]])
     assert text.splitlines() == ["name | n  ", "----------", "x    | 100"]
+
+
+def test_a_stream_has_a_tensor_and_a_mapped_variable_its_map(ir, tmp_path):
+    stream = popxl.h2d_stream((2,), popxl.float32, "x")
+    assert stream._stream_tensor is ir.main_graph.get_tensor("x")
+    mapped = np.memmap(tmp_path / "weights", np.float32, "w+", shape=(2,))
+    assert popxl.variable(mapped)._memmap_arr is mapped
+    assert popxl.variable(1.0)._memmap_arr is None
+
+
+def test_resetting_the_context_leaves_all_graphs():
+    popxl.Ir().main_graph.__enter__()
+    popxl.context._CURRENT_CONTEXT._reset()
+    with pytest.raises(RuntimeError, match="No graph is entered"):
+        popxl.gcg()

@@ -41,6 +41,8 @@ _HINT_DEFAULTS: dict[str, Any] = {
     "engineOptions": {},
     "explicitRecomputation": True,
     "gclOptions": {},
+    "globalReplicaOffset": 0,
+    "globalReplicationFactor": 1,
     "numIOTiles": 0,
     "rearrangeAnchorsOnHost": True,
     "reportOptions": {},
