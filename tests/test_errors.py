@@ -65,7 +65,7 @@ def test_a_run_without_its_stream_names_it_and_leaves_the_weights(ir):
 @pytest.mark.parametrize(
     "mistake",
     [
-        lambda h, _: h + [1, 2],
+        lambda h, _: h * [1, 2],
         lambda h, _: np.ones((5, 5)) @ h,
         lambda h, _: h[[True, False]],
         lambda _, graph: ops.call(graph, 1.0, 2.0),

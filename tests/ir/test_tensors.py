@@ -157,5 +157,6 @@ def test_float8_data_needs_floats_and_its_options_need_float8(ir):
 def test_negative_indices_in_a_list_or_array_count_from_the_end():
     x = np.arange(400, dtype=np.float32).reshape(200, 2)
     keys = [[0, -1], np.array([[-128], [3]], np.int8), np.array(-2)]
-    for key, result in zip(keys, run(lambda t: [t[key] for key in keys], x)):
+    results = run(lambda t: [t[key] for key in keys], x)
+    for key, result in zip(keys, results):
         np.testing.assert_array_equal(result, x[key])
