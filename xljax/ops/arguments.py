@@ -11,7 +11,7 @@ from xljax.ir.builder import check_operand
 from xljax.ir.context import get_current_graph
 from xljax.ir.spec import Shape, as_shape
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import constant
+from xljax.ir.variables import constant, provisional_constants
 
 
 def require(**operands: Any) -> None:
@@ -24,13 +24,8 @@ def require(**operands: Any) -> None:
 @contextlib.contextmanager
 def as_operand(value: Any, dtype: dtypes.dtype, name: str | None = None) -> Iterator[Tensor]:
     """Give a tensor as it is, and host data as a constant that is removed if the block raises."""
-    tensor = value if isinstance(value, Tensor) else constant(value, dtype, name)
-    try:
-        yield tensor
-    except Exception:
-        if tensor is not value:
-            tensor.graph.remove_tensor(tensor)
-        raise
+    with provisional_constants():
+        yield value if isinstance(value, Tensor) else constant(value, dtype, name)
 
 
 def is_several(value: Any) -> bool:
