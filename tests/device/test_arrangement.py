@@ -1,7 +1,9 @@
 """The two layouts of replicas: which is chosen, and what each makes of a program."""
 
 import re
+from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 
@@ -128,6 +130,21 @@ def test_summed_products_of_batches_and_of_groups_match_numpy():
     expected = [each.sum(0), each[:2].sum(0), each.max(0), (each**2).sum(0), (each + 1).sum(0)]
     for actual, wanted in zip(run(build, a, b, replicas=REPLICAS), expected, strict=True):
         np.testing.assert_allclose(actual[0], wanted, rtol=1e-5, atol=1e-5)
+
+
+def test_a_product_that_is_summed_by_many_ways_is_computed_once():
+    a = floats(REPLICAS, 2, 2)
+
+    def build(a):
+        y = a @ a
+        for _ in range(6):
+            y = y + y
+        return replicated_all_reduce(y)
+
+    with mock.patch.object(jax.lax, "dot_general", wraps=jax.lax.dot_general) as products:
+        _, _, total = compiled(build, a, layout="packed")
+    np.testing.assert_allclose(total[0], 64 * (a @ a).sum(0), rtol=1e-5)
+    assert 1 <= products.call_count <= 4
 
 
 def test_spread_replicas_merge_small_all_reduces_that_do_not_need_each_other():

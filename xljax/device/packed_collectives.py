@@ -47,14 +47,14 @@ def _all_reduce(operand: Value, *, op: CollectiveOps, group: Groups, **_: Any) -
         if group.size == 1:
             return terms
         is_total = op in ("add", "mean") and group.size == group.replicas
-        if is_total and (total := _sum_of_products(operand, _DEEPEST_PRODUCT)) is not None:
+        if is_total and (total := _sum_of_products(operand, _DEEPEST_PRODUCT, {})) is not None:
             return total
         return _own(fold_rows(fold, _by_rank(terms, group)), group)
 
     return combine(op, jnp.asarray(operand.array), group.size, over)
 
 
-def _sum_of_products(value: Value, depth: int) -> Array | None:
+def _sum_of_products(value: Value, depth: int, known: dict[Value, Array | None]) -> Array | None:
     """Return a value summed over all replicas, if matrix products can do that on the way.
 
     A weight's gradient is a product for each replica. Their sum is one product that contracts the
@@ -69,7 +69,10 @@ def _sum_of_products(value: Value, depth: int) -> Array | None:
     is_sum = primitive in (primitives.add_p, primitives.add_jaxvals_p)
     if not is_sum and primitive not in _SEEN_THROUGH:
         return None
-    totals = [_sum_of_products(operand, depth - 1) for operand in step.inputs]
+    for operand in step.inputs:
+        if operand not in known:  # each use of a shared term would double the work
+            known[operand] = _sum_of_products(operand, depth - 1, known)
+    totals = [known[operand] for operand in step.inputs]
     if all(total is None for total in totals):
         return None
     if not is_sum:
