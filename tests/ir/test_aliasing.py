@@ -142,3 +142,16 @@ def test_the_message_gives_both_lines_and_the_cure(ir):
         xljax.Session(ir)
     for part in (f"`tanh` ({read.source})", f"`relu_` ({write.source})", "`w`", "in_sequence"):
         assert part in str(error.value)
+
+
+def test_a_write_to_a_view_that_is_partly_constant_changes_the_rest_and_has_no_result():
+    def build(x, read_result):
+        c = xljax.constant(FOUR, name="fixed")
+        result = ops.add_(ops.concat_([c, x]), xljax.constant(1.0))
+        return [result] if read_result else [c, x]
+
+    x = np.array([5], np.float32)
+    c, changed = run(lambda x: build(x, False), x)
+    assert (c.tolist(), changed.tolist()) == (list(FOUR), [6])
+    with pytest.raises(ProgramError, match="the constant `fixed`"):
+        run(lambda x: build(x, True), x)

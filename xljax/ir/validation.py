@@ -6,6 +6,7 @@ import itertools
 from typing import TYPE_CHECKING
 
 from xljax.errors import ProgramError
+from xljax.ir.aliasing import Aliases
 from xljax.ir.ambiguity import check_unambiguous
 from xljax.ir.graph import Graph
 from xljax.ir.inference import describe_use, infer_outputs
@@ -25,6 +26,7 @@ def validate(ir: Ir) -> dict[Graph, list[Op]]:
         inputs = set() if graph.is_main else set(graph.inputs)
         for op in ops:
             _check_op(op, inputs)
+        _check_targets(graph, ops)
         for output in graph.outputs:
             if problem := _lacks_value(output, inputs):
                 raise ProgramError(f"An output of {graph.describe()} has no value: {problem}")
@@ -65,6 +67,21 @@ def _check_op(op: Op, graph_inputs: set[Tensor]) -> None:
         op.operator.validate(op)
     except (ProgramError, ValueError) as error:
         raise fail(str(error)) from None
+
+
+def _check_targets(graph: Graph, ops: list[Op]) -> None:
+    """Refuse to read the result of a write of which a part is lost, as it went to a constant."""
+    aliases, outputs = Aliases(), set(graph.outputs)
+    for op in ops:
+        for result in (op.results[index] for index in op.operator.aliases):
+            is_read = result.consumers or result in outputs
+            for root in aliases.roots(result) if is_read else ():
+                if isinstance(root, Constant):
+                    raise ProgramError(
+                        f"A part of the target is the constant {root.describe()}, which cannot "
+                        "hold the result. Concatenate a copy of it instead. "
+                        + describe_use(op.operator, op.inputs, op.source)
+                    )
 
 
 def _lacks_value(t: Tensor, graph_inputs: set[Tensor]) -> str | None:
