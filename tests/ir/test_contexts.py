@@ -193,4 +193,4 @@ class TestPlacement:
 
     def test_an_ipu_that_only_a_copy_names_is_counted(self, ir):
         ops.relu(xljax.variable(1.0)).copy_to_ipu(2)
-        assert xljax.Session(ir, "ipu_model").device.num_ipus == 4
+        assert xljax.Session(ir, "ipu_model").device.target.num_ipus == 4
