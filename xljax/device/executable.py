@@ -73,7 +73,7 @@ def count_ipus(ir: Ir) -> int:
     """Return the number of IPUs that each replica needs."""
     graphs = reachable_graphs(ir.main_graph)
     ipus = {ipu or 0 for graph in graphs for op in graph.ops for ipu in ipus_of(op)}
-    return max(ipus, default=-1) + 1
+    return int(max(ipus, default=-1)) + 1  # an IPU may be given as a NumPy integer
 
 
 def smallest_target(ir: Ir) -> Target:
