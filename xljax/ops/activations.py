@@ -16,6 +16,7 @@ from xljax.ops.bases import (
     Unary,
     resolve_axis,
 )
+from xljax.ops.extrema import larger
 from xljax.ops.precision import (
     as_float,
 )
@@ -40,7 +41,7 @@ class Relu(Unary):
     saves = Saves.RESULT
 
     def apply(self, x: Array) -> Array:
-        return jnp.maximum(x, 0)
+        return larger(x, 0)
 
     def grad(self, dy: Array, y: Array) -> Array:
         return jnp.where(y > 0, dy, 0)

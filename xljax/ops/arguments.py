@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from xljax.ir import dtypes
 from xljax.ir.builder import check_operand
-from xljax.ir.context import get_current_graph
+from xljax.ir.context import get_current_context, get_current_graph
 from xljax.ir.spec import Shape, as_shape
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import constant, provisional_constants
@@ -41,10 +41,25 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
 
 def as_integers(value: Any) -> Shape:
     """Do as `as_tuple`, for integers of any kind."""
-    return as_shape(as_tuple(value))
+    items = as_tuple(value)
+    try:
+        return as_shape(items)
+    except TypeError:
+        source = get_current_context().source()
+        raise TypeError(f"Expected an integer or several ({source}), not {value!r}.") from None
 
 
 def check_choice(parameter: str, value: Any, choices: Any) -> None:
     """Raise ValueError unless a value is among those of a `Literal` type."""
     if value not in get_args(choices):
         raise ValueError(f"`{parameter}` must be one of {get_args(choices)}, not {value!r}.")
+
+
+def require_choice(
+    parameter: str, value: Any, choices: Any, error: type[Exception] = ValueError
+) -> None:
+    """Do as `check_choice` in an op function, where nothing else adds the user's line."""
+    try:
+        check_choice(parameter, value, choices)
+    except ValueError as problem:
+        raise error(f"{problem} In the call at {get_current_context().source()}.") from None

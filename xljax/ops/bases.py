@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from operator import index
+
 from xljax.errors import ProgramError
 from xljax.ir.operator import Operator
 from xljax.ir.spec import Shape, TensorSpec
@@ -74,10 +76,12 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 def resolve_axis(axis: int, rank: int) -> int:
     """Return an axis counted from the front."""
+    if not hasattr(axis, "__index__"):
+        raise TypeError(f"An axis must be an integer, not {axis!r}.")
     if not -rank <= axis < rank:
         valid = f"the valid range is [{-rank}, {rank - 1}]" if rank else "a scalar has no axes"
         raise ProgramError(f"Axis {axis} is out of range for rank {rank}: {valid}.")
-    return axis % rank
+    return index(axis) % rank
 
 
 def resized(shape: Shape, axis: int, *sizes: int) -> Shape:

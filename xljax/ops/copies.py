@@ -17,7 +17,7 @@ from xljax.ir.placement import placement_of
 from xljax.ir.settings import Placement
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.arguments import check_choice, require
+from xljax.ops.arguments import require, require_choice
 from xljax.ops.bases import (
     Unary,
 )
@@ -49,7 +49,7 @@ def init(
     meta_shape: Iterable[int] | None = None,
 ) -> Tensor:
     """Return a tensor that is zero each time the op runs, with either `init_type`."""
-    check_choice("init_type", init_type, InitType)
+    require_choice("init_type", init_type, InitType)
     return Init(TensorSpec(shape, dtype, () if meta_shape is None else meta_shape))(name=name)
 
 

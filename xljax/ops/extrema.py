@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from xljax.ir.operator import Saves, SavesRule
 from xljax.ir.spec import TensorSpec
@@ -22,6 +23,16 @@ from xljax.ops.precision import (
 )
 
 __all__ = ["clamp", "clip", "maximum", "minimum"]
+
+
+def larger(a: Array, b: ArrayLike) -> Array:
+    """Do as `jnp.maximum`, which loses a NaN when XLA fuses it into a large reduction."""
+    return jnp.where((a > b) | jnp.isnan(a), a, b)
+
+
+def smaller(a: Array, b: ArrayLike) -> Array:
+    """Do as `larger`, for the minimum."""
+    return jnp.where((a < b) | jnp.isnan(a), a, b)
 
 
 @dataclass(frozen=True)
@@ -47,7 +58,7 @@ class Extremum(Elementwise):
 
 class Maximum(Extremum):
     def apply(self, *xs: Array) -> Array:
-        return functools.reduce(jnp.maximum, xs)
+        return functools.reduce(larger, xs)
 
 
 def maximum(*ts: Tensor) -> Tensor:
@@ -57,7 +68,7 @@ def maximum(*ts: Tensor) -> Tensor:
 
 class Minimum(Extremum):
     def apply(self, *xs: Array) -> Array:
-        return functools.reduce(jnp.minimum, xs)
+        return functools.reduce(smaller, xs)
 
 
 def minimum(*ts: Tensor) -> Tensor:
@@ -74,7 +85,7 @@ class Clip(Unary):
     def apply(self, x: Array) -> Array:
         if x.dtype == bool:
             return (x | (self.min > 0)) & (self.max > 0)
-        return jnp.clip(x, scalar_like(x, self.min), scalar_like(x, self.max))
+        return smaller(larger(x, scalar_like(x, self.min)), scalar_like(x, self.max))
 
     def grad(self, dy: Array, y: Array) -> Array:
         return jnp.where((y == scalar_like(y, self.min)) | (y == scalar_like(y, self.max)), 0, dy)

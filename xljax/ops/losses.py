@@ -17,6 +17,7 @@ from xljax.ir.operator import Operator
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import as_operand, check_choice
+from xljax.ops.extrema import larger
 from xljax.ops.factors import Factor
 from xljax.ops.precision import (
     widened,
@@ -86,7 +87,7 @@ def _one_hot(labels: Array, probs: Array) -> Array:
 
 def _clamped_at_labels(probs: Array, labels: Array, least: float) -> Array:
     least = _SMALLEST_NORMAL_FLOAT16 if probs.dtype == jnp.float16 else least
-    return jnp.maximum(_at_labels(probs, labels), least)
+    return larger(_at_labels(probs, labels), least)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass, field, replace
 from operator import index
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from jax import Array
@@ -14,7 +14,7 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.arguments import require
+from xljax.ops.arguments import require, require_choice
 from xljax.ops.bases import (
     Elementwise,
 )
@@ -135,11 +135,7 @@ def print_tensor(
         close_bracket: The character that ends an axis.
     """
     require(t=t)
-    if float_format not in get_args(FloatFormat):
-        raise KeyError(
-            f"`float_format` must be one of {get_args(FloatFormat)}, not {float_format!r}, "
-            f"to print {t.describe()}."
-        )
+    require_choice("float_format", float_format, FloatFormat, KeyError)
     sizes = summarise_threshold, edge_items, max_line_width, digits
     style = Style(*sizes, float_format, separator, open_bracket, close_bracket)
     title = f"print_{t.name}" if title is None else str(title)

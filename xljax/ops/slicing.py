@@ -44,6 +44,8 @@ class Slice(View):
         slices = {resolve_axis(cut.axis, rank): builtins.slice(*cut[1:]) for cut in self.cuts}
         if len(slices) < len(self.cuts):
             raise ProgramError("An axis can be sliced only once.")
+        if any(cut.step == 0 for cut in self.cuts):
+            raise ValueError("The step of a slice cannot be zero.")
         return tuple(slices.get(axis, builtins.slice(None)) for axis in range(rank))
 
     def ranges(self, shape: Shape) -> list[range]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias
 
 from xljax.ir.context import get_current_context, get_ir
 from xljax.ir.grouping import ReplicaGrouping
 from xljax.ir.tensor import Tensor
-from xljax.ops.arguments import require
+from xljax.ops.arguments import require, require_choice
 from xljax.ops.bases import resized
 from xljax.ops.collectives.combining import CollectiveOps
 from xljax.ops.collectives.lowering import Groups
@@ -105,11 +105,7 @@ def replicated_all_gather(
     """
     require(t=t)
     groups = _groups(group)
-    if output_shape not in get_args(OutputShape):
-        raise ValueError(
-            f"`output_shape` ({get_current_context().source()}) is one of {get_args(OutputShape)}, "
-            f"not {output_shape!r}."
-        )
+    require_choice("output_shape", output_shape, OutputShape)
     flat = (groups.size * t.nelms,)
     if output_shape == "meta_shape" or (output_shape == "auto" and t.meta_shape):
         _check_integer(axis, t)
