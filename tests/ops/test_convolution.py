@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from helpers import floats, run_gradients
-from layer_checks import (
+from op_checks import (
     assert_adds_one_op,
     assert_builds_but_does_not_compile,
     assert_refused,

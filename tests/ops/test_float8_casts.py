@@ -1,16 +1,17 @@
+"""The scaled casts, and float8 in other ops."""
+
 import numpy as np
 import pytest
 
 import xljax
 from helpers import compile_program, gradients, run, store
+from op_checks import FLOAT8, assert_refused
 from xljax import fp8_utils, ops
 from xljax.errors import DeviceError, ProgramError
 
-FP8 = xljax.float8_143
-
 
 def packed(values):
-    return fp8_utils.host_pow2scale_cast_to_fp8(np.float32(values), FP8)
+    return fp8_utils.host_pow2scale_cast_to_fp8(np.float32(values), FLOAT8)
 
 
 def unpacked(array):
@@ -19,7 +20,7 @@ def unpacked(array):
 
 def test_each_cast_is_one_op(ir):
     scale = xljax.constant(0)
-    narrow = ops.pow2scale_cast_to_fp8(xljax.variable([1.0]), scale, FP8)
+    narrow = ops.pow2scale_cast_to_fp8(xljax.variable([1.0]), scale, FLOAT8)
     ops.pow2scale_cast_from_fp8(narrow, scale, xljax.float16)
     assert [op.opType() for op in ir.main_graph.ops] == ["Pow2ScaleThenCast", "CastThenPow2Scale"]
     assert len(ir.main_graph.tensors) == 4
@@ -28,8 +29,8 @@ def test_each_cast_is_one_op(ir):
 @pytest.mark.parametrize(
     ("op", "data", "scale", "to", "error"),
     [
-        (ops.pow2scale_cast_to_fp8, [1.0], [0.5], FP8, ValueError),
-        (ops.pow2scale_cast_to_fp8, [1.0], 0.5, FP8, TypeError),
+        (ops.pow2scale_cast_to_fp8, [1.0], [0.5], FLOAT8, ValueError),
+        (ops.pow2scale_cast_to_fp8, [1.0], 0.5, FLOAT8, TypeError),
         (ops.pow2scale_cast_to_fp8, [1.0], 0, xljax.float16, TypeError),
         (ops.pow2scale_cast_from_fp8, packed([1]), [0], xljax.float16, ValueError),
         (ops.pow2scale_cast_from_fp8, packed([1]), 0, xljax.int32, TypeError),
@@ -37,12 +38,12 @@ def test_each_cast_is_one_op(ir):
     ],
 )
 def test_wrong_types_are_refused(ir, op, data, scale, to, error):
-    with pytest.raises(error):
-        op(xljax.constant(data, getattr(data, "dtype", None)), xljax.constant(scale), to)
+    t = xljax.constant(data, getattr(data, "dtype", None))
+    assert_refused(error, "must be", op, t, xljax.constant(scale), to)
 
 
 def round_trip(t, scale):
-    narrow = ops.pow2scale_cast_to_fp8(t, scale, FP8)
+    narrow = ops.pow2scale_cast_to_fp8(t, scale, FLOAT8)
     return ops.pow2scale_cast_from_fp8(narrow, -scale, xljax.float32)
 
 
@@ -88,3 +89,17 @@ def test_arithmetic_on_float8_is_rounded_once():
         return ops.sum(t), ops.mean(t), ops.l2(t), (t * t + t)[0], ops.softmax(t, 0)[0]
 
     assert [unpacked(a) for a in run(build, packed([2] * 64))] == [128, 2, 16, 6, 1 / 64]
+
+
+def test_float8_gradients_add_up_in_float32():
+    def function(broadcast, gathered, reused):
+        return [
+            ops.broadcast_to(broadcast, (64,)),
+            ops.gather(gathered, xljax.constant([0] * 64)),
+            *(ops.identity(reused) for _ in range(32)),
+        ]
+
+    def build(*ts):
+        return gradients(function, ts, [packed([1] * n) for n in (64, 64, *[1] * 32)])[1]
+
+    assert [unpacked(dx) for dx in run(build, *[packed([1])] * 3)] == [[64], [64], [32]]

@@ -5,13 +5,23 @@ import pytest
 
 import xljax
 from helpers import run, run_gradients
-from small_programs import built, compiled, ints, popart_names, saved_count, zeros
+from op_checks import (
+    assert_adds_one_op,
+    assert_builds_but_does_not_compile,
+    assert_refused,
+    compiled,
+    gradient_of,
+    integers,
+    zeros,
+)
 from xljax import ops
 from xljax.errors import ProgramError
 
 
 def reduce(indices, reduction="sum", **options):
-    return ops.scatter_reduce(zeros(3, 2), ints(*indices), reduction, **{"axis_size": 4} | options)
+    return ops.scatter_reduce(
+        zeros(3, 2), integers(*indices), reduction, **{"axis_size": 4} | options
+    )
 
 
 def update(t, index, t_update, form=ops.dynamic_update):
@@ -27,19 +37,21 @@ def update(t, index, t_update, form=ops.dynamic_update):
         (lambda t, i: ops.scatter(t, i, t), "Scatter", "ScatterOp"),
         (lambda t, i: ops.scatter_reduce(t, i, "min", t), "ScatterReduce", "ScatterReduceOp"),
         (lambda t, i: ops.onehot(i, i, t, -1), "OneHot", "OnehotOp"),
-        (lambda t, i: ops.dynamic_slice(t, i, [0], [1], True), "DynamicSlice", "DynamicSliceOp"),
-        (lambda t, i: update(t, i, t), "DynamicUpdate", "DynamicUpdateOp"),
+        (
+            lambda t, i: ops.dynamic_slice(t, i, [0], [1], True),
+            "DynamicSlice",
+            "dynamic.DynamicSliceOp",
+        ),
+        (lambda t, i: update(t, i, t), "DynamicUpdate", "dynamic.DynamicUpdateOp"),
         (
             lambda t, i: update(t, i, t, ops.dynamic_update_),
             "DynamicUpdateInplace",
-            "DynamicUpdateInplaceOp",
+            "dynamic.DynamicUpdateInplaceOp",
         ),
     ],
 )
-def test_each_function_adds_one_op_and_one_tensor(build, kind, class_name):
-    graph = built(lambda: build(zeros(1, 1), ints(1, 1)))
-    assert popart_names(graph) == [(kind, class_name)]
-    assert len(graph.tensors) == 3
+def test_each_function_adds_one_op_and_one_tensor(ir, build, kind, class_name):
+    assert_adds_one_op(build, [zeros(1, 1), integers(1, 1)], kind, class_name)
 
 
 @pytest.mark.parametrize(
@@ -54,8 +66,9 @@ def test_each_function_adds_one_op_and_one_tensor(build, kind, class_name):
         (lambda t, i: update(t, i, -t), 1),
     ],
 )
-def test_gradients_save_only_the_indices_unless_they_compare_values(function, count):
-    assert saved_count(function, lambda: (zeros(2), ints(2))) == count
+def test_gradients_save_only_the_indices_unless_they_compare_values(ir, function, count):
+    saved, _ = gradient_of(function, zeros(2), integers(2), required=[0])
+    assert len(saved) == count
 
 
 @pytest.mark.parametrize(("reduction", "sign"), [("max", 1), ("min", -1)])
@@ -115,28 +128,33 @@ def test_a_window_that_would_leave_the_tensor_is_moved_to_its_end():
 
 
 def test_an_update_in_place_does_not_copy_its_target():
-    graph = built(lambda: update(zeros(512, 512), ints(), zeros(512), ops.dynamic_update_))
-    assert compiled(graph).memory_analysis().temp_size_in_bytes < 512 * 512
+    function = compiled(
+        lambda: update(zeros(512, 512), integers(), zeros(512), ops.dynamic_update_)
+    )
+    assert function.memory_analysis().temp_size_in_bytes < 512 * 512
 
 
 def test_an_update_needs_ordering_for_what_it_reads_only_if_it_is_not_in_place():
     def build(form):
         row = zeros(2)
-        update(zeros(2, 2), ints(), row, form)
+        update(zeros(2, 2), integers(), row, form)
         ops.add_(row, zeros(2))
 
-    compiled(built(lambda: build(ops.dynamic_update_)))
-    with pytest.raises(ProgramError, match="Inplacing ambiguity"):
-        compiled(built(lambda: build(ops.dynamic_update)))
+    compiled(lambda: build(ops.dynamic_update_))
+    assert_builds_but_does_not_compile("Inplacing ambiguity", lambda: build(ops.dynamic_update))
 
 
 @pytest.mark.parametrize(
     ("build", "error", "message"),
     [
         (lambda: ops.gather(zeros(2), [0]), TypeError, "`indices`"),
-        (lambda: ops.gather(zeros(2), ints(), 1), ProgramError, "Axis 1"),
-        (lambda: ops.groupedgather(zeros(2, 2), ints(2), 0, 2), ProgramError, "holds the groups"),
-        (lambda: ops.scatter(zeros(2), ints(2), 0), TypeError, "`values`"),
+        (lambda: ops.gather(zeros(2), integers(), 1), ProgramError, "Axis 1"),
+        (
+            lambda: ops.groupedgather(zeros(2, 2), integers(2), 0, 2),
+            ProgramError,
+            "holds the groups",
+        ),
+        (lambda: ops.scatter(zeros(2), integers(2), 0), TypeError, "`values`"),
         (lambda: reduce([3], "mul"), ValueError, "'sum', 'min', 'max', 'none'"),
         (lambda: reduce([3], axis_size=None), ValueError, "`initial_values` or `axis_size`"),
         (lambda: reduce([3], axis_size=-1), ProgramError, "negative"),
@@ -146,41 +164,45 @@ def test_an_update_needs_ordering_for_what_it_reads_only_if_it_is_not_in_place()
         (lambda: reduce([3, 1, 1]), ProgramError, "a vector along"),
         (lambda: reduce([3], enable_index_broadcast=False), ProgramError, "rank of `data`"),
         (lambda: reduce([3, 3], enable_index_broadcast=False), ProgramError, "no larger"),
-        (lambda: ops.onehot(ints(2), ints(2), zeros(2), 0), ProgramError, "one element"),
-        (lambda: ops.onehot(ints(2), ints() + 1, zeros(2), 0), ProgramError, "a constant"),
-        (lambda: ops.onehot(ints(2), ints(), zeros(2), 2), ProgramError, "Axis 2"),
-        (lambda: ops.dynamic_slice(zeros(2), ints(), [1], [1], True), ProgramError, "Axis 1"),
-        (lambda: ops.dynamic_slice(zeros(2), ints(), [0], [1, 1], True), ProgramError, "axis each"),
+        (lambda: ops.onehot(integers(2), integers(2), zeros(2), 0), ProgramError, "one element"),
+        (lambda: ops.gather(zeros(2), integers(), 0.0), TypeError, "must be an integer"),
+        (lambda: ops.onehot(integers(2), integers(), zeros(2), 2), ProgramError, "Axis 2"),
+        (lambda: ops.dynamic_slice(zeros(2), integers(), [1], [1], True), ProgramError, "Axis 1"),
+        (
+            lambda: ops.dynamic_slice(zeros(2), integers(), [0], [1, 1], True),
+            ProgramError,
+            "axis each",
+        ),
     ],
 )
-def test_bad_arguments_are_refused_with_their_line(build, error, message):
-    with pytest.raises(error, match=message) as caught:
-        built(build)
-    assert "test_indexing.py" in str(caught.value)
+def test_bad_arguments_are_refused_and_add_nothing(ir, build, error, message):
+    assert_refused(error, message, build)
 
 
 @pytest.mark.parametrize(
     ("build", "message"),
     [
         (lambda: ops.gather(zeros(2), zeros()), "must be integers"),
-        (lambda: ops.groupedgather(zeros(2, 2), ints(2), 1, 3), "`group_size`, 3"),
-        (lambda: ops.scatter(zeros(2, 2), ints(2), zeros(2)), "must fit in the output"),
-        (lambda: ops.scatter(zeros(2, 2), ints(1, 3), zeros(1, 3)), "must fit in the output"),
-        (lambda: ops.scatter(zeros(2), ints(2), zeros(1)), "fit in it"),
-        (lambda: ops.scatter(zeros(2), ints(2), ints(2)), "dtype of `t`"),
+        (lambda: ops.groupedgather(zeros(2, 2), integers(2), 1, 3), "`group_size`, 3"),
+        (lambda: ops.scatter(zeros(2, 2), integers(2), zeros(2)), "must fit in the output"),
+        (lambda: ops.scatter(zeros(2, 2), integers(1, 3), zeros(1, 3)), "must fit in the output"),
+        (lambda: ops.scatter(zeros(2), integers(2), zeros(1)), "fit in it"),
+        (lambda: ops.scatter(zeros(2), integers(2), integers(2)), "dtype of `t`"),
         (lambda: reduce([3], initial_values=zeros(4, 1)), "must fit in the output"),
         (
-            lambda: ops.grouped_scatter_reduce(zeros(2, 3), ints(2, 3), "sum", None, 0, 2, 2),
+            lambda: ops.grouped_scatter_reduce(zeros(2, 3), integers(2, 3), "sum", None, 0, 2, 2),
             "holds the groups",
         ),
-        (lambda: ops.onehot(ints(2), xljax.constant(2), zeros(3), 0), "two elements"),
-        (lambda: ops.dynamic_slice(zeros(2), ints(), [0], [3], True), "does not fit"),
-        (lambda: ops.dynamic_slice(zeros(2), ints(2), [0], [1], True), "one element for each"),
-        (lambda: update(zeros(3, 2), ints(), zeros(2, 2)), "`t_update` must have"),
-        (lambda: update(zeros(3, 2), ints(), ints(1, 2)), "`t_update` must have"),
+        (lambda: ops.onehot(integers(2), xljax.constant(2), zeros(3), 0), "two elements"),
+        (lambda: ops.dynamic_slice(zeros(2), integers(), [0], [3], True), "does not fit"),
+        (lambda: ops.dynamic_slice(zeros(2), integers(2), [0], [1], True), "one element for each"),
+        (lambda: update(zeros(3, 2), integers(), zeros(2, 2)), "`t_update` must have"),
+        (lambda: update(zeros(3, 2), integers(), integers(1, 2)), "`t_update` must have"),
     ],
 )
 def test_operands_that_do_not_fit_build_but_do_not_compile(build, message):
-    graph = built(build)
-    with pytest.raises(ProgramError, match=message):
-        compiled(graph)
+    assert_builds_but_does_not_compile(message, build)
+
+
+def test_onehot_needs_a_number_of_classes_that_is_known(ir):
+    assert_refused(ProgramError, "a constant", ops.onehot, integers(2), -integers(), zeros(2), 0)

@@ -5,7 +5,7 @@ import pytest
 
 import xljax
 from helpers import floats, run, run_gradients
-from layer_checks import FLOAT8, assert_adds_one_op, assert_refused, gradient_of, integers, zeros
+from op_checks import FLOAT8, assert_adds_one_op, assert_refused, gradient_of, integers, zeros
 from xljax import ops
 from xljax.errors import DeviceError, ProgramError
 

@@ -5,7 +5,7 @@ import pytest
 
 import xljax
 from helpers import gradients, run
-from layer_checks import assert_adds_one_op, assert_refused, gradient_of, integers, zeros
+from op_checks import assert_adds_one_op, assert_refused, gradient_of, integers, zeros
 from xljax import ops
 from xljax.errors import ProgramError
 
@@ -90,7 +90,7 @@ def test_a_float64_loss_keeps_its_precision():
 
 def test_the_plain_loss_saves_its_input_and_the_fused_one_has_no_gradient(ir):
     probs, labels = zeros(2, 3), integers(2)
-    assert gradient_of(ops.nll_loss, probs, labels, required=[0]) == ([(2, 3)], {"NllGrad"})
+    assert gradient_of(ops.nll_loss, probs, labels, required=[0]) == ([(2,), (2, 3)], {"NllGrad"})
     graph = ir.create_graph(lambda p, t: ops.nll_loss_with_softmax_grad(p, t), probs, labels)
     with pytest.raises(ProgramError):
         xljax.transforms.autodiff(graph, grads_required=graph.inputs[:1])

@@ -1,3 +1,5 @@
+"""What `print_tensor` prints, and when."""
+
 import sys
 import threading
 

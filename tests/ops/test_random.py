@@ -1,3 +1,5 @@
+"""Random numbers, dropout and seeds."""
+
 from statistics import NormalDist
 
 import jax
@@ -6,7 +8,14 @@ import pytest
 
 import xljax
 from helpers import compile_program, gradients, run
-from small_programs import built, compiled, ints, popart_names, saved_count, zeros
+from op_checks import (
+    assert_builds_but_does_not_compile,
+    assert_refused,
+    class_named,
+    gradient_of,
+    integers,
+    zeros,
+)
 from xljax import ops
 from xljax.errors import ProgramError
 
@@ -17,7 +26,7 @@ KOLMOGOROV_LIMIT = 1.95 / COUNT**0.5
 
 
 def new_seed():
-    return xljax.variable(SEED)
+    return zeros(2, dtype=xljax.uint32)
 
 
 def draw_all(seed):
@@ -31,7 +40,7 @@ def draw_all(seed):
     )
 
 
-def assert_same(first, second):
+def assert_all_equal(first, second):
     for a, b in zip(first, second, strict=True):
         np.testing.assert_array_equal(a, b)
 
@@ -62,15 +71,15 @@ def test_a_seed_gives_the_same_numbers_in_every_call_run_and_replica():
         first, second = (
             [out[s] for s in streams] for out in (session.run(feed), session.run(feed))
         )
-    assert_same(first, second)
-    assert_same(first[:6], first[6:])
-    assert_same(*zip(*first))
+    assert_all_equal(first, second)
+    assert_all_equal(first[:6], first[6:])
+    assert_all_equal(*zip(*first))
 
 
 def test_numbers_do_not_depend_on_the_settings_of_jax():
     expected = run(draw_all, SEED)
     with jax.default_prng_impl("rbg"), jax.threefry_partitionable(False), jax.enable_x64(True):
-        assert_same(run(draw_all, SEED), expected)
+        assert_all_equal(run(draw_all, SEED), expected)
 
 
 def test_related_seeds_give_uncorrelated_numbers():
@@ -111,7 +120,8 @@ def test_the_gradient_of_dropout_draws_the_same_mask_from_the_seed_alone(functio
     y, dx = run(build, np.ones((2, 32), np.float32), SEED)
     np.testing.assert_array_equal(np.unique(y), [0, 2])
     np.testing.assert_array_equal(dx, y)
-    assert saved_count(function, lambda: (zeros(2, 32), new_seed())) == 1
+    with xljax.Ir().main_graph:
+        assert gradient_of(function, zeros(2, 32), new_seed(), required=[0])[0] == [SEED.shape]
 
 
 @pytest.mark.parametrize(
@@ -119,25 +129,28 @@ def test_the_gradient_of_dropout_draws_the_same_mask_from_the_seed_alone(functio
     [
         (lambda seed: ops.random_uniform(seed, (2,), dtype=xljax.int32), ["RandomUniform"], 1),
         (lambda seed: ops.random_normal(seed, ()), ["RandomNormal"], 1),
-        (lambda seed: ops.dropout(ints(2), seed, 7), ["Dropout"], 2),
-        (lambda seed: ops.shaped_dropout(ints(2), seed, [1], 0.5), ["ShapedDropout"], 2),
+        (lambda seed: ops.dropout(integers(2), seed, 7), ["Dropout"], 2),
+        (lambda seed: ops.shaped_dropout(integers(2), seed, [1], 0.5), ["ShapedDropout"], 2),
         (lambda seed: ops.split_random_seed(seed, 3), ["ModifyRandomSeed"] * 3, 6),
     ],
 )
-def test_ops_and_tensors_are_counted_as_in_popxl(build, kinds, added):
-    graph = built(lambda: build(new_seed()))
-    assert popart_names(graph) == [(kind, f"{kind}Op") for kind in kinds]
+def test_ops_and_tensors_are_counted_as_in_popxl(ir, build, kinds, added):
+    graph = ir.main_graph
+    build(new_seed())
+    for op, kind in zip(graph.ops, kinds, strict=True):
+        assert op.opType() == kind
+        assert isinstance(op, class_named(f"{kind}Op"))
     assert len(graph.tensors) == 1 + added
 
 
 @pytest.mark.parametrize(
     ("build", "error", "message"),
     [
-        (lambda: ops.split_random_seed(ints(2)), ValueError, "uint32"),
+        (lambda: ops.split_random_seed(integers(2)), ValueError, "uint32"),
         (lambda: ops.split_random_seed(zeros(3, dtype="uint32")), ValueError, "shape"),
         (lambda: ops.split_random_seed(new_seed(), -1), ValueError, "-1 seeds"),
-        (lambda: ops.create_random_seed(ints(2), ints()), ValueError, "uint32"),
-        (lambda: ops.create_random_seed(new_seed(), ints()), ProgramError, "modifier"),
+        (lambda: ops.create_random_seed(integers(2), integers()), ValueError, "uint32"),
+        (lambda: ops.create_random_seed(new_seed(), integers()), ProgramError, "modifier"),
         (lambda: ops.create_random_seed(new_seed(), new_seed()), ProgramError, "modifier"),
         (lambda: ops.random_normal(new_seed(), (-1,)), ValueError, "negative"),
         (lambda: ops.dropout(zeros(2), 0, 0.5), TypeError, "`seed_tensor`"),
@@ -145,26 +158,19 @@ def test_ops_and_tensors_are_counted_as_in_popxl(build, kinds, added):
         (lambda: ops.shaped_dropout(zeros(1), new_seed(), [3], 0.5), ProgramError, "Broadcast"),
     ],
 )
-def test_bad_arguments_are_refused_and_add_nothing(build, error, message):
-    def attempt():
-        with pytest.raises(error, match=f"{message}.*test_random.py"):
-            build()
-
-    graph = built(attempt)
-    assert len(graph.tensors) == len(graph.variables)
+def test_bad_arguments_are_refused_and_add_nothing(ir, build, error, message):
+    assert_refused(error, message, build)
 
 
 @pytest.mark.parametrize(
     ("build", "message"),
     [
         (lambda: ops.dropout(zeros(2), new_seed(), 1.5), "from 0 to 1"),
-        (lambda: ops.dropout(ints(2), new_seed(), 0.5), "not int32"),
+        (lambda: ops.dropout(integers(2), new_seed(), 0.5), "not int32"),
         (lambda: ops.random_uniform(new_seed(), (2,), dtype=xljax.int32), "not int32"),
         (lambda: ops.random_normal(zeros(2), (2,)), "`seed_tensor` must be"),
-        (lambda: ops.random_normal(ints(3), (2,)), "`seed_tensor` must be"),
+        (lambda: ops.random_normal(integers(3), (2,)), "`seed_tensor` must be"),
     ],
 )
 def test_what_cannot_be_drawn_builds_but_does_not_compile(build, message):
-    graph = built(build)
-    with pytest.raises(ProgramError, match=message):
-        compiled(graph)
+    assert_builds_but_does_not_compile(message, build)

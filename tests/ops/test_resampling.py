@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from helpers import floats, run, run_gradients
-from layer_checks import (
+from op_checks import (
     assert_adds_one_op,
     assert_builds_but_does_not_compile,
     assert_refused,
@@ -91,4 +91,4 @@ def test_the_gradients_do_not_save_the_image(ir):
     t = zeros(1, 1, 4, 4)
     assert gradient_of(ops.interpolate, t) == ([], {"ResizeGrad"})
     saved = gradient_of(roi_align, t, zeros(3, 4), integers(3), required=[0])
-    assert saved == ([(3, 4)], {"RoiAlignGrad"})
+    assert saved == ([(3,), (3, 4)], {"RoiAlignGrad"})

@@ -1,9 +1,18 @@
+"""The in-place updates that optimisers are made of."""
+
 import numpy as np
 import pytest
 
 import xljax
 from helpers import floats, need_torch, run, torch
-from small_programs import built, compiled, ints, popart_names, zeros
+from op_checks import (
+    assert_adds_one_op,
+    assert_builds_but_does_not_compile,
+    assert_refused,
+    compiled,
+    integers,
+    zeros,
+)
 from xljax import ops
 from xljax.errors import ProgramError
 from xljax.ops import var_updates as updates
@@ -23,7 +32,7 @@ IN_PLACE = [
     (lambda t, x: updates.accumulator_zero_(t), SCALE, 1),
     (updates.copy_var_update_, ("CopyVarUpdate", "CopyVarUpdateOp"), 1),
     (
-        lambda t, x: updates.sparse_accumulate_(t, x, ints(2), f=0.5),
+        lambda t, x: updates.sparse_accumulate_(t, x, integers(2), f=0.5),
         ("PopartSparseAccumulate", "SparseAccumulateOp"),
         2,
     ),
@@ -36,24 +45,19 @@ IN_PLACE = [
 UPDATERS = [
     (updates.adam_updater, UPDATER, 1),
     (lambda m, v: updates.lamb_updater(m, v, m, weight_decay=0.1), UPDATER, 1),
-    (lambda m, v: updates.adamax_updater(m, v, time_step=ints()), UPDATER, 2),
+    (lambda m, v: updates.adamax_updater(m, v, time_step=integers()), UPDATER, 2),
 ]
 
 
 @pytest.mark.parametrize(("update", "names", "added"), IN_PLACE + UPDATERS)
-def test_each_update_is_one_op_and_builds_on_integers(update, names, added):
-    graph = built(lambda: update(ints(2), ints(2)))
-    assert popart_names(graph) == [names]
-    assert len(graph.tensors) == 2 + added
+def test_each_update_is_one_op_and_builds_on_integers(ir, update, names, added):
+    assert_adds_one_op(update, [integers(2), integers(2)], *names, tensors=added)
 
 
-def test_updates_keep_the_meta_shape_of_a_shard():
-    def build():
-        for update, _, _ in IN_PLACE + UPDATERS:
-            shard = ops.init((2,), xljax.float32, meta_shape=(2, 2))
-            assert update(shard, zeros(2)).meta_shape == (2, 2)
-
-    built(build)
+def test_updates_keep_the_meta_shape_of_a_shard(ir):
+    for update, _, _ in IN_PLACE + UPDATERS:
+        shard = ops.init((2,), xljax.float32, meta_shape=(2, 2))
+        assert update(shard, zeros(2)).meta_shape == (2, 2)
 
 
 def test_updates_overwrite_their_target():
@@ -76,7 +80,7 @@ def test_adam_follows_pytorch_from_run_to_run():
     with ir.main_graph, xljax.in_sequence():
         stream = xljax.h2d_stream((3, 2), xljax.float32)
         g, w = ops.host_load(stream), xljax.variable(start)
-        m, v, step = zeros(3, 2), zeros(3, 2), ints()
+        m, v, step = zeros(3, 2), zeros(3, 2), integers()
         updates.accumulate_moving_average_(m, g, 0.9)
         updates.accumulate_moving_average_square_(v, g, 0.99)
         updates.accumulate_(w, updates.adam_updater(m, v, w, step, 0.2, 0.9, 0.99, 1e-3), -0.1)
@@ -100,15 +104,12 @@ def test_updaters_increment_the_time_step_and_change_nothing_else():
     np.testing.assert_array_equal(run(build, *np.float32([1, 2, 3, 4])), [1, 2, 3, 6])
 
 
-def test_an_updater_takes_after_the_weight_only_with_decay():
-    def build():
-        m, v, w = zeros(2), zeros(2), zeros(2, 1, dtype="float16")
-        for decay, like in ((None, m), (0, m), (0.1, w), (zeros(), w)):
-            u = updates.adam_updater(m, v, w, weight_decay=decay)
-            assert u.spec == like.spec
-            assert (w in set(u.producer.operands)) == (like is w)
-
-    built(build)
+def test_an_updater_takes_after_the_weight_only_with_decay(ir):
+    m, v, w = zeros(2), zeros(2), zeros(2, 1, dtype="float16")
+    for decay, like in ((None, m), (0, m), (0.1, w), (zeros(), w)):
+        u = updates.adam_updater(m, v, w, weight_decay=decay)
+        assert u.spec == like.spec
+        assert (w in set(u.producer.operands)) == (like is w)
 
 
 def test_only_the_number_zero_clears_nan_and_infinity():
@@ -127,6 +128,17 @@ def test_a_mean_at_step_zero_forgets_the_old_one():
 
 def test_integer_counters_stay_exact():
     assert run(updates.accumulate_, np.int32(2**30 + 1), np.int32(2)) == 2**30 + 3
+
+
+def test_a_factor_may_be_a_numpy_scalar_or_an_array_of_rank_zero():
+    def build(t):
+        return [
+            updates.accumulate_(t + 0, t, np.array(2)),
+            updates.accumulate_mean_(t + 2, t, np.array(1)),
+            ops.scaled_add(t, t, np.float16(2), np.array(3.0)),
+        ]
+
+    np.testing.assert_array_equal(run(build, np.float32(1)), [3, 2, 5])
 
 
 def test_a_copy_reads_all_before_it_writes():
@@ -168,37 +180,33 @@ def test_repeated_float16_indices_add_up_in_float32():
 def test_sparse_accumulation_does_not_copy_its_target(dtype, axis, shape):
     def build():
         t, x = zeros(512, 512, dtype=dtype), zeros(*shape, dtype=dtype)
-        updates.sparse_accumulate_(t, x, ints(3), axis)
+        updates.sparse_accumulate_(t, x, integers(3), axis)
 
-    assert compiled(built(build)).memory_analysis().temp_size_in_bytes < 512 * 512
+    assert compiled(build).memory_analysis().temp_size_in_bytes < 512 * 512
 
 
 def test_only_an_update_target_needs_ordering():
-    def build():
+    ir = xljax.Ir()
+    with ir.main_graph:
         t, x = xljax.variable(1.0), xljax.variable(2.0)
         updates.accumulate_(t, x)
         updates.accumulator_zero_(x)
-
-    graph = built(build)
-    with xljax.Session(graph.ir, "ipu_model") as session:
+    with xljax.Session(ir, "ipu_model") as session:
         session.run()
-    assert [session.get_tensor_data(v) for v in graph.variables] == [3, 0]
+    assert [session.get_tensor_data(v) for v in (t, x)] == [3, 0]
 
 
-def test_adam_var_update_takes_operands_from_any_ipu():
-    def build():
-        with xljax.ipu(1):
-            norm = zeros() + 1
-        t = zeros(2) + 1
-        assert updates.adam_var_update(t, t, norm, norm, 0.1).ipu == 0
-        with pytest.raises(ValueError, match="different IPUs"):
-            updates.accumulate_(t, t, norm)
-
-    built(build)
+def test_adam_var_update_takes_operands_from_any_ipu(ir):
+    with xljax.ipu(1):
+        norm = zeros() + 1
+    t = zeros(2) + 1
+    assert updates.adam_var_update(t, t, norm, norm, 0.1).ipu == 0
+    with pytest.raises(ValueError, match="different IPUs"):
+        updates.accumulate_(t, t, norm)
 
 
 @pytest.mark.parametrize(
-    ("update", "error", "message"),
+    ("build", "error", "message"),
     [
         (
             lambda t: updates.adamax_updater(t, t, weight_decay=0.1),
@@ -227,12 +235,8 @@ def test_adam_var_update_takes_operands_from_any_ipu():
         (lambda t: updates.accumulate_mean_(t, 1, 0), TypeError, "`X`"),
     ],
 )
-def test_bad_arguments_are_refused_and_add_nothing(update, error, message):
-    def build():
-        with pytest.raises(error, match=f"{message}.*test_var_updates.py"):
-            update(zeros())
-
-    assert len(built(build).tensors) == 1
+def test_bad_arguments_are_refused_and_add_nothing(ir, build, error, message):
+    assert_refused(error, message, build, zeros())
 
 
 @pytest.mark.parametrize(
@@ -245,23 +249,21 @@ def test_bad_arguments_are_refused_and_add_nothing(update, error, message):
         ),
         (lambda: updates.accumulator_scale_(zeros(2), zeros(2)), "`f` must be a scalar"),
         (lambda: updates.accumulate_mean_(zeros(2), zeros(2), zeros(2)), "`step` must be a scalar"),
-        (lambda: updates.copy_var_update_(zeros(2), ints(2)), "shape and dtype of `t`"),
-        (lambda: updates.sparse_accumulate_(zeros(2), zeros(2), ints(2), 1), "Axis 1"),
-        (lambda: updates.sparse_accumulate_(zeros(3), zeros(3), ints(2)), "slices that `indices`"),
+        (lambda: updates.copy_var_update_(zeros(2), integers(2)), "shape and dtype of `t`"),
+        (lambda: updates.sparse_accumulate_(zeros(2), zeros(2), integers(2), 1), "Axis 1"),
+        (
+            lambda: updates.sparse_accumulate_(zeros(3), zeros(3), integers(2)),
+            "slices that `indices`",
+        ),
         (lambda: updates.sparse_accumulate_(zeros(2), zeros(2), zeros(2)), "must be integers"),
         (lambda: updates.adam_var_update(*(zeros() for _ in range(4))), "learning_rate"),
     ],
 )
 def test_updates_that_do_not_fit_build_but_do_not_compile(build, message):
-    graph = built(build)
-    with pytest.raises(ProgramError, match=message):
-        compiled(graph)
+    assert_builds_but_does_not_compile(message, build)
 
 
-def test_a_graph_with_an_update_cannot_be_differentiated():
-    def build():
-        graph = xljax.gir().create_graph(updates.accumulate_, zeros(2), zeros(2))
-        with pytest.raises(ProgramError, match="modifying op"):
-            xljax.transforms.autodiff(graph)
-
-    built(build)
+def test_a_graph_with_an_update_cannot_be_differentiated(ir):
+    graph = xljax.gir().create_graph(updates.accumulate_, zeros(2), zeros(2))
+    with pytest.raises(ProgramError, match="modifying op"):
+        xljax.transforms.autodiff(graph)

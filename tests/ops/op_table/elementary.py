@@ -17,6 +17,6 @@ ROWS = [
     Row(ops.sin, np.sin, ELEMENTS, library="numpy"),
     Row(ops.cos, np.cos, ELEMENTS, library="numpy"),
     Row(ops.exp, np.exp, ELEMENTS, library="numpy", in_place=ops.exp_),
-    Row(ops.log, np.log, POSITIVE, library="numpy"),
+    Row(ops.log, np.log, POSITIVE, NUMBERS, "numpy"),
     Row(ops.log2, np.log2, POSITIVE, library="numpy"),
 ]

@@ -1,4 +1,7 @@
-"""What the tests of products, pools, normalisation and losses ask of a single op."""
+"""Operands of zeros, and what the tests of every family ask of a single op."""
+
+from operator import attrgetter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,7 +9,7 @@ import pytest
 import popart._internal.ir as _ir
 import popxl  # noqa: F401  (installs the low-level views)
 import xljax
-from helpers import compile_program
+from xljax.device.executable import compile
 from xljax.errors import ProgramError
 
 FLOAT8 = xljax.float8_143
@@ -14,7 +17,8 @@ FLOAT8 = xljax.float8_143
 
 def zeros(*shape, dtype=xljax.float32):
     """Return a variable of zeros in the current graph."""
-    return xljax.variable(np.zeros(shape, dtype.as_numpy()), dtype)
+    dtype = xljax.dtype.as_dtype(dtype)
+    return xljax.variable(np.zeros(shape, dtype.as_numpy()), dtype, "x")
 
 
 def integers(*shape):
@@ -22,32 +26,51 @@ def integers(*shape):
 
 
 def size_of(graph):
-    return len(graph.ops), len(graph.tensors)
+    """Count the ops, and the tensors other than those that `zeros` made."""
+    operands = [v for v in graph.variables if v.name.partition("__")[0] == "x"]
+    return len(graph.ops), len(graph.tensors) - len(operands)
+
+
+def compiled(build):
+    """Return the compiled function of the program that `build` makes in a new Ir."""
+    ir = xljax.Ir()
+    with ir.main_graph:
+        build()
+    (phase,) = compile(ir).phases.values()
+    return phase.function
+
+
+def class_named(path):
+    """Return one of PopART's op classes, by its path within their module."""
+    return attrgetter(path)(_ir.op)
 
 
 def assert_adds_one_op(function, operands, op_type, op_class=None, tensors=1):
     graph = xljax.gcg()
-    ops_before, tensors_before = size_of(graph)
+    ops_before, tensors_before = len(graph.ops), len(graph.tensors)
     function(*operands)
-    assert size_of(graph) == (ops_before + 1, tensors_before + tensors)
+    assert (len(graph.ops), len(graph.tensors)) == (ops_before + 1, tensors_before + tensors)
     assert graph.ops[-1].opType() == op_type
-    assert isinstance(graph.ops[-1], getattr(_ir.op, op_class or f"{op_type}Op"))
+    assert isinstance(graph.ops[-1], class_named(op_class or f"{op_type}Op"))
 
 
 def assert_refused(error, fragment, function, *operands, **options):
-    """The error names the caller's line, and nothing is added."""
+    """The error names the line that called the op, and nothing is added."""
     before = size_of(xljax.gcg())
     with pytest.raises(error, match=fragment) as raised:
         function(*operands, **options)
-    assert "layer_checks.py" in str(raised.value)
+    caller = [entry for entry in raised.traceback if entry.path.parent == Path(__file__).parent][-1]
+    assert f"{caller.path.name}:{caller.lineno + 1}" in str(raised.value)
     assert size_of(xljax.gcg()) == before
 
 
 def assert_builds_but_does_not_compile(fragment, function, *arrays):
-    with xljax.Ir().main_graph:
+    """`function` takes a variable for each array."""
+    ir = xljax.Ir()
+    with ir.main_graph:
         function(*map(xljax.variable, arrays))
     with pytest.raises(ProgramError, match=fragment):
-        compile_program(function, *arrays)
+        xljax.Session(ir, "ipu_model")
 
 
 def gradient_of(function, *operands, required=None):
@@ -57,7 +80,7 @@ def gradient_of(function, *operands, required=None):
     """
 
     def forward(*inputs):
-        return -function(*(t if t.dtype.is_int else -t for t in inputs))
+        return -function(*(-t for t in inputs))
 
     graph = xljax.gir().create_graph(forward, *operands)
     wanted = [graph.inputs[index] for index in required or range(len(operands))]
