@@ -1,5 +1,6 @@
 """Each row of the op table: values and gradients against the reference, in each dtype."""
 
+import functools
 import inspect
 
 import jax
@@ -9,7 +10,7 @@ import pytest
 import xljax
 from helpers import gradients, need_torch, run, torch
 from op_table import ROWS
-from op_table.rows import Data
+from op_table.rows import FLOATS, Data
 from xljax import ops
 
 TOLERANCE = {"float32": 2e-5, "float16": 4e-3}
@@ -22,11 +23,12 @@ class Call:
     """One case of a row, with its data drawn."""
 
     def __init__(self, row, case, dtype, rng):
-        self.row = row
+        self.row, self.dtype, self.rng = row, dtype, rng
         self.leaves, self.structure = jax.tree.flatten(case)
         self.data = [leaf for leaf in self.leaves if isinstance(leaf, Data)]
         self.arrays = [data.make(rng, dtype) for data in self.data]
-        self.varied = [i for i, data in enumerate(self.data) if data.differentiable]
+        has_gradient = row.gradient and dtype in FLOATS
+        self.varied = [i for i, d in enumerate(self.data) if has_gradient and d.differentiable]
         self.label = f"{row.op.__name__}{self.arguments([a.shape for a in self.arrays])}"
 
     def arguments(self, values):
@@ -50,6 +52,7 @@ class Call:
             a.astype({"f": np.float64, "b": bool}.get(a.dtype.kind, np.int64)) for a in self.arrays
         ]
 
+    @functools.cached_property
     def expected(self):
         convert = torch.from_numpy if self.row.library == "torch" else np.asarray
         with np.errstate(all="ignore"):
@@ -57,9 +60,17 @@ class Call:
                 np.asarray(y) for y in self.apply(self.row.reference, map(convert, self.widened()))
             ]
 
-    def expected_gradients(self, dys):
+    @functools.cached_property
+    def dys(self):
+        """The outputs' gradients. Multiples of 1/8 are exact in every floating-point type."""
+        return [
+            np.asarray(self.rng.integers(-8, 9, y.shape) / 8 * (y.dtype.kind == "f"))
+            for y in self.expected
+        ]
+
+    def expected_gradients(self):
         """Differentiate the sum of `y * dy` over the floating-point outputs."""
-        arrays = self.widened()
+        arrays, dys = self.widened(), self.dys
         if self.row.library == "torch":
             xs = [torch.tensor(a, requires_grad=i in self.varied) for i, a in enumerate(arrays)]
             ys = self.apply(self.row.reference, xs)
@@ -81,91 +92,80 @@ class Call:
         return [gradient(i) for i in self.varied]
 
 
-def calls_of(row, dtype):
-    if row.library == "torch":
-        need_torch()
-    rng = np.random.default_rng(0)
-    return [Call(row, case, dtype, rng) for case in row.cases]
-
-
-def run_all(calls, build):
-    """Run `build(call, tensors)` for all calls in one program. Return a list of arrays for each."""
-    counts = []
-
-    def program(*tensors):
-        tensors = iter(tensors)
-        results = [list(build(call, [next(tensors) for _ in call.arrays])) for call in calls]
-        counts.extend(map(len, results))
-        return [t for own in results for t in own]
-
-    arrays = iter(run(program, *(array for call in calls for array in call.arrays)))
-    return [[next(arrays) for _ in range(count)] for count in counts]
-
-
-def assert_close(call, dtype, actual, expected):
-    assert actual.shape == expected.shape, call.label
+def assert_close(call, actual, expected, what):
+    label = f"{what} of {call.label}"
+    assert actual.shape == expected.shape, label
     if actual.dtype.kind != "f":
-        np.testing.assert_array_equal(actual, expected.astype(actual.dtype), call.label)
+        np.testing.assert_array_equal(actual, expected.astype(actual.dtype), label)
         return
-    tolerance = (TOLERANCE | call.row.tolerance).get(dtype, TOLERANCE["float32"])
+    tolerance = (TOLERANCE | call.row.tolerance).get(call.dtype, TOLERANCE["float32"])
     with np.errstate(over="ignore"):
         rounded = expected.astype(actual.dtype).astype(np.float64)
-    np.testing.assert_allclose(actual, rounded, tolerance, tolerance, err_msg=call.label)
+    np.testing.assert_allclose(actual, rounded, tolerance, tolerance, err_msg=label)
 
 
-def each(rows, only=None):
-    pairs = [(row, dtype) for row in rows for dtype in row.dtypes if only is None or dtype in only]
-    ids = [f"{row.op.__name__}-{dtype}" for row, dtype in pairs]
-    return pytest.mark.parametrize(("row", "dtype"), pairs, ids=ids)
-
-
-@each(ROWS)
-def test_values_match_the_reference(row, dtype):
-    def build(call, tensors):
-        results = call.build(row.op, tensors)
-        if row.view:
-            results += call.build(row.view, tensors)
-        if row.in_place and results[0].shape == tensors[0].shape:
-            results += [*call.build(row.in_place, tensors), tensors[0]]
-        return results
-
-    calls = calls_of(row, dtype)
-    for call, actual in zip(calls, run_all(calls, build)):
-        expected = call.expected()
-        dtypes = row.result_dtype if isinstance(row.result_dtype, tuple) else [row.result_dtype]
-        assert len(actual) % len(expected) == 0, call.label
-        assert len(actual) == len(expected) or row.view or row.in_place, call.label
-        for index, array in enumerate(actual):
-            assert array.dtype == (dtypes[index % len(dtypes)] or dtype), call.label
-            assert_close(call, dtype, array, expected[index % len(expected)])
-
-
-@each([row for row in ROWS if row.gradient], only=TOLERANCE)
-def test_gradients_match_the_reference(row, dtype):
-    calls = [call for call in calls_of(row, dtype) if call.varied]
-    rng = np.random.default_rng(1)
-    # Multiples of 1/8 are exact in every floating-point type.
-    dys = {
-        call: [
-            np.asarray(rng.integers(-8, 9, y.shape) / 8 * (y.dtype.kind == "f"))
-            for y in call.expected()
-        ]
-        for call in calls
-    }
-
-    def build(call, tensors):
-        for form in filter(None, (row.op, row.view)):
+def build_call(call, tensors):
+    """Return the outputs of each form of the op, and then the gradients of each that has them."""
+    row, values, dxs = call.row, [], []
+    for form in filter(None, (row.op, row.view)):
+        if call.varied:  # the forward graph gives the values too, so they are compiled only once
 
             def forward(*inputs, form=form):
                 return call.build(form, inputs)
 
-            yield from gradients(forward, tensors, dys[call], call.varied)[1]
+            outputs, own = gradients(forward, tensors, call.dys, call.varied)
+            values += outputs
+            dxs += own
+        else:
+            values += call.build(form, tensors)
+    if row.in_place and values[0].shape == tensors[0].shape:
+        values += [*call.build(row.in_place, tensors), tensors[0]]
+    return values, dxs
 
-    for call, actual in zip(calls, run_all(calls, build)):
-        expected = call.expected_gradients(dys[call])
-        for index, array in enumerate(actual):
-            assert array.dtype == call.arrays[call.varied[index % len(expected)]].dtype, call.label
-            assert_close(call, dtype, array, expected[index % len(expected)])
+
+def run_all(calls):
+    """Run all calls as one program. Return what `build_call` does for each, as arrays."""
+    built = []
+
+    def program(*tensors):
+        tensors = iter(tensors)
+        built.extend(build_call(call, [next(tensors) for _ in call.arrays]) for call in calls)
+        return jax.tree.leaves(built)
+
+    arrays = run(program, *(array for call in calls for array in call.arrays))
+    return jax.tree.unflatten(jax.tree.structure(built), arrays)
+
+
+def check_values(call, actual):
+    row, expected = call.row, call.expected
+    dtypes = row.result_dtype if isinstance(row.result_dtype, tuple) else [row.result_dtype]
+    assert actual and len(actual) % len(expected) == 0, call.label
+    assert len(actual) == len(expected) or row.view or row.in_place, call.label
+    for index, array in enumerate(actual):
+        assert array.dtype == (dtypes[index % len(dtypes)] or call.dtype), call.label
+        assert_close(call, array, expected[index % len(expected)], "value")
+
+
+def check_gradients(call, actual):
+    forms = 2 if call.row.view else 1
+    expected = call.expected_gradients() if call.varied else []
+    for array, index, wanted in zip(actual, call.varied * forms, expected * forms, strict=True):
+        assert array.dtype == call.arrays[index].dtype, call.label
+        assert_close(call, array, wanted, f"gradient {index}")
+
+
+@pytest.mark.parametrize(
+    ("row", "dtype"),
+    [pytest.param(row, d, id=f"{row.op.__name__}-{d}") for row in ROWS for d in row.dtypes],
+)
+def test_values_and_gradients_match_the_reference(row, dtype):
+    if row.library == "torch":
+        need_torch()
+    rng = np.random.default_rng(0)
+    calls = [Call(row, case, dtype, rng) for case in row.cases]
+    for call, (values, dxs) in zip(calls, run_all(calls), strict=True):
+        check_values(call, values)
+        check_gradients(call, dxs)
 
 
 def test_every_exported_op_has_a_row():
