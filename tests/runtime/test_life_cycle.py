@@ -1,5 +1,7 @@
 """Attaching and detaching, and where the variables' values are in between."""
 
+import gc
+import weakref
 from unittest import mock
 
 import chex
@@ -167,3 +169,22 @@ def test_too_many_replicas_are_refused_at_once():
     for device in ("ipu_model", Device(Target())):
         with pytest.raises(ValueError, match=f"{MAX_REPLICAS} replicas"):
             xljax.Session(ir, device)
+
+
+@pytest.mark.usefixtures("each_layout")
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_program_that_has_run_is_freed_with_its_last_reference(replicas):
+    def run_once():
+        ir = xljax.Ir(replicas)
+        with ir.main_graph:
+            x = xljax.variable(1.0)
+            double = ir.create_graph(lambda x: x + x, x)
+            (y,) = ops.repeat(double, 2, x)
+            store(*ops.conditional(xljax.constant(True), double, double, [y], [x]))
+        with xljax.Session(ir, "ipu_model") as session:
+            session.run()
+        return weakref.ref(ir)
+
+    reference = run_once()
+    gc.collect()
+    assert reference() is None

@@ -76,8 +76,10 @@ class Replicas:
             jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=self._sharding(axis))
             for like, axis in zip(boundary.types(program.arguments), in_axes)
         ]
+        # `pmap` caches its function for good, which would keep the Ir and its weights alive.
+        lent = [function]
         mapped = jax.pmap(
-            lambda _, *values: list(function(*values)),
+            lambda _, *values: list(lent[0](*values)),
             REPLICA_AXIS,
             in_axes=(0, *in_axes),
             out_axes=out_axes,
@@ -85,6 +87,7 @@ class Replicas:
             donate_argnums=[1 + index for index in donated],
         )
         lowered = mapped.lower(self.token, *types)
+        lent.clear()
         return lowered.compile() if cache is None else compile_cached(lowered, cache)
 
     def holders(self, key: Key) -> int:
