@@ -16,7 +16,6 @@ __all__ = [
     "check_tensor_ipu_and_tile_set",
     "ensure_tensor",
     "handle_negative_axis",
-    "provisional_constants",
 ]
 
 
