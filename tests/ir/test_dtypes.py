@@ -71,3 +71,7 @@ def test_torch_types_convert_both_ways_where_they_exist(name):
     else:
         assert own.as_torch() is getattr(torch, name)
         assert dtype.as_dtype(torch.zeros(1, dtype=own.as_torch())) is own
+
+
+def test_a_python_truth_value_is_of_type_bool():
+    assert xljax.dtype.as_dtype(True) is xljax.dtype.as_dtype(False) is xljax.bool

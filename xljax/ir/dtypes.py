@@ -94,6 +94,8 @@ class dtype:
         wanted = type_value.dtype if hasattr(type(type_value), "dtype") else type_value
         if isinstance(wanted, dtype):
             return wanted
+        if isinstance(wanted, builtins.bool):
+            return bool
         if wanted is builtins.float:
             return float32
         if isinstance(wanted, str) and wanted in _BY_NAME:
