@@ -8,9 +8,9 @@ from typing import NamedTuple, get_args
 
 from jax.extend.core import jaxpr_as_fun
 
-from xljax.device import packing, rewriting
+from xljax.device import packing
 from xljax.device.boundary import Boundary, Function
-from xljax.device.bucketing import merge_all_reduces
+from xljax.device.bucketing import Bucketing
 from xljax.device.layout import Layout
 from xljax.device.replicas import Replicas
 from xljax.errors import ProgramError
@@ -49,8 +49,7 @@ def arrange(
     elif spread:
         boundary = Boundary(count, transfers, ())
         functions = [
-            boundary.adapt(p, functools.partial(rewriting.evaluate, p.jaxpr, merge_all_reduces))
-            for p in programs
+            boundary.adapt(p, functools.partial(Bucketing().evaluate, p.jaxpr)) for p in programs
         ]
     else:
         unequal = {layout.home for layout in layouts if not layout.is_uniform}

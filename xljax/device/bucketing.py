@@ -9,36 +9,42 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 
-from xljax.device import rewriting
-from xljax.device.rewriting import Step, Value
+from xljax.device.rewriting import Rewrite, Step, Value
 from xljax.ops.collectives.lowering import all_reduce_p
+from xljax.tracing.outlining import is_outlined
 
 LARGEST_MERGED = 2**15
 """In elements. Copying a larger operand into a bucket and out again costs more than it saves."""
 
 
-def merge_all_reduces(steps: list[Step]) -> None:
-    """Run steps in rounds: all that can run without another small all-reduce, then those, merged.
+class Bucketing(Rewrite):
+    """Runs steps in rounds: all that need no further small all-reduce, then those, merged.
 
     A jaxpr is pure, so any order that puts producers first gives the same results.
     """
-    ready_in: dict[Value, int] = {}
-    others: dict[int, list[Step]] = defaultdict(list)
-    buckets: dict[int, dict[Hashable, list[Step]]] = defaultdict(lambda: defaultdict(list))
-    for step in steps:
-        round_ = max((ready_in.get(value, 0) for value in step.inputs), default=0)
-        if (kind := _bucket(step)) is None:
-            others[round_].append(step)
-        else:
-            buckets[round_][kind].append(step)
-        ready_in.update(dict.fromkeys(step.outputs, round_ + (kind is not None)))
 
-    for round_ in range(len(buckets) + 1):
-        for step in others[round_]:
-            rewriting.run(step, merge_all_reduces)
-        for members in buckets[round_].values():
-            _run_as_one(members)
+    def inlines(self, call: JaxprEqn) -> bool:
+        return not is_outlined(call)
+
+    def run_all(self, steps: list[Step]) -> None:
+        ready_in: dict[Value, int] = {}
+        others: dict[int, list[Step]] = defaultdict(list)
+        buckets: dict[int, dict[Hashable, list[Step]]] = defaultdict(lambda: defaultdict(list))
+        for step in steps:
+            round_ = max((ready_in.get(value, 0) for value in step.inputs), default=0)
+            if (kind := _bucket(step)) is None:
+                others[round_].append(step)
+            else:
+                buckets[round_][kind].append(step)
+            ready_in.update(dict.fromkeys(step.outputs, round_ + (kind is not None)))
+
+        for round_ in range(len(buckets) + 1):
+            for step in others[round_]:
+                self.run(step)
+            for members in buckets[round_].values():
+                _run_as_one(members)
 
 
 def _bucket(step: Step) -> Hashable | None:

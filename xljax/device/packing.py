@@ -13,10 +13,9 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import batching
 
 from xljax import primitives
-from xljax.device import rewriting
 from xljax.device.boundary import Boundary, Function
 from xljax.device.packed_collectives import PACKED
-from xljax.device.rewriting import Step
+from xljax.device.rewriting import Rewrite, Step
 from xljax.primitives import DEFINITIONS, REPLICA_AXIS
 from xljax.tracing import Program
 from xljax.tracing.state import Key
@@ -45,7 +44,7 @@ def _vectorise(
     program: Program, boundary: Boundary, on_diverging: Callable[[Key], None]
 ) -> ClosedJaxpr:
     def one_replica(*arguments: Array) -> list[Array]:
-        results = rewriting.evaluate(program.jaxpr, _run_packed, *arguments)
+        results = _SpellingOut().evaluate(program.jaxpr, *arguments)
         return [
             _expect_shared_p.bind(result, otherwise=functools.partial(on_diverging, key))
             if key in boundary.shared
@@ -63,16 +62,18 @@ def _vectorise(
     return jax.make_jaxpr(all_replicas)(*boundary.types(program.arguments))
 
 
-def _run_packed(steps: list[Step]) -> None:
-    """Run steps with our primitives spelled out, so that `vmap` sees what depends on what."""
-    for step in steps:
-        primitive, params = step.equation.primitive, step.equation.params
-        if primitive in PACKED:
-            step.finish(PACKED[primitive](*step.inputs, **params))
-        elif primitive in DEFINITIONS:
-            step.finish(DEFINITIONS[primitive](*map(jnp.asarray, step.arrays), **params))
-        else:
-            rewriting.run(step, _run_packed)
+class _SpellingOut(Rewrite):
+    """Replaces our primitives by plain JAX, so that `vmap` sees what depends on what."""
+
+    def run_all(self, steps: list[Step]) -> None:
+        for step in steps:
+            primitive, params = step.equation.primitive, step.equation.params
+            if primitive in PACKED:
+                step.finish(PACKED[primitive](*step.inputs, **params))
+            elif primitive in DEFINITIONS:
+                step.finish(DEFINITIONS[primitive](*map(jnp.asarray, step.arrays), **params))
+            else:
+                self.run(step)
 
 
 def _not_shared(operands: Any, axes: Any, *, otherwise: Callable[[], None]) -> tuple[Array, None]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -40,43 +39,60 @@ class Step(NamedTuple):
             value.array = array
 
 
-Rewrite: TypeAlias = Callable[[list[Step]], None]
-"""Runs a list of steps, as it sees fit."""
+class Rewrite:
+    """Evaluates jaxprs, and leaves it to a subclass to run their steps as it sees fit."""
 
+    def run_all(self, steps: list[Step]) -> None:
+        """Give all steps their outputs."""
+        raise NotImplementedError
 
-def evaluate(jaxpr: ClosedJaxpr, rewrite: Rewrite, *arguments: Any) -> list[Any]:
-    """Return the results of a jaxpr whose steps are run by `rewrite`."""
-    steps: list[Step] = []
-    results = _flatten(jaxpr, [Value(argument) for argument in arguments], steps)
-    rewrite(_live(steps, results))
-    return [jnp.asarray(value.array) for value in results]
+    def inlines(self, call: JaxprEqn) -> bool:
+        """Return whether the steps of a call join those of its caller, or are left alone."""
+        return True
 
+    def evaluate(self, jaxpr: ClosedJaxpr, *arguments: Any) -> list[Any]:
+        """Return the results of a jaxpr."""
+        steps: list[Step] = []
+        results = self._flatten(jaxpr, [Value(argument) for argument in arguments], steps)
+        self.run_all(_live(steps, results))
+        return [jnp.asarray(value.array) for value in results]
 
-def run(step: Step, rewrite: Rewrite) -> None:
-    """Run a step as it stands, but with `rewrite` applied inside its loops and branches."""
-    primitive, params = step.equation.primitive, step.equation.params
-    if _holds_our_primitives(params):
-        params = {name: _rewritten(param, rewrite) for name, param in params.items()}
-    step.finish(primitive.bind(*step.arrays, **primitive.get_bind_params(params)))
+    def run(self, step: Step) -> None:
+        """Run a step as it stands, but with the rewrite applied inside its loops and branches."""
+        primitive, params = step.equation.primitive, step.equation.params
+        if primitive is not primitives.jit_p and _holds_our_primitives(params):
+            params = {name: self._rewritten(param) for name, param in params.items()}
+        step.finish(primitive.bind(*step.arrays, **primitive.get_bind_params(params)))
 
+    def _flatten(
+        self, jaxpr: ClosedJaxpr, arguments: list[Value], steps: list[Step]
+    ) -> list[Value]:
+        """Append the steps of a jaxpr, and return its results."""
+        values: dict[Var, Value] = dict(zip(jaxpr.jaxpr.invars, arguments))
+        values.update(zip(jaxpr.jaxpr.constvars, map(Value, jaxpr.consts)))
 
-def _flatten(jaxpr: ClosedJaxpr, arguments: Sequence[Value], steps: list[Step]) -> list[Value]:
-    """Append the steps of a jaxpr, with those of its calls inline, and return its results."""
-    values: dict[Var, Value] = dict(zip(jaxpr.jaxpr.invars, arguments))
-    values.update(zip(jaxpr.jaxpr.constvars, map(Value, jaxpr.consts)))
+        def read(atom: Var | Literal) -> Value:
+            return Value(atom.val) if isinstance(atom, Literal) else values[atom]
 
-    def read(atom: Var | Literal) -> Value:
-        return Value(atom.val) if isinstance(atom, Literal) else values[atom]
+        for equation in jaxpr.eqns:
+            inputs = [read(atom) for atom in equation.invars]
+            if equation.primitive is primitives.jit_p and self.inlines(equation):
+                outputs = self._flatten(equation.params["jaxpr"], inputs, steps)
+            else:
+                steps.append(step := Step(equation, inputs, outputs := []))
+                outputs += (Value(producer=step) for _ in equation.outvars)
+            values.update(zip(equation.outvars, outputs))
+        return [read(atom) for atom in jaxpr.jaxpr.outvars]
 
-    for equation in jaxpr.eqns:
-        inputs = [read(atom) for atom in equation.invars]
-        if equation.primitive is primitives.jit_p:
-            outputs = _flatten(equation.params["jaxpr"], inputs, steps)
-        else:
-            steps.append(step := Step(equation, inputs, outputs := []))
-            outputs += (Value(producer=step) for _ in equation.outvars)
-        values.update(zip(equation.outvars, outputs))
-    return [read(atom) for atom in jaxpr.jaxpr.outvars]
+    def _rewritten(self, param: Any) -> Any:
+        """Return a parameter with each jaxpr in it rewritten. Their names vary with the version."""
+        if type(param) is tuple:
+            return tuple(map(self._rewritten, param))
+        if not isinstance(param, ClosedJaxpr):
+            return param
+        # The `jit` keeps constants to itself: JAX expects none in the jaxprs of control flow.
+        body = jax.jit(lambda *arguments: self.evaluate(param, *arguments))
+        return jax.make_jaxpr(body)(*param.in_avals)
 
 
 def _live(steps: list[Step], results: list[Value]) -> list[Step]:
@@ -94,14 +110,3 @@ def _holds_our_primitives(params: dict[str, Any]) -> bool:
         for jaxpr in jaxprs_in_params(params)
         for equation in jaxpr.eqns
     )
-
-
-def _rewritten(param: Any, rewrite: Rewrite) -> Any:
-    """Return a parameter with each jaxpr in it rewritten. Their names vary with JAX's version."""
-    if type(param) is tuple:
-        return tuple(_rewritten(item, rewrite) for item in param)
-    if not isinstance(param, ClosedJaxpr):
-        return param
-    # The `jit` keeps constants to itself: JAX expects none in the jaxprs of control flow.
-    body = jax.jit(lambda *arguments: evaluate(param, rewrite, *arguments))
-    return jax.make_jaxpr(body)(*param.in_avals)

@@ -18,7 +18,7 @@ from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import Call, Conditional, Repeat
 from xljax.ops.exchange import Exchange
 from xljax.ops.printing import PrintTensor
-from xljax.tracing import control_flow, faults, printouts, transfers
+from xljax.tracing import control_flow, faults, outlining, printouts, transfers
 from xljax.tracing.state import Signal, State, Usage
 from xljax.tracing.storage import Storage
 
@@ -31,6 +31,7 @@ class Tracer:
         self.usage = Usage(schedules, transfers)
         self.aliases = Aliases()
         self.faults: list[faults.Fault] = []
+        self._outlined = outlining.worth_outlining(schedules, self.usage)
         self._functions: dict[Graph, Callable[..., Any]] = {}
 
     def inline(
@@ -59,7 +60,7 @@ class Tracer:
 
         if graph not in self._functions:
             function.__name__ = graph.id
-            self._functions[graph] = jax.jit(function)
+            self._functions[graph] = outlining.jit(function, outlined=graph in self._outlined)
         outputs, written, new = self._functions[graph](list(arguments), [state[k] for k in keys])
         state.update(zip(changed, new))
         return outputs, [written.get(index, value) for index, value in enumerate(arguments)]
