@@ -6,10 +6,28 @@ import shlex
 import sys
 from fnmatch import fnmatch
 
-from benchmarks import building, first_result, importing, memory, training
+from benchmarks import (
+    building,
+    first_result,
+    float16_matmul,
+    importing,
+    memory,
+    remote_entries,
+    reuse,
+    training,
+)
 from benchmarks.reporting import machine, print_table
 
-TABLES = (training, importing, building, first_result, memory)
+TABLES = (
+    training,
+    float16_matmul,
+    remote_entries,
+    importing,
+    building,
+    first_result,
+    reuse,
+    memory,
+)
 NAMES = [name for table in TABLES for name in table.NAMES]
 CACHE_VARIABLES = ("POPXL_CACHE_DIR", "POPART_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR")
 

@@ -1,15 +1,17 @@
-"""Print how the time of a run grows with the number of entries in its remote buffer.
+"""How the time of a run grows with the number of entries in its remote buffer.
 
 Each program touches the same few entries, so the ratio should be close to 1.
 """
 
-import time
-
 import numpy as np
 
 import xljax
+from benchmarks.reporting import duration, judged
+from benchmarks.timing import interleaved
 from xljax import ops
 
+TITLE = "A run that transfers remote entries of 1,024 elements, by the size of the buffer"
+TARGET = 1.5
 WIDTH = 1024
 SIZES = (8, 8192)
 
@@ -55,25 +57,17 @@ def session_for(pattern, dtype, entries):
     return xljax.Session(ir)
 
 
-def microseconds(session, runs=50):
-    start = time.perf_counter()
-    for _ in range(runs):
-        session.run()
-    return (time.perf_counter() - start) / runs * 1e6
+PATTERNS = {f"remote-{p.__name__}": p for p in (load, store, load_then_store, loop, branch)}
+NAMES = list(PATTERNS)
 
 
-def main():
-    print(f"{'':28}{SIZES[0]:>6} entries{SIZES[1]:>6} entries  ratio")
+def row(name, layout, quick):
+    cells = {"Name": name}
     for dtype in (xljax.float32, xljax.float8_143):
-        for pattern in (load, store, load_then_store, loop, branch):
-            first, second = (session_for(pattern, dtype, entries) for entries in SIZES)
-            with first, second:
-                # Taking turns spreads any other load on the machine over both.
-                rounds = [(microseconds(first), microseconds(second)) for _ in range(7)]
-            small, large = np.min(rounds, axis=0)
-            name = f"{dtype.name} {pattern.__name__}"
-            print(f"{name:28}{small:11.0f} us{large:11.0f} us{large / small:7.2f}")
-
-
-if __name__ == "__main__":
-    main()
+        first, second = (session_for(PATTERNS[name], dtype, entries) for entries in SIZES)
+        with first, second:
+            times = interleaved(dict(zip(SIZES, (first.run, second.run))), 1 if quick else 9, 0.02)
+        small, large = times.values()
+        cells[f"{dtype.name}, {SIZES[0]} entries"] = duration(small)
+        cells[f"{dtype.name}, {SIZES[1]:,} / {SIZES[0]}"] = judged(large / small, TARGET)
+    return cells | {"Target": TARGET}

@@ -13,7 +13,9 @@ pytestmark = pytest.mark.skipif(not hasattr(jax, "Inline"), reason="needs JAX 0.
 @pytest.mark.usefixtures("each_layout")
 @pytest.mark.parametrize("replicas", [1, 2])
 @pytest.mark.parametrize(("calls", "outlined"), [(2, 0), (8, 9)])
-def test_a_big_program_keeps_as_calls_the_reused_graphs_that_update_nothing(monkeypatch, replicas, calls, outlined):
+def test_a_big_program_keeps_as_calls_the_reused_graphs_that_update_nothing(
+    monkeypatch, replicas, calls, outlined
+):
     monkeypatch.setattr(outlining, "BIG_PROGRAM", 100)
 
     def build(x):
