@@ -157,6 +157,15 @@ class TestPlacement:
         copy = w.copy_to_ipu(5, 2)
         assert (w.ipu, copy.ipu, copy.name) == (2, 5, "t_c5")
 
+    def test_a_variable_forgets_a_consumer_that_is_erased(self, ir):
+        w = xljax.variable(1.0)
+        low = ops.relu(w).producer
+        assert w.ipu == 0
+        ir.main_graph.erase(low)
+        with xljax.ipu(2):
+            ops.relu(w)
+        assert w.ipu == 2
+
     def test_placement_is_seen_through_calls_in_both_directions(self, ir):
         def function(x, w, unused):
             with xljax.ipu(2):

@@ -268,7 +268,7 @@ class Graph:
     def disconnect(self, op: Op, index: int) -> None:
         """Leave a gap in an op's inputs."""
         if (tensor := op.input_at(index)) is not None:
-            op.inputs[index] = None
+            op.inputs[index] = tensor._uses = None
             tensor.consumers[op] -= 1
             if not tensor.consumers[op]:
                 del tensor.consumers[op]

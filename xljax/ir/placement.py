@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from xljax.ir.settings import Placement
@@ -55,15 +57,30 @@ def _of_consumers(tensor: Tensor) -> Placement | None:
     seen = {tensor}
     pending = [tensor]
     while pending:
-        t = pending.pop()
-        for op in t.consumers:
-            for index in op.indices_of(t):
-                if (parameter := op.parameter_at(index)) is not None:
-                    if parameter not in seen:
-                        seen.add(parameter)
-                        pending.append(parameter)
-                elif (placement := op.operator.input_placement(op, index)) == Placement():
-                    return placement  # nothing is lower
-                elif placement.ipu is not None:
-                    found.add(placement)
+        uses = _uses_of(pending.pop())
+        found |= uses.placements
+        pending += uses.parameters - seen
+        seen |= uses.parameters
     return min(found, default=None)
+
+
+@dataclass
+class Uses:
+    """Where the first `count` consumers of a tensor want it, or which graphs they pass it to."""
+
+    count: int = 0
+    placements: set[Placement] = field(default_factory=set)
+    parameters: set[Tensor] = field(default_factory=set)
+
+
+def _uses_of(t: Tensor) -> Uses:
+    """Look only at the new consumers, or a much used variable would cost quadratic time."""
+    uses = t._uses = t._uses or Uses()
+    for op in itertools.islice(reversed(t.consumers), len(t.consumers) - uses.count):
+        for index in op.indices_of(t):
+            if (parameter := op.parameter_at(index)) is not None:
+                uses.parameters.add(parameter)
+            elif (placement := op.operator.input_placement(op, index)).ipu is not None:
+                uses.placements.add(placement)
+    uses.count = len(t.consumers)
+    return uses

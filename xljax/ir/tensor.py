@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from xljax.errors import UndefinedValue
 from xljax.ir import dtypes
 from xljax.ir.location import TensorLocation
-from xljax.ir.placement import placement_of
+from xljax.ir.placement import Uses, placement_of
 from xljax.ir.settings import Placement
 from xljax.ir.source import Source
 from xljax.ir.spec import Shape, TensorSpec
@@ -37,6 +37,7 @@ class Tensor(TensorSyntax):
     """Which of its producer's outputs the tensor is."""
     consumers: dict[Op, int]
     """The ops that take the tensor, each with the number of times that it does."""
+    _uses: Uses | None = None
 
     def __init__(self) -> None:
         raise RuntimeError("A Tensor cannot be constructed. Use `variable`, `constant` or an op.")
