@@ -165,3 +165,12 @@ def test_spread_replicas_merge_small_all_reduces_that_do_not_need_each_other():
         np.testing.assert_allclose(actual[0], wanted, rtol=1e-5, atol=1e-5)
     reduced = " ".join(re.findall(r"= (.*) all-reduce\(", text))
     assert sorted(map(int, re.findall(r"f32\[(\d+)\]", reduced))) == [3, 9, 2**16]
+
+
+def test_a_product_that_is_rounded_to_float8_is_summed_after_that_rounding():
+    def build(x):
+        scale = xljax.constant(0)
+        rounded = ops.cast(ops.pow2scale_cast_to_fp8(x @ x, scale, xljax.float8_152), xljax.float32)
+        return replicated_all_reduce(rounded)
+
+    assert run(build, np.full((REPLICAS, 1, 1), 3, np.float32), replicas=REPLICAS)[0] == 4 * 8

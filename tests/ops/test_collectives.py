@@ -143,7 +143,7 @@ def test_float16_is_rounded_only_once():
 
 @pytest.mark.usefixtures("each_layout")
 def test_a_nan_on_any_replica_reaches_the_minimum_and_maximum():
-    xs = np.where(np.eye(4), np.nan, floats(4, 4)).astype(np.float32)
+    xs = np.where(np.eye(4, 20_000), np.nan, floats(4, 20_000)).astype(np.float32)
     check(lambda t: reductions(t, xs, 1, 4, ["min", "max"]), xs)
 
 

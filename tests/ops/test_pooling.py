@@ -76,3 +76,10 @@ def test_only_max_pool_saves_its_input_and_result(ir):
     assert gradient_of(lambda t: ops.average_pool(t, [2]), t) == ([], {"AveragePoolGrad"})
     saved = [(1, 1, 3), (1, 1, 4)]
     assert gradient_of(lambda t: ops.max_pool(t, [2]), t) == (saved, {"MaxPoolGrad"})
+
+
+def test_a_nan_is_the_maximum_of_its_window_in_a_large_image():
+    images = floats(8, 16, 28, 28)
+    images[3, 2, 5, 5] = images[1, 1, 0, 0] = np.nan
+    expected = images.reshape(8, 16, 14, 2, 14, 2).max((3, 5))
+    np.testing.assert_array_equal(run(lambda t: ops.max_pool(t, (2, 2), (2, 2)), images), expected)

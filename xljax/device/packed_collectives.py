@@ -101,7 +101,8 @@ _SEEN_THROUGH = (primitives.convert_element_type_p, primitives.reshape_p, primit
 
 
 def _is_float(value: Value) -> bool:
-    return jnp.issubdtype(value.array.dtype, jnp.floating)
+    """Return whether a value is a float so wide that skipping its rounding only adds accuracy."""
+    return jnp.issubdtype(value.array.dtype, jnp.floating) and value.array.dtype.itemsize > 1
 
 
 def _reduce_scatter(operand: Value, *, op: CollectiveOps, group: Groups, **_: Any) -> Array:

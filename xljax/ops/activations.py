@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import TensorSpec
@@ -41,7 +41,10 @@ class Relu(Unary):
     saves = Saves.RESULT
 
     def apply(self, x: Array) -> Array:
-        return larger(x, 0)
+        if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize == 1:
+            return larger(x, 0)
+        # This keeps a NaN too, and lets XLA cancel the transposes around a convolution.
+        return lax.clamp(jnp.zeros((), x.dtype), x, jnp.array(jnp.inf, x.dtype))
 
     def grad(self, dy: Array, y: Array) -> Array:
         return jnp.where(y > 0, dy, 0)

@@ -17,6 +17,7 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import Shape, TensorSpec
 from xljax.ir.tensor import Tensor
+from xljax.ops.extrema import larger
 from xljax.ops.precision import widened
 from xljax.ops.windows import (
     PadType,
@@ -137,7 +138,7 @@ class MaxPool(Pool):
         if x.dtype.itemsize == 1:  # bool and float8 have no minus infinity
             x = x.astype(jnp.float32)
         lowest = jnp.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, jnp.integer) else -np.inf
-        return self.reduce(x, lowest, lax.max)
+        return self.reduce(x, lowest, larger)
 
     def grad(self, dy: Array, x: Array, y: Array) -> Array:
         # Each axis is cut into blocks of one stride, so that window `i` starts at block `i`. Moving

@@ -10,9 +10,7 @@ from jax import Array, lax
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
-from xljax.ops.precision import (
-    as_number,
-)
+from xljax.ops.precision import as_number, is_inexact
 
 CollectiveOps: TypeAlias = Literal["add", "mean", "mul", "min", "max", "and", "or", "square_add"]
 Fold: TypeAlias = Callable[..., Array]
@@ -51,4 +49,7 @@ def combine(op: CollectiveOps, x: Array, size: int, over: Callable[[Fold, Array]
 
 def fold_rows(fold: Fold, rows: Array) -> Array:
     """Apply a fold across members whose values are the rows of one array."""
-    return fold(rows, axis=0).astype(rows.dtype)
+    folded = fold(rows, axis=0).astype(rows.dtype)
+    if fold in (jnp.min, jnp.max) and is_inexact(rows):  # on large inputs XLA would skip a NaN
+        return jnp.where(jnp.isnan(rows).any(axis=0), jnp.nan, folded)
+    return folded
