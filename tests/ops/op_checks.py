@@ -3,12 +3,15 @@
 from operator import attrgetter
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import popart._internal.ir as _ir
 import popxl  # noqa: F401  (installs the low-level views)
 import xljax
+from helpers import run
+from xljax import ops
 from xljax.device.executable import compile
 from xljax.errors import ProgramError
 
@@ -38,6 +41,26 @@ def compiled(build):
         build()
     (phase,) = compile(ir).phases.values()
     return phase.function
+
+
+def run_many(build, *arrays, replicas=1):
+    """Do as `run`, for a `build` that returns many tensors, in lists and tuples of any depth.
+
+    Those of one dtype leave the device joined, since XLA compiles a kernel for each output.
+    """
+    returned, groups = [], {}
+
+    def joined(*inputs):
+        returned.append(build(*inputs))
+        for t in jax.tree.leaves(returned):
+            groups.setdefault(t.dtype, []).append(t)
+        return [ops.concat([t.flatten() for t in ts]) for ts in groups.values()]
+
+    results = {}
+    for array, ts in zip(run(joined, *arrays, replicas=replicas), groups.values(), strict=True):
+        for t, part in zip(ts, np.split(array, np.cumsum([t.nelms for t in ts]), axis=-1)):
+            results[t] = part.reshape(part.shape[:-1] + t.shape)
+    return jax.tree.map(results.get, returned[0])
 
 
 def class_named(path):

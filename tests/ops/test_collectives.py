@@ -12,6 +12,7 @@ import popart._internal.ir as _ir
 import popxl  # noqa: F401  (installs the low-level views)
 import xljax
 from helpers import equations, floats, gradients, op_names, run, store
+from op_checks import run_many
 from xljax import ops
 from xljax.device.replicas import cpu_devices
 from xljax.errors import ProgramError
@@ -65,7 +66,7 @@ def check(cases, *arrays):
         found.extend(cases(*ts))
         return [t for _, t, _ in found]
 
-    results = run(build, *(a if replicas > 1 else a[0] for a in arrays), replicas=replicas)
+    results = run_many(build, *(a if replicas > 1 else a[0] for a in arrays), replicas=replicas)
     assert found
     for (label, _, expected), result in zip(found, results, strict=True):
         result = result if replicas > 1 else result[None]

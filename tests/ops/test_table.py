@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import xljax
-from helpers import gradients, need_torch, run, torch
+from helpers import gradients, need_torch, torch
+from op_checks import run_many
 from op_table import ROWS
 from op_table.rows import FLOATS, Data
 from xljax import ops
@@ -123,19 +124,6 @@ def build_call(call, tensors):
     return values, dxs
 
 
-def run_all(calls):
-    """Run all calls as one program. Return what `build_call` does for each, as arrays."""
-    built = []
-
-    def program(*tensors):
-        tensors = iter(tensors)
-        built.extend(build_call(call, [next(tensors) for _ in call.arrays]) for call in calls)
-        return jax.tree.leaves(built)
-
-    arrays = run(program, *(array for call in calls for array in call.arrays))
-    return jax.tree.unflatten(jax.tree.structure(built), arrays)
-
-
 def check_values(call, actual):
     row, expected = call.row, call.expected
     dtypes = row.result_dtype if isinstance(row.result_dtype, tuple) else [row.result_dtype]
@@ -163,7 +151,13 @@ def test_values_and_gradients_match_the_reference(row, dtype):
         need_torch()
     rng = np.random.default_rng(0)
     calls = [Call(row, case, dtype, rng) for case in row.cases]
-    for call, (values, dxs) in zip(calls, run_all(calls), strict=True):
+
+    def build(*tensors):
+        tensors = iter(tensors)
+        return [build_call(call, [next(tensors) for _ in call.arrays]) for call in calls]
+
+    results = run_many(build, *(array for call in calls for array in call.arrays))
+    for call, (values, dxs) in zip(calls, results, strict=True):
         check_values(call, values)
         check_gradients(call, dxs)
 
