@@ -5,12 +5,7 @@ import pytest
 
 import xljax
 from helpers import floats, gradients, run
-from op_checks import (
-    assert_adds_one_op,
-    assert_builds_but_does_not_compile,
-    assert_refused,
-    zeros,
-)
+from op_checks import assert_adds_one_op, assert_builds_but_does_not_compile, assert_refused, zeros
 from xljax import ops
 from xljax.errors import ProgramError
 

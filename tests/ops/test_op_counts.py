@@ -4,12 +4,7 @@ import numpy as np
 import pytest
 
 import xljax
-from op_checks import (
-    assert_adds_one_op,
-    gradient_of,
-    integers,
-    zeros,
-)
+from op_checks import assert_adds_one_op, gradient_of, integers, zeros
 from xljax import ops
 
 

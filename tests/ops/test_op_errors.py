@@ -4,12 +4,7 @@ import numpy as np
 import pytest
 
 import xljax
-from op_checks import (
-    assert_builds_but_does_not_compile,
-    assert_refused,
-    integers,
-    zeros,
-)
+from op_checks import assert_builds_but_does_not_compile, assert_refused, integers, zeros
 from xljax import ops
 from xljax.errors import ProgramError
 

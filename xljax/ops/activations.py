@@ -12,14 +12,9 @@ from jax import Array, lax
 from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import (
-    Unary,
-    resolve_axis,
-)
+from xljax.ops.bases import Unary, resolve_axis
 from xljax.ops.extrema import larger
-from xljax.ops.precision import (
-    as_float,
-)
+from xljax.ops.precision import as_float
 
 __all__ = [
     "gelu",

@@ -15,22 +15,9 @@ from xljax.ir.operator import Saves, SavesRule
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import as_operand, require
-from xljax.ops.bases import (
-    Binary,
-    Unary,
-)
-from xljax.ops.factors import (
-    Factor,
-    check_given,
-    join_factor,
-    ready_to_scale,
-    split_factor,
-)
-from xljax.ops.precision import (
-    as_number,
-    is_inexact,
-    matched,
-)
+from xljax.ops.bases import Binary, Unary
+from xljax.ops.factors import Factor, check_given, join_factor, ready_to_scale, split_factor
+from xljax.ops.precision import as_number, is_inexact, matched
 
 __all__ = [
     "add",

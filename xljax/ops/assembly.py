@@ -15,14 +15,8 @@ from xljax.ir.operator import Operator, Saves, View
 from xljax.ir.spec import Shape, TensorSpec, as_shape
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import as_integers, check_choice, is_several
-from xljax.ops.bases import (
-    resized,
-    resolve_axis,
-)
-from xljax.ops.precision import (
-    scalar_like,
-    widened,
-)
+from xljax.ops.bases import resized, resolve_axis
+from xljax.ops.precision import scalar_like, widened
 
 __all__ = ["concat", "concat_", "pad", "split", "stack"]
 

@@ -12,9 +12,7 @@ from xljax.ir.operator import Saves
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import require
-from xljax.ops.bases import (
-    Elementwise,
-)
+from xljax.ops.bases import Elementwise
 
 __all__ = ["cast"]
 

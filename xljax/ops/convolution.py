@@ -12,13 +12,12 @@ from jax import Array, lax
 from xljax.errors import ProgramError
 from xljax.ir.spec import Shape
 from xljax.ir.tensor import Tensor
-from xljax.ops.arguments import as_tuple
+from xljax.ops.arguments import as_tuple, require_choice
 from xljax.ops.products import Pow2Scaled, Product
 from xljax.ops.windows import (
     PadType,
     Sizes,
     Sweep,
-    as_pad_type,
     as_sizes,
     channels_first,
     channels_last,
@@ -53,7 +52,8 @@ class Convolution(Product):
         **sizes: Sizes,
     ) -> Self:
         """Make the operator from a function's arguments, given in the order of the fields."""
-        fields: list[Any] = [*map(as_sizes, window), groups, as_pad_type(pad_type, ValueError)]
+        require_choice("pad_type", pad_type, PadType)
+        fields: list[Any] = [*map(as_sizes, window), groups, pad_type]
         fields += map(_as_hint, hints)
         named: dict[str, Any] = {name: as_sizes(value) for name, value in sizes.items()}
         return cls(*fields, **named)

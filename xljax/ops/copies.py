@@ -18,9 +18,7 @@ from xljax.ir.settings import Placement
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import require, require_choice
-from xljax.ops.bases import (
-    Unary,
-)
+from xljax.ops.bases import Unary
 
 __all__ = ["detach", "detach_", "identity", "init", "io_tile_copy", "ipu_copy", "rename"]
 

@@ -14,9 +14,7 @@ from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import Shape, TensorSpec
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import as_integers
-from xljax.ops.bases import (
-    resolve_axis,
-)
+from xljax.ops.bases import resolve_axis
 from xljax.ops.indices import unwrapped
 
 __all__ = ["dynamic_slice", "dynamic_update", "dynamic_update_"]

@@ -12,15 +12,8 @@ from jax.typing import ArrayLike
 from xljax.ir.operator import Saves, SavesRule
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import (
-    Elementwise,
-    Unary,
-    broadcast,
-    check_same_dtype,
-)
-from xljax.ops.precision import (
-    scalar_like,
-)
+from xljax.ops.bases import Elementwise, Unary, broadcast, check_same_dtype
+from xljax.ops.precision import scalar_like
 
 __all__ = ["clamp", "clip", "maximum", "minimum"]
 

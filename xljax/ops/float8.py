@@ -15,12 +15,8 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Check, Saves
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import (
-    Elementwise,
-)
-from xljax.ops.precision import (
-    as_float,
-)
+from xljax.ops.bases import Elementwise
+from xljax.ops.precision import as_float
 
 __all__ = ["pow2scale_cast_from_fp8", "pow2scale_cast_to_fp8"]
 

@@ -17,14 +17,9 @@ from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import DataTensor
 from xljax.ops.arguments import require
-from xljax.ops.bases import (
-    resized,
-    resolve_axis,
-)
+from xljax.ops.bases import resized, resolve_axis
 from xljax.ops.indices import check_groups, check_indices, take, unwrapped
-from xljax.ops.precision import (
-    widened,
-)
+from xljax.ops.precision import widened
 
 __all__ = ["gather", "groupedgather", "onehot", "tied_gather"]
 

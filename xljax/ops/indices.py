@@ -11,13 +11,8 @@ from jax import Array
 
 from xljax.errors import ProgramError
 from xljax.ir.tensor import Tensor
-from xljax.ops.bases import (
-    resized,
-)
-from xljax.ops.precision import (
-    is_narrow_float,
-    widened,
-)
+from xljax.ops.bases import resized
+from xljax.ops.precision import is_narrow_float, widened
 
 
 def check_indices(indices: Tensor) -> None:

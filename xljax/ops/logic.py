@@ -16,16 +16,10 @@ from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import require
-from xljax.ops.bases import (
-    Elementwise,
-    broadcast,
-    check_same_dtype,
-)
+from xljax.ops.bases import Elementwise, broadcast, check_same_dtype
 from xljax.ops.casts import cast_if_needed
 from xljax.ops.copies import identity
-from xljax.ops.precision import (
-    as_number,
-)
+from xljax.ops.precision import as_number
 
 __all__ = [
     "equal",

@@ -19,9 +19,7 @@ from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import as_operand, check_choice
 from xljax.ops.extrema import larger
 from xljax.ops.factors import Factor
-from xljax.ops.precision import (
-    widened,
-)
+from xljax.ops.precision import widened
 
 __all__ = ["nll_loss", "nll_loss_with_softmax_grad"]
 

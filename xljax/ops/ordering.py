@@ -18,15 +18,8 @@ from xljax.ir.operator import Operator, SavesOnly
 from xljax.ir.spec import Shape, TensorSpec
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import require
-from xljax.ops.bases import (
-    resized,
-    resolve_axis,
-)
-from xljax.ops.precision import (
-    as_number,
-    is_inexact,
-    scalar_like,
-)
+from xljax.ops.bases import resized, resolve_axis
+from xljax.ops.precision import as_number, is_inexact, scalar_like
 from xljax.ops.reductions import Axes, Reduction
 
 __all__ = ["argmax", "argmin", "histogram", "median", "topk"]

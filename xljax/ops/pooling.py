@@ -17,18 +17,10 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import Shape, TensorSpec
 from xljax.ir.tensor import Tensor
+from xljax.ops.arguments import require_choice
 from xljax.ops.extrema import larger
 from xljax.ops.precision import widened
-from xljax.ops.windows import (
-    PadType,
-    Sizes,
-    Sweep,
-    as_pad_type,
-    as_sizes,
-    channels_first,
-    channels_last,
-    sweeps,
-)
+from xljax.ops.windows import PadType, Sizes, Sweep, as_sizes, channels_first, channels_last, sweeps
 
 __all__ = ["average_pool", "max_pool"]
 
@@ -49,7 +41,8 @@ class Pool(Operator):
     @classmethod
     def of(cls, window: Sequence[Sizes], auto_pad: PadType, *others: Any) -> Self:
         """Make the operator from a function's arguments, given in the order of the fields."""
-        fields: list[Any] = [*map(as_sizes, window), as_pad_type(auto_pad, KeyError), *others]
+        require_choice("auto_pad", auto_pad, PadType, KeyError)
+        fields: list[Any] = [*map(as_sizes, window), auto_pad, *others]
         return cls(*fields)
 
     def sweeps(self, shape: Shape) -> list[Sweep]:

@@ -15,9 +15,7 @@ from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import require, require_choice
-from xljax.ops.bases import (
-    Elementwise,
-)
+from xljax.ops.bases import Elementwise
 
 __all__ = ["print_tensor"]
 

@@ -22,13 +22,8 @@ from xljax.ir.tensor import Tensor
 from xljax.ir.variables import constant
 from xljax.ops import random_bits
 from xljax.ops.arguments import require
-from xljax.ops.bases import (
-    Elementwise,
-    check_broadcasts_to,
-)
-from xljax.ops.precision import (
-    widened,
-)
+from xljax.ops.bases import Elementwise, check_broadcasts_to
+from xljax.ops.precision import widened
 
 __all__ = [
     "create_random_seed",

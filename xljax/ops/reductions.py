@@ -17,15 +17,8 @@ from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import as_integers, as_operand
-from xljax.ops.bases import (
-    resolve_axis,
-)
-from xljax.ops.precision import (
-    as_float,
-    as_number,
-    is_inexact,
-    widened,
-)
+from xljax.ops.bases import resolve_axis
+from xljax.ops.precision import as_float, as_number, is_inexact, widened
 
 __all__ = [
     "cumsum",

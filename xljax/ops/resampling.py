@@ -18,10 +18,7 @@ from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import Shape, TensorSpec, as_shape
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import as_tuple, check_choice
-from xljax.ops.precision import (
-    as_float,
-    widened,
-)
+from xljax.ops.precision import as_float, widened
 
 __all__ = ["interpolate", "roi_align"]
 

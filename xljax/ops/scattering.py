@@ -14,14 +14,9 @@ from xljax.ir.operator import Operator, Saves, SavesRule
 from xljax.ir.spec import Shape, TensorSpec
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import check_choice, require
-from xljax.ops.bases import (
-    resized,
-    resolve_axis,
-)
+from xljax.ops.bases import resized, resolve_axis
 from xljax.ops.indices import check_groups, check_indices, unwrapped
-from xljax.ops.precision import (
-    widened,
-)
+from xljax.ops.precision import widened
 
 __all__ = ["grouped_scatter_reduce", "scatter", "scatter_reduce"]
 

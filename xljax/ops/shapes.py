@@ -17,9 +17,7 @@ from xljax.ir.operator import Operator, Saves, View
 from xljax.ir.spec import Shape, TensorSpec, as_shape
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import as_integers, require
-from xljax.ops.bases import (
-    check_broadcasts_to,
-)
+from xljax.ops.bases import check_broadcasts_to
 
 __all__ = [
     "broadcast_to",

@@ -17,9 +17,7 @@ from xljax.ir.operator import Operator, Saves, View
 from xljax.ir.spec import Shape, TensorSpec
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import as_integers, as_tuple, require
-from xljax.ops.bases import (
-    resolve_axis,
-)
+from xljax.ops.bases import resolve_axis
 
 __all__ = ["slice", "slice_", "subsample"]
 

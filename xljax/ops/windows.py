@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
 
 from xljax.errors import ProgramError
-from xljax.ir.context import get_current_context
 from xljax.ir.spec import Shape
 from xljax.ops.arguments import as_integers
 
@@ -85,13 +84,6 @@ def fitted(values: Shape, length: int, filler: int) -> Shape:
 def as_sizes(value: Any) -> Shape:
     """Return an attribute that is given as None, an int or several, as a tuple."""
     return () if value is None else as_integers(value)
-
-
-def as_pad_type(mode: PadType, error: type[Exception]) -> PadType:
-    """Return a pad mode if it is known. PopXL's ops differ in the error that they raise if not."""
-    if mode not in (valid := get_args(PadType)):
-        raise error(f"The pad mode {mode!r} ({get_current_context().source()}) is not in {valid}.")
-    return mode
 
 
 def channels_last(images: Array) -> Array:

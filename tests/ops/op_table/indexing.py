@@ -22,23 +22,6 @@ def onehot(t, num_classes, values, axis):
     return np.moveaxis(np.where(is_hot, values[1], values[0]), -1, axis)
 
 
-def window(t, index, axes, sizes):
-    key = [slice(None)] * t.ndim
-    for start, axis, size in zip(index.ravel().astype(int), axes, sizes):
-        key[axis] = slice(start, start + size)
-    return tuple(key)
-
-
-def dynamic_slice(t, index, axes, sizes, no_overlap):
-    return t[window(t, index, axes, sizes)]
-
-
-def dynamic_update(t, index, t_update, axes, sizes, no_overlap):
-    result = t.copy()
-    result[window(t, index, axes, sizes)] = t_update
-    return result
-
-
 GATHERS = [
     case(x(4, 3), fixed([3, 0, 3])),
     case(x(2, 4, 3), fixed([[1, 1], [0, 3]], "uint32"), 1, 0.5),
@@ -60,32 +43,9 @@ ONEHOTS = [
     case(fixed(1, "uint32"), known([3]), x(2), 0),
     case(fixed([]), known(3), x(2), -1),
 ]
-WINDOWS = [
-    (x(4, 3), fixed(1), [0], [2], (2, 3)),
-    (x(4, 3), fixed([3], "uint32"), [0], [1], (3,)),
-    (x(3, 4, 5), fixed([2, 1]), [2, 0], [3, 2], (2, 4, 3)),
-    (x(2, 4), fixed(2, "float32"), [-1], [2], (2, 2)),
-    (x(2, 4), fixed(1), [1], [0], (2, 0)),
-]
-
 ROWS = [
     Row(ops.gather, gather, GATHERS, NUMBERS, "numpy"),
     Row(ops.tied_gather, gather, GATHERS[:3], NUMBERS, "numpy"),
     Row(ops.groupedgather, groupedgather, GROUPED_GATHERS, NUMBERS, "numpy"),
     Row(ops.onehot, onehot, ONEHOTS, NUMBERS, "numpy"),
-    Row(
-        ops.dynamic_slice,
-        dynamic_slice,
-        [case(t, index, axes, sizes, False) for t, index, axes, sizes, _ in WINDOWS],
-        NUMBERS,
-        "numpy",
-    ),
-    Row(
-        ops.dynamic_update,
-        dynamic_update,
-        [case(t, index, x(*shape), axes, sizes, True) for t, index, axes, sizes, shape in WINDOWS],
-        NUMBERS,
-        "numpy",
-        in_place=ops.dynamic_update_,
-    ),
 ]

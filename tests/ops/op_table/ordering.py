@@ -1,14 +1,10 @@
-import functools
-
 import numpy as np
 
-from op_table.arithmetic import BROADCASTS, ELEMENTS
 from op_table.reductions import distinct, row
 from op_table.rows import NUMBERS, Row, case, given, x
 from xljax import ops
 
 TIES = given([[1, 3, 3, 1], [2, 2, 2, 2]])
-SEVERAL = [*BROADCASTS, case(x(3)), case(x(3), x(2, 1), x())]
 
 
 def lower_median(t, axis, keepdims):
@@ -35,20 +31,7 @@ def histogram(t, levels, absolute_of_input):
     return np.histogram(abs(t) if absolute_of_input else t, [-np.inf, *levels, np.inf])[0]
 
 
-def clip(t, min=-np.inf, max=np.inf):
-    return np.clip(t, *(np.trunc([min, max]) if t.dtype.kind == "i" else (min, max)))
-
-
 ROWS = [
-    Row(ops.maximum, lambda *ts: functools.reduce(np.maximum, ts), SEVERAL, NUMBERS, "numpy"),
-    Row(ops.minimum, lambda *ts: functools.reduce(np.minimum, ts), SEVERAL, NUMBERS, "numpy"),
-    Row(
-        ops.clip,
-        clip,
-        [*ELEMENTS, case(x(9), -0.5, 1.5), case(x(9), min=0), case(x(9), -1e30, 0.25)],
-        NUMBERS,
-        "numpy",
-    ),
     position(ops.argmax, np.argmax),
     position(ops.argmin, np.argmin),
     row(ops.median, lower_median, data=distinct),

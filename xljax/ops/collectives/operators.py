@@ -13,9 +13,7 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves
 from xljax.ir.remote_variables import shard_size
 from xljax.ir.spec import Shape, TensorSpec
-from xljax.ops.bases import (
-    Elementwise,
-)
+from xljax.ops.bases import Elementwise
 from xljax.ops.collectives import lowering
 from xljax.ops.collectives.combining import CollectiveOps, check_op, check_reducible
 from xljax.ops.collectives.lowering import Groups

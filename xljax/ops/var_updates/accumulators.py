@@ -20,10 +20,7 @@ from xljax.ops.factors import (
     ready_to_scale,
     split_factor,
 )
-from xljax.ops.precision import (
-    as_float,
-    matched,
-)
+from xljax.ops.precision import as_float, matched
 from xljax.ops.var_updates.base import Update
 
 Rule: TypeAlias = Literal["sum", "mean", "moving_average"]

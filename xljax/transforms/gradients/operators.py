@@ -14,13 +14,8 @@ from jax import Array, lax
 from xljax.errors import ProgramError
 from xljax.ir.operator import Operator, Saves, as_values
 from xljax.ir.spec import TensorSpec
-from xljax.ops.bases import (
-    Elementwise,
-)
-from xljax.ops.precision import (
-    is_inexact,
-    widened,
-)
+from xljax.ops.bases import Elementwise
+from xljax.ops.precision import is_inexact, widened
 
 
 @dataclass(frozen=True)
