@@ -134,6 +134,16 @@ def test_narrow_types_are_updated_in_place_on_several_replicas(pattern, dtype):
     assert_in_place(build(pattern, True, dtype, replicas=2)[0], dtype)
 
 
+@pytest.mark.parametrize("pattern", [swap, merged, in_loop])
+def test_packed_replicas_with_offsets_of_their_own_update_a_buffer_in_place(ir, pattern):
+    ir.replication_factor = 4
+    buffer = xljax.remote_buffer((WIDTH,), xljax.float32, ENTRIES)
+    with xljax.in_sequence():
+        i, j = (ops.host_load(xljax.h2d_stream((), xljax.int32)) for _ in range(2))
+        store(pattern(buffer, i, j, xljax.variable(np.ones(WIDTH, np.float32))))
+    assert_in_place(ir, xljax.float32)
+
+
 @pytest.mark.parametrize("replicas", [1, 2])
 @pytest.mark.usefixtures("each_layout")
 def test_a_buffer_stays_at_one_address_through_runs_and_downloads(replicas):

@@ -79,10 +79,14 @@ def _sum_of_products(value: Value, depth: int, known: dict[Value, Array | None])
         rounds = primitive is primitives.convert_element_type_p  # which is left until the end
         return totals[0] if rounds else primitive.bind(*totals, **params)
     lhs, rhs = (
-        lax.psum(widened(jnp.asarray(array)), REPLICA_AXIS) if total is None else total
+        _total(widened(jnp.asarray(array))) if total is None else total
         for total, array in zip(totals, step.arrays)
     )
     return lhs + rhs
+
+
+def _total(x: Array) -> Array:
+    return fold_rows(jnp.add, lax.all_gather(x, REPLICA_AXIS))
 
 
 def _summed_product(operands: Sequence[Array], dimensions: Any) -> Array | None:

@@ -10,13 +10,14 @@ from jax import Array, lax
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
-from xljax.ops.precision import as_number, is_inexact
+from xljax.ops.extrema import larger, smaller
+from xljax.ops.precision import as_number
 
 CollectiveOps: TypeAlias = Literal["add", "mean", "mul", "min", "max", "and", "or", "square_add"]
-Fold: TypeAlias = Callable[..., Array]
-"""One of `jnp.sum`, `jnp.prod`, `jnp.min` and `jnp.max`."""
+Fold: TypeAlias = Callable[[Array, Array], Array]
+"""Combines two members' values."""
 
-_FOLDS: dict[str, Fold] = {"mul": jnp.prod, "min": jnp.min, "max": jnp.max}
+_FOLDS: dict[str, Fold] = {"mul": jnp.multiply, "min": smaller, "max": larger}
 
 
 def check_op(op: str) -> None:
@@ -39,7 +40,7 @@ def combine(op: CollectiveOps, x: Array, size: int, over: Callable[[Fold, Array]
     Narrow types accumulate in 32 bits, and are rounded or wrapped once.
     """
     terms = as_number(x != 0 if op in ("and", "or") else x)
-    total = over(_FOLDS.get(op, jnp.sum), terms * terms if op == "square_add" else terms)
+    total = over(_FOLDS.get(op, jnp.add), terms * terms if op == "square_add" else terms)
     if op == "mean":
         total = lax.div(total, jnp.asarray(size, total.dtype))
     elif op in ("and", "or"):
@@ -48,8 +49,10 @@ def combine(op: CollectiveOps, x: Array, size: int, over: Callable[[Fold, Array]
 
 
 def fold_rows(fold: Fold, rows: Array) -> Array:
-    """Apply a fold across members whose values are the rows of one array."""
-    folded = fold(rows, axis=0).astype(rows.dtype)
-    if fold in (jnp.min, jnp.max) and is_inexact(rows):  # on large inputs XLA would skip a NaN
-        return jnp.where(jnp.isnan(rows).any(axis=0), jnp.nan, folded)
-    return folded
+    """Apply a fold across members whose values are the rows of one array.
+
+    It goes by halves, as XLA's reduction over a leading axis is slow and can skip a NaN.
+    """
+    while (half := len(rows) // 2) > 0:
+        rows = jnp.concatenate([fold(rows[:half], rows[half : 2 * half]), rows[2 * half :]])
+    return rows[0]

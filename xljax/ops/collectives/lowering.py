@@ -59,7 +59,7 @@ def _cut(x: Array, count: int) -> Array:
 def _fold_own_row(group: Groups, fold: Fold, pieces: Array) -> Array:
     if group.size == 1 or not pieces.size:
         return pieces[0]
-    if fold is jnp.sum:
+    if fold is jnp.add:
         return lax.psum_scatter(pieces, **_over(group))
     # XLA has no product across devices, and its minimum and maximum can lose a NaN.
     return fold_rows(fold, lax.all_to_all(pieces, split_axis=0, concat_axis=0, **_over(group)))
@@ -68,7 +68,7 @@ def _fold_own_row(group: Groups, fold: Fold, pieces: Array) -> Array:
 def _fold_all(group: Groups, fold: Fold, x: Array) -> Array:
     if group.size == 1 or not x.size:
         return x
-    if fold is jnp.sum:
+    if fold is jnp.add:
         return lax.psum(x, **_over(group))
     return _all_gather(_fold_own_row(group, fold, _cut(x, group.size)), group=group, shape=x.shape)
 
