@@ -42,16 +42,21 @@ class Grad(Operator):
         return isinstance(self.forward.saves, tuple)
 
     @property
+    def _is_derived(self) -> bool:
+        """Whether the forward operator leaves its gradient to `jax.vjp`."""
+        return type(self.forward).grad is Operator.grad
+
+    @property
     def needs_float64(self) -> bool:
         # JAX differentiates only floats, and float64 holds every 32-bit integer exactly.
-        return type(self.forward).grad is Operator.grad and bool(self._integer_inputs())
+        return self._is_derived and bool(self._integer_inputs())
 
     def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
         return [spec for index in self.wrt if (spec := self.input_specs[index]) is not None]
 
     def apply(self, *values: Array) -> list[Array]:
         dys, saved = values[: len(self.given)], values[len(self.given) :]
-        if type(self.forward).grad is Operator.grad:
+        if self._is_derived:
             return self._derived(dys, saved)
         return [_unbroadcast(dx, spec) for dx, spec in zip(self._written(dys, saved), self.infer())]
 
