@@ -232,3 +232,17 @@ def test_seeds_are_the_halves_of_numpys_64_bit_draws():
 def test_a_misspelt_option_is_refused(ir):
     with pytest.raises(AttributeError, match="replica_layout"):
         ir.options.replica_layouts = "spread"
+
+
+def test_a_remote_buffer_can_be_redefined_but_not_emptied(ir):
+    buffer = xljax.remote_buffer((2,), xljax.float32)
+    buffer.set_remote_buffer_info(xljax.int32, (3, 4), 5)
+    with pytest.raises(ValueError, match="^Entries must be a non-zero, positive integer"):
+        buffer.set_remote_buffer_info(xljax.bool, (), 0)
+    assert (buffer.tensor_dtype, buffer.tensor_shape, buffer.entries) == (xljax.int32, (3, 4), 5)
+
+
+def test_only_the_hosts_shape_of_a_variable_has_the_axis_of_groups(ir):
+    ir.replication_factor = 4
+    w = xljax.variable(np.zeros((2, 3)), replica_grouping=ir.replica_grouping(group_size=2))
+    assert (w.shape, w.shape_on_replica, w.shape_on_host) == ((3,), (3,), (2, 3))
