@@ -1,15 +1,12 @@
 """Random programs against evaluators that share no code with the tracer."""
 
-import jax
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import xljax
-from helpers import floats, gradients, run
-from random_programs.build import Builder, check_against_numpy
-from random_programs.evaluate import in_jax
+from helpers import floats, gradients
+from random_programs.build import Builder, check_against_jax, check_against_numpy
 from random_programs.generate import pure_programs, stateful_programs
 from xljax import transforms
 
@@ -45,10 +42,4 @@ def test_gradients_match_jax_grad(program, transform):
         )
         return [*outputs, *grads]
 
-    def loss(xs):
-        outputs = in_jax(program, *xs)
-        return sum((y * dy).sum() for y, dy in zip(outputs, dys)), outputs
-
-    grads, outputs = jax.grad(loss, has_aux=True)(arrays)
-    for actual, expected in zip(run(build, *arrays), [*outputs, *grads], strict=True):
-        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
+    check_against_jax(program, build, arrays, dys)

@@ -1,12 +1,14 @@
-"""Random programs in xljax, and the check that one does what the NumPy evaluator says."""
+"""Random programs in xljax, and the checks that one does what the evaluators say."""
 
 import functools
 
+import jax
 import numpy as np
 
 import xljax
+from helpers import run as run_once
 from helpers import store
-from random_programs.evaluate import Machine, ramp, read, stream_row
+from random_programs.evaluate import Machine, in_jax, ramp, read, stream_row
 from random_programs.generate import ENTRIES
 from xljax import ops, transforms
 
@@ -144,3 +146,15 @@ def check_against_numpy(program, transform=lambda ir: None, replicas=1):
                 for variable, weight in zip(variables, weights):
                     each = session.get_tensor_data(variable).reshape(replicas, *variable.shape)
                     np.testing.assert_array_equal(each[replica], weight)
+
+
+def check_against_jax(program, build, arrays, dys):
+    """Check that `build` gives a pure program's outputs, then its gradients for `dys`."""
+
+    def loss(xs):
+        outputs = in_jax(program, *xs)
+        return sum((y * dy).sum() for y, dy in zip(outputs, dys)), outputs
+
+    grads, outputs = jax.grad(loss, has_aux=True)(arrays)
+    for actual, expected in zip(run_once(build, *arrays), [*outputs, *grads], strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)

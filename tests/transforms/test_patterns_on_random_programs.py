@@ -3,7 +3,6 @@
 import contextlib
 from collections import Counter
 
-import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -11,9 +10,9 @@ from hypothesis import strategies as st
 
 import popart
 import xljax
-from helpers import floats, gradients, run
-from random_programs.build import Builder, check_against_numpy
-from random_programs.evaluate import in_jax, ramp
+from helpers import floats, gradients
+from random_programs.build import Builder, check_against_jax, check_against_numpy
+from random_programs.evaluate import ramp
 from random_programs.generate import redundant_pure_programs, redundant_stateful_programs
 from xljax import transforms
 from xljax.errors import ProgramError
@@ -92,13 +91,7 @@ def test_gradients_still_match_jax_grad():
             rewrite(None)
             return [*outputs[: len(dys)], *grads]
 
-        def loss(xs):
-            outputs = in_jax(program, *xs)
-            return sum((y * dy).sum() for y, dy in zip(outputs, dys)), outputs
-
-        grads, outputs = jax.grad(loss, has_aux=True)(arrays)
-        for actual, expected in zip(run(build, *arrays), [*outputs, *grads], strict=True):
-            np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
+        check_against_jax(program, build, arrays, dys)
 
     check()
     assert {"sum_to_add", "split_grad_to_concat", "drop_copy_into_producer"} <= set(+fired)
