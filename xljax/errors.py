@@ -1,6 +1,7 @@
 """The exceptions that xljax raises, besides Python's own."""
 
 __all__ = [
+    "CheckpointError",
     "DeviceError",
     "InternalError",
     "ProgramError",
@@ -28,6 +29,10 @@ class DeviceError(Exception):
 
 class TargetError(Exception):
     """A program was compiled for another target than that of the device that is to load it."""
+
+
+class CheckpointError(ValueError):
+    """A file is not a whole checkpoint, or does not fit the program's variables."""
 
 
 class UndefinedValue(Exception):

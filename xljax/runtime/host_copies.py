@@ -43,14 +43,14 @@ def read(tensor: DataTensor) -> np.ndarray:
 
 def write(variable: Variable, value: np.ndarray) -> None:
     """Overwrite the host's copy in place, so that earlier views and any file follow."""
-    variable.host_data[...] = value
+    variable.host_data[...], variable.replica_data = value, None
     if isinstance(variable.host_data, np.memmap):
         variable.host_data.flush()
 
 
 def checked_value(variable: Variable, data: HostTensor) -> np.ndarray:
     """Return data as an array that can replace the variable's host copy."""
-    where = f"The data ({user_source()}) for {variable.describe()}"
+    where = _data_for(variable)
     if isinstance(data, numbers.Number | np.bool_):
         if variable.dtype.is_float8:
             raise TypeError(f"{where} must be packed float8, not a number.")
@@ -68,13 +68,23 @@ def checked_value(variable: Variable, data: HostTensor) -> np.ndarray:
             f'{where} cannot be written: its retrieval mode is "all_replicas", and its groups have '
             "several members."
         )
+    check_writable(variable, array)
+    return array
+
+
+def check_writable(variable: Variable, array: np.ndarray) -> None:
+    """Raise unless the host and the device can both take an array of the right type."""
+    where = _data_for(variable)
     if not variable.host_data.flags.writeable:
         raise ValueError(f"{where} cannot be written to its read-only memmap.")
     try:
         to_device_type(array, variable.dtype)
     except ValueError as error:
         raise ValueError(f"{where} is out of the device's range. {error}") from None
-    return array
+
+
+def _data_for(variable: Variable) -> str:
+    return f"The data ({user_source()}) for {variable.describe()}"
 
 
 def _is_expanded(variable: Variable) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 from types import TracebackType
 from typing import Self
 
@@ -15,7 +17,7 @@ from xljax.ir.ir import Ir
 from xljax.ir.source import user_source
 from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream
 from xljax.ir.variables import Constant, DataTensor, Variable
-from xljax.runtime import host_copies
+from xljax.runtime import checkpoints, host_copies
 from xljax.runtime.descriptors import device_for
 
 
@@ -152,9 +154,8 @@ class Session:
         tensors = list(tensors)
         for tensor in tensors:
             host_copies.check_holder(self._ir, tensor, DataTensor)
-        stale = not (self._ir._host_in_sync and self._host_is_current())
-        if stale and self._engine.is_loaded and any(isinstance(t, Variable) for t in tensors):
-            self.weights_to_host()
+        if any(isinstance(t, Variable) for t in tensors):
+            self._refresh_host_copies()
         return {tensor: host_copies.read(tensor) for tensor in tensors}
 
     def write_variable_data(self, tensor: Variable, data: HostTensor) -> None:
@@ -167,6 +168,34 @@ class Session:
         for variable, data in tensors.items():
             host_copies.check_holder(self._ir, variable, Variable)
             values[variable] = host_copies.checked_value(variable, data)
+        self._write(values)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the current values of all variables to a safetensors file.
+
+        An earlier file of that name stays whole until the new one is complete.
+        """
+        self._refresh_host_copies()
+        checkpoints.write(self._ir, Path(path))
+
+    def load(self, path: str | os.PathLike[str], *, strict: bool = True) -> None:
+        """Give the variables the values in a file that `save` wrote, matching them by name.
+
+        Args:
+            path: The file. It may come from another number of replicas, if each variable has as
+                many replica groups as it had.
+            strict: If false, variables that only the file or only the program has are left alone.
+
+        Raises:
+            CheckpointError: The file is damaged or does not fit. No variable has changed.
+        """
+        self._write(checkpoints.read(self._ir, Path(path), strict))
+
+    def _refresh_host_copies(self) -> None:
+        if self._engine.is_loaded and not (self._ir._host_in_sync and self._host_is_current()):
+            self.weights_to_host()
+
+    def _write(self, values: Mapping[Variable, np.ndarray]) -> None:
         with uninterrupted():
             was_current = self._host_is_current()
             for variable, value in values.items():
