@@ -73,7 +73,7 @@ def control_group_limits(root: Path) -> Iterator[int]:
 
 def _size_of(key: Key) -> int:
     if isinstance(key, Tensor):  # of which there are many, and this is quicker
-        return key.nelms * key.dtype.as_jax().itemsize
+        return key.spec.nbytes
     like = type_of(key)
     return math.prod(like.shape) * like.dtype.itemsize
 
@@ -90,14 +90,17 @@ def _require(parts: Mapping[str, int], replicas: int) -> None:
     """Raise unless there is room for these named numbers of bytes on each replica."""
     needed, available = sum(parts.values()) * replicas, capacity()
     if needed > available:
-        figures = "".join(f"\n  {_format(size):>12} for {name}" for name, size in parts.items())
+        figures = "".join(
+            f"\n  {format_bytes(size):>12} for {name}" for name, size in parts.items()
+        )
         raise ProgramError(
-            f"The program needs at least {_format(needed)} of memory, but this machine has "
-            f"{_format(available)}. The replication factor is {replicas}, and each replica "
+            f"The program needs at least {format_bytes(needed)} of memory, but this machine has "
+            f"{format_bytes(available)}. The replication factor is {replicas}, and each replica "
             f"needs:{figures}"
         )
 
 
-def _format(size: float) -> str:
+def format_bytes(size: float) -> str:
+    """Return a size in the largest binary unit that it fills."""
     power = min(max(int(size).bit_length() - 1, 0) // 10, 4)
-    return f"{size / 1024**power:,.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+    return f"{size / 1024**power:,.{min(power, 1)}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from xljax.errors import ProgramError
 
 _TILES = {"ipu1": 1216, "ipu2": 1472, "ipu21": 1472}
+_KIB_PER_TILE = {"ipu1": 256, "ipu2": 624, "ipu21": 624}
 _PRODUCTS = {r"(ipu|bow)-?pod-?\d+": "ipu2", r"c600": "ipu21"}
 
 
@@ -48,6 +49,11 @@ class Target:
         if not isinstance(self.sync_pattern, SyncPattern):
             raise TypeError(f"Expected a SyncPattern, but got {self.sync_pattern!r}.")
         object.__setattr__(self, "tiles_per_ipu", tiles or most)
+
+    @property
+    def bytes_per_ipu(self) -> int:
+        """The memory of one IPU's tiles together. Reports compare with it; no run is held to it."""
+        return self.tiles_per_ipu * _KIB_PER_TILE[self.architecture] * 1024
 
     @classmethod
     def from_system(cls, name: str, num_ipus: int = 1) -> Target:

@@ -61,6 +61,11 @@ class TensorSpec(Mapping[str, Any]):
         """The number of elements."""
         return math.prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        """The size of the tensor's value on the device."""
+        return self.nelms * self.dtype.as_jax().itemsize
+
     def to_tuple(self) -> tuple[Shape, dtypes.dtype, Shape]:
         """Return `(shape, dtype, meta_shape)`."""
         return self.shape, self.dtype, self.meta_shape
