@@ -1,6 +1,6 @@
 """The PopXL programming model on JAX."""
 
-from xljax import device, errors, ops, transforms
+from xljax import device, errors, ops, report, transforms
 from xljax.ir import dtypes, fp8_utils
 from xljax.ir.context import (
     execution_context,
@@ -121,6 +121,7 @@ __all__ = [
     "remote_variable",
     "replica_sharded_buffer",
     "replica_sharded_variable",
+    "report",
     "transforms",
     "uint8",
     "uint16",

@@ -41,8 +41,10 @@ def format_graph(graph: Graph) -> str:
         f"{t.name}: {t.spec}" + " by ref" * (t in graph._by_ref_inputs) for t in graph.inputs
     )
     lines = [_declaration(t) for t in (*graph.variables, *graph.constants) if not _is_literal(t)]
-    ops = sorted(graph.ops, key=lambda op: (op.phase, op.position))
-    for contexts, block in itertools.groupby(itertools.filterfalse(_is_implied, ops), _contexts):
+    ops = sorted(
+        set(graph.ops) - implied_ops(graph.ops), key=lambda op: (op.phase, op.position, op.id)
+    )
+    for contexts, block in itertools.groupby(ops, _contexts):
         statements = [line for op in block for line in _statement(op)]
         lines += [f"with {contexts}:", *_indented(statements)] if contexts else statements
     if graph.outputs:
@@ -66,16 +68,21 @@ def _is_literal(t: Tensor) -> bool:
     return isinstance(t, Constant) and not t.shape and not t.dtype.is_float8
 
 
-def _is_implied(op: Op) -> bool:
-    """Return whether an op is the `Init` that a load made for itself."""
-    return isinstance(op.operator, Init) and any(
-        transfer.operator.loads and not transfer.operator.in_place
-        for t in op.outputs
-        if t is not None
-        for load in t.consumers
-        for transfer in transfers_of(load)
-        if load.input_at(transfer.first_input) is t
+def implied_ops(ops: Iterable[Op]) -> set[Op]:
+    """Return the `Init` ops that the loads among some ops made for themselves."""
+    destinations = (
+        op.input_at(transfer.first_input)
+        for op in ops
+        for transfer in transfers_of(op)
+        if transfer.operator.loads and not transfer.operator.in_place
     )
+    producers = (t.producer for t in destinations if t is not None and len(t.consumers) == 1)
+    return {op for op in producers if op is not None and isinstance(op.operator, Init)}
+
+
+def buffer_name(buffer: RemoteBuffer) -> str:
+    """Return what to call a remote buffer, which has no name of its own."""
+    return f"buffer_{buffer.remote_buffer_id}"
 
 
 def _contexts(op: Op) -> str:
@@ -148,7 +155,7 @@ def _value(value: Any) -> str:
         case Stream():
             return value.tensor_id
         case RemoteBuffer():
-            return f"buffer_{value.remote_buffer_id}"
+            return buffer_name(value)
         case Graph():
             return value.id
         case dtypes.dtype():

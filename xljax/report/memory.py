@@ -1,0 +1,158 @@
+"""The bytes that are live on each IPU along the schedule. Each graph is walked once."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from operator import add, sub
+from typing import NamedTuple, TypeAlias
+
+from xljax.ir.aliasing import Aliases
+from xljax.ir.graph import Graph
+from xljax.ir.op import Op
+from xljax.ir.placement import placement_of
+from xljax.ir.settings import ExecutionContext
+from xljax.ir.tensor import Tensor
+from xljax.ops.control_flow.operators import Repeat
+from xljax.report.text import implied_ops
+from xljax.report.totals import Schedules, callees_run, in_a_run
+
+Sizes: TypeAlias = tuple[int, ...]
+"""A number of bytes for each IPU."""
+
+_RESOLUTION = 1000
+"""The most stretches that a profile keeps. With calls written out, a schedule has no limit."""
+
+
+class Stretch(NamedTuple):
+    """Some consecutive ops, and the most that is live during them."""
+
+    ops: int
+    live: Sizes
+
+
+class Profile(NamedTuple):
+    """The storage that one execution of a graph adds to its caller's."""
+
+    length: int
+    """The number of ops, with calls written out."""
+    stretches: list[Stretch]
+    peaks: list[tuple[int, Op | None]]
+    """For each IPU, the most bytes and the first op that needs them."""
+    written: set[Tensor]
+    """The tensors whose storage is overwritten."""
+
+
+class Memory:
+    """The storage of a program.
+
+    A tensor is live from the op that makes it to the last that uses it or a view of it. A called
+    graph shares its arguments' storage, and copies only those that it overwrites in private.
+    """
+
+    def __init__(self, schedules: Schedules, ipu_count: int) -> None:
+        self._ipu_count = ipu_count
+        self._aliases = Aliases()
+        *_, main = schedules
+        local = [v for v in main.variables if v.remote_slot is None]
+        self.variables = self._sizes([*local, *self._uploaded(schedules[main])])
+        self.constants = self._sizes(c for graph in schedules for c in graph.constants)
+        self.profiles: dict[Graph, Profile] = {}
+        for graph, ops in schedules.items():
+            self.profiles[graph] = self._profile(graph, ops)
+
+    def _uploaded(self, ops: Sequence[Op]) -> set[Tensor]:
+        """Return what is made with the weights and outlives that phase, such as a shard."""
+        upload = ExecutionContext.WeightsFromHostFragment
+        roots = self._roots(t for op in ops if op.phase is not upload for t in op.operands)
+        return {t for t in roots if t.producer is not None and t.producer.phase is upload}
+
+    def _profile(self, graph: Graph, scheduled: Sequence[Op]) -> Profile:
+        ops = in_a_run(scheduled)
+        made, freed = self._lifetimes(graph, scheduled)
+        length = len(ops) + sum(self.profiles[g].length for op in ops for g in callees_run(op))
+        width = -(-length // _RESOLUTION)
+        outline = functools.cache(lambda callee: _merged(self.profiles[callee].stretches, width))
+
+        stretches: list[Stretch] = []
+        peaks: list[tuple[int, Op | None]] = [(0, None)] * self._ipu_count
+        live = self._sizes(())
+        for op in ops:
+            results = _sum(live, self._sizes(made[op]))
+            for callee in callees_run(op):
+                # A loop holds what it carries and stacks while its body runs.
+                held = results if isinstance(op.operator, Repeat) else live
+                held = _sum(held, self._sizes(self._copied(op, callee)))
+                stretches += (Stretch(n, _sum(held, inner)) for n, inner in outline(callee))
+                inside = zip(held, self.profiles[callee].peaks)
+                peaks = _higher(peaks, ((base + size, at or op) for base, (size, at) in inside))
+            stretches.append(Stretch(1, results))
+            peaks = _higher(peaks, ((size, op) for size in results))
+            live = tuple(map(sub, results, self._sizes(freed[op])))
+        written = set(self._roots(t for op in ops for t in self._overwritten(op)))
+        return Profile(length, _merged(stretches, width), peaks, written)
+
+    def _lifetimes(
+        self, graph: Graph, ops: Sequence[Op]
+    ) -> tuple[dict[Op, list[Tensor]], dict[Op | None, list[Tensor]]]:
+        """Return the storage that each op makes, and that which it is the last to need."""
+        made: dict[Op, list[Tensor]] = defaultdict(list)
+        last_use: dict[Tensor, Op | None] = {}
+        implied = implied_ops(ops)
+        for op in ops:
+            if op not in implied and in_a_run([op]):
+                made[op] = [t for t in op.results if self._aliases.roots(t) == (t,)]
+                last_use |= dict.fromkeys(made[op], op)
+            last_use |= {root: op for root in self._roots(op.operands) if root in last_use}
+        last_use |= {root: None for root in self._roots(graph.outputs) if root in last_use}
+        freed: dict[Op | None, list[Tensor]] = defaultdict(list)
+        for t, user in last_use.items():
+            freed[user].append(t)
+        return made, freed
+
+    def _overwritten(self, op: Op) -> Iterator[Tensor]:
+        for index in op.operator.writes:
+            parameter = op.parameter_at(index)
+            if parameter is None or parameter in self.profiles[parameter.graph].written:
+                yield op.operand(index)
+
+    def _copied(self, op: Op, callee: Graph) -> Iterator[Tensor]:
+        """Yield the inputs of a called graph that it overwrites although they are not by ref."""
+        first = next(c.first_input for c in op.operator.callees if c.graph is callee)
+        shared = set(op.operator.writes)
+        for index, parameter in enumerate(callee.inputs, first):
+            private = index not in shared and not op.operator.feeds_back(index)
+            if private and parameter in self.profiles[callee].written:
+                yield parameter
+
+    def _roots(self, tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+        return (root for t in tensors for root in self._aliases.roots(t))
+
+    def _sizes(self, tensors: Iterable[Tensor]) -> Sizes:
+        sizes = [0] * self._ipu_count
+        for t in tensors:
+            placement = placement_of(t)
+            sizes[0 if placement is None else placement.ipu or 0] += t.spec.nbytes
+        return tuple(sizes)
+
+
+def _sum(first: Sizes, second: Sizes) -> Sizes:
+    return tuple(map(add, first, second))
+
+
+def _higher(
+    peaks: Iterable[tuple[int, Op | None]], others: Iterable[tuple[int, Op | None]]
+) -> list[tuple[int, Op | None]]:
+    return [other if other[0] > peak[0] else peak for peak, other in zip(peaks, others)]
+
+
+def _merged(stretches: Iterable[Stretch], width: int) -> list[Stretch]:
+    """Join neighbours until each has `width` ops. No peak is lost."""
+    merged: list[Stretch] = []
+    for stretch in stretches:
+        if merged and merged[-1].ops < width:
+            last = merged.pop()
+            stretch = Stretch(last.ops + stretch.ops, tuple(map(max, last.live, stretch.live)))
+        merged.append(stretch)
+    return merged

@@ -1,0 +1,142 @@
+"""A report as tables, in text and in HTML."""
+
+from __future__ import annotations
+
+import base64
+import html
+import io
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from typing import NamedTuple
+
+from xljax.device.memory import format_bytes
+from xljax.report.figures import IpuUsage, Report
+
+_CAVEAT = "An estimate from the graph: it knows nothing of tiles, code or exchange buffers."
+_MOST_ROWS = 64
+_MOST_NAMES = 3
+
+
+class _Table(NamedTuple):
+    title: str
+    columns: Sequence[str]
+    """Each starts with `<` or `>`, for its alignment."""
+    rows: Sequence[Sequence[str]]
+
+
+def as_text(report: Report) -> str:
+    """Return the tables with their columns lined up."""
+    blocks = [f"{_heading(report)}\n{_CAVEAT}"]
+    for title, columns, rows in _tables(report):
+        cells = [[column[1:] for column in columns], *([*map(_one_line, row)] for row in rows)]
+        formats = [f"{c[0]}{max(map(len, each))}" for c, each in zip(columns, zip(*cells))]
+        lines = ("  " + "  ".join(map(format, row, formats)).rstrip() for row in cells)
+        blocks.append("\n".join([title, *lines]))
+    return "\n\n".join(blocks)
+
+
+def as_html(report: Report) -> str:
+    """Return the tables and the plot. They set no colours, and so take the page's."""
+    ipus, *others = map(_html_table, _tables(report))
+    file = io.BytesIO()
+    figure = report.plot()
+    figure.savefig(file, format="png", dpi=192)
+    plot = (
+        f'<img alt="Live memory along the schedule" width="{figure.get_figwidth() * 96:.0f}" '
+        f'style="max-width:100%" src="data:image/png;base64,'
+        f'{base64.b64encode(file.getvalue()).decode()}">'
+    )
+    heading = f"<p><b>{_heading(report)}</b><br>{_CAVEAT}</p>"
+    # The classes keep MathJax from reading a name between dollar signs as a formula.
+    parts = ['<div class="tex2jax_ignore mathjax_ignore">', heading, ipus, plot, *others, "</div>"]
+    return "\n".join(parts)
+
+
+def _html_table(table: _Table) -> str:
+    sides = ["left" if column[0] == "<" else "right" for column in table.columns]
+
+    def row(tag: str, cells: Sequence[str]) -> str:
+        styled = (
+            f'<{tag} style="text-align:{side};padding:.25em .7em">{html.escape(cell)}</{tag}>'
+            for side, cell in zip(sides, cells)
+        )
+        return f"<tr>{''.join(styled)}</tr>"
+
+    head = row("th", [column[1:] for column in table.columns])
+    body = "\n".join(row("td", cells) for cells in table.rows)
+    return (
+        f'<p style="margin:1em 0 .3em"><b>{table.title}</b></p>'
+        f'<table style="margin:0 0 .8em"><thead>{head}</thead><tbody>{body}</tbody></table>'
+    )
+
+
+def _heading(report: Report) -> str:
+    capacity = format_bytes(report.target.bytes_per_ipu)
+    replicas = f"each of {report.replicas} replicas" if report.replicas > 1 else "one replica"
+    return f"One run on {replicas}, with {capacity} on each {report.target.architecture}"
+
+
+def _tables(report: Report) -> Iterator[_Table]:
+    for title, columns, rows in _full_tables(report):
+        if len(rows) > _MOST_ROWS:
+            more = [f"{len(rows) - _MOST_ROWS:,} more", *[""] * (len(columns) - 1)]
+            rows = [*rows[:_MOST_ROWS], more]
+        if rows:
+            yield _Table(title, columns, rows)
+
+
+def _full_tables(report: Report) -> Iterator[_Table]:
+    yield _Table(
+        f"IPUs: {_format_count(report.flops)} FLOPs",
+        (">IPU", ">variables", ">constants", ">peak", ">of capacity", ">FLOPs", "<peak at"),
+        [*map(_ipu_row, report.ipus)],
+    )
+    yield _Table(
+        f"Remote memory: {format_bytes(report.remote_bytes)}",
+        ("<buffer", ">entries", ">size", "<variables"),
+        [
+            (r.name, f"{r.entries:,}", format_bytes(r.bytes), _listed(r.variables))
+            for r in report.remote
+        ],
+    )
+    yield _Table(
+        f"Traffic: {format_bytes(sum(t.bytes for t in report.traffic))}",
+        ("<kind", "<name", "<route", ">transfers", ">moved"),
+        [(t.kind, t.name, t.route, f"{t.count:,}", format_bytes(t.bytes)) for t in report.traffic],
+    )
+    yield _Table(
+        "Sharding groups",
+        ("<whole", "<shard", ">tensors", "<variables", "<collectives"),
+        [
+            (
+                str(list(group.meta_shape)),
+                str(list(group.shape)),
+                f"{len(group.shards):,}",
+                _listed(group.variables),
+                _listed([*dict.fromkeys(group.collectives)]),
+            )
+            for group in report.sharding
+        ],
+    )
+
+
+def _ipu_row(usage: IpuUsage) -> list[str]:
+    sizes = map(format_bytes, (usage.variable_bytes, usage.constant_bytes, usage.peak_bytes))
+    share = "too large: " * (not usage.fits) + f"{usage.peak_bytes / usage.capacity_bytes:,.1%}"
+    return [str(usage.ipu), *sizes, share, _format_count(usage.flops), usage.peak_op or ""]
+
+
+def _format_count(count: int) -> str:
+    power = (len(str(count)) - 1) // 3
+    if power > 6:
+        return f"{Decimal(count):.1e}"
+    return f"{count / 1000**power:.1f} {' kMGTPE'[power]}" if power else str(count)
+
+
+def _listed(names: Sequence[str]) -> str:
+    others = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + f" and {others:,} more" * (others > 0)
+
+
+def _one_line(cell: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in cell)
