@@ -177,7 +177,7 @@ def _truncation(path: Path) -> str | None:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         try:
-            header = json.loads(file.read(length if length < size else 0))
+            header = json.loads(file.read(length if length <= size - file.tell() else 0))
             ends = {k: v["data_offsets"][1] for k, v in header.items() if k != _METADATA}
             cut = [
                 key for key in sorted(ends, key=ends.__getitem__) if ends[key] > size - file.tell()
