@@ -15,11 +15,13 @@ from xljax.device.host_io import HostIO
 from xljax.device.interrupts import uninterrupted
 from xljax.device.layout import Layout
 from xljax.device.state import DeviceState
+from xljax.device.watcher import Watcher
 from xljax.errors import RunError, TargetError
 from xljax.ir.host_data import HostTensor
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.source import user_source
 from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
+from xljax.ir.tensor import Tensor
 from xljax.ir.variables import Variable
 from xljax.tracing.state import Cursor, Key
 
@@ -33,7 +35,8 @@ class Engine:
         self._executable, self._ir = executable, executable.ir
         self._io = HostIO(executable)
         self._main = executable.phases[ExecutionContext.Normal]
-        self._state = DeviceState(executable)
+        self._watcher = Watcher(executable)
+        self._state = DeviceState(executable, self._watcher)
         self._device: Device | None = None
         self._attachment: object | None = None
         self._lock = threading.RLock()
@@ -49,6 +52,12 @@ class Engine:
     def is_loaded(self) -> bool:
         """Whether the engine was loaded on a device that has stayed attached since."""
         return self._device is not None and self._device._attachment is self._attachment
+
+    @property
+    def watched(self) -> Mapping[Tensor | str, np.ndarray]:
+        """The values that the watched tensors had in the last run. See `Session.watched`."""
+        with self._lock:
+            return self._watcher.values()
 
     def load(self, device: Device) -> None:
         """Attach to a device and start afresh on it, with the variables' host copies.
@@ -76,7 +85,8 @@ class Engine:
     def unload(self) -> None:
         """Free the state, without saving it. The device stays attached."""
         with self._lock:
-            state, self._state, self._device = self._state, DeviceState(self._executable), None
+            state, self._device = self._state, None
+            self._state = DeviceState(self._executable, self._watcher)
             state.settle()
 
     def upload(self, only: Collection[Variable] | None = None) -> None:

@@ -26,7 +26,8 @@ from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
 from xljax.ir.tensor import Tensor
 from xljax.ir.validation import ipus_of
 from xljax.ir.variables import Variable
-from xljax.tracing.state import Key, Signal, type_of
+from xljax.tracing import watching
+from xljax.tracing.state import Key, Probes, Signal, type_of
 
 S = TypeVar("S", bound=Stream)
 
@@ -64,6 +65,7 @@ class Executable:
     layouts: Mapping[Variable, Layout]
     state_types: Mapping[Key, jax.ShapeDtypeStruct]
     """The type, on one replica, of each tensor and remote buffer that the device keeps."""
+    watched: Mapping[Tensor | str, Tensor]
 
     def __repr__(self) -> str:
         return f"Executable[{self.ir!r} for {self.target}]"
@@ -83,10 +85,17 @@ def smallest_target(ir: Ir) -> Target:
     return Target(1 << (needed - 1).bit_length())
 
 
-def compile(ir: Ir, target: Target | None = None) -> Executable:
+def compile(
+    ir: Ir,
+    target: Target | None = None,
+    *,
+    watch: Iterable[Tensor | str] = (),
+    debug_nans: bool = False,
+) -> Executable:
     """Check, trace and compile a program. Its replication factor is fixed from then on.
 
-    The target needs the IPUs of one replica. By default it has enough for all of them.
+    The target needs the IPUs of one replica. By default it has enough for all of them. The
+    keywords are those of `Session`.
     """
     if not isinstance(ir, Ir) or not isinstance(target, Target | None):
         raise TypeError(f"`compile` takes an Ir and a Target, but got {ir!r} and {target!r}.")
@@ -96,12 +105,14 @@ def compile(ir: Ir, target: Target | None = None) -> Executable:
         raise ProgramError(
             f"The program uses IPU {count - 1}, but is compiled ({user_source()}) for {target}."
         )
+    watched = watching.resolve(ir, watch)
     layouts = lay_out(ir)
     homes: list[Key] = [layout.home for layout in layouts.values()]
     memory.check_declared(ir, homes)
 
     used = {ExecutionContext.Normal, *(op.phase for op in ir.main_graph.ops)}
-    programs = tracing.trace(ir, sorted(used))
+    programs = tracing.trace(ir, sorted(used), Probes(watched.values(), debug_nans))
+    memory.check_recordings(ir, programs[ExecutionContext.Normal].recordings.values())
     arguments = (key for program in programs.values() for key in program.arguments)
     types = {key: type_of(key) for key in (*homes, *filter(_is_kept, arguments))}
     with tracing.neutral_config(programs[ExecutionContext.Normal].uses_float64):
@@ -116,7 +127,16 @@ def compile(ir: Ir, target: Target | None = None) -> Executable:
     ir._prepared = True
     inputs, outputs = _by_name(ir.get_all_h2d_streams()), _by_name(ir.get_all_d2h_streams())
     return Executable(
-        ir, target, inputs, outputs, replicas, ir.num_host_transfers, phases, layouts, types
+        ir,
+        target,
+        inputs,
+        outputs,
+        replicas,
+        ir.num_host_transfers,
+        phases,
+        layouts,
+        types,
+        watched,
     )
 
 

@@ -15,7 +15,7 @@ from xljax.ir.remote import RemoteBuffer
 from xljax.ir.schedule import reachable_graphs
 from xljax.ir.streams import Stream
 from xljax.ir.tensor import Tensor
-from xljax.tracing.state import Key, type_of
+from xljax.tracing.state import Key, Recording, type_of
 
 if TYPE_CHECKING:
     from xljax.device.executable import Phase
@@ -30,6 +30,14 @@ def check_declared(ir: Ir, homes: Iterable[Key]) -> None:
     results = (t for op in ops for t in op.outputs if t is not None)
     if (largest := max(results, key=_size_of, default=None)) is not None:
         _require({largest.describe(): _size_of(largest)}, ir.replication_factor)
+
+
+def check_recordings(ir: Ir, recordings: Iterable[Recording]) -> None:
+    """Raise if the watched tensors take too much, as one in a long loop easily does."""
+    sizes = {
+        f"{r.rows:,} values of the watched {r.tensor.describe()}": _size_of(r) for r in recordings
+    }
+    _require(sizes, ir.replication_factor)
 
 
 def check_compiled(phase: Phase, state: Iterable[Key], replicas: Replicas) -> None:
@@ -79,7 +87,7 @@ def _size_of(key: Key) -> int:
 
 
 def _sizes_by_kind(keys: Collection[Key]) -> dict[str, int]:
-    kinds = {"variables": Tensor, "remote buffers": RemoteBuffer, "streams": Stream}
+    kinds = {"variables": Tensor, "remote buffers": RemoteBuffer, "streams": Stream | Recording}
     return {
         name: sum(_size_of(key) for key in keys if isinstance(key, kind))
         for name, kind in kinds.items()

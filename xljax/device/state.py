@@ -13,6 +13,8 @@ import numpy as np
 from xljax import tracing
 from xljax.device.executable import Executable, Phase
 from xljax.device.interrupts import uninterrupted
+from xljax.device.watcher import Watcher
+from xljax.tracing.faults import first_error
 from xljax.tracing.printouts import Printer
 from xljax.tracing.state import Key, Signal
 
@@ -32,8 +34,9 @@ class _Snapshot(NamedTuple):
 class DeviceState:
     """The variables and remote buffers of all replicas. They are always those of a whole run."""
 
-    def __init__(self, executable: Executable) -> None:
+    def __init__(self, executable: Executable, watcher: Watcher) -> None:
         self.arrays: dict[Key, Any] = {}
+        self._watcher = watcher
         self._executable, self._replicas = executable, executable.replicas
         self._printer = Printer()
         self._in_flight: tuple[Phase, dict[Key, Any], _Snapshot | None] | None = None
@@ -65,6 +68,8 @@ class DeviceState:
             results = dict(zip(program.results, phase.function(self._replicas.token, *arguments)))
             for key in phase.kept:
                 arrays[key] = results[key]
+            if program.recordings:
+                self._watcher.keep(results)
             self._in_flight = phase, results, before
         if (error := self.settle()) is not None:
             raise error
@@ -87,10 +92,7 @@ class DeviceState:
         error = None
         if before is not None:
             records = self._replicas.get(Signal.FAULT, results[Signal.FAULT])
-            # One replica's fault can cause others further on, so report the earliest check.
-            for replica in sorted(np.flatnonzero(records[:, 0]), key=lambda r: records[r, 0])[:1]:
-                number, value = records[replica]
-                error = phase.program.faults[number - 1].exception(value, replica)
+            if (error := first_error(phase.program.faults, records)) is not None:
                 self._restore(phase, before)
         self._in_flight = None
         if self._printer.pending:

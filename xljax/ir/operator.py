@@ -67,6 +67,8 @@ class Check(NamedTuple):
     """An integer scalar, which replaces `{value}` in the message."""
     message: str
     error: type[Exception]
+    relayed: bool = False
+    """Whether the cause may lie on another replica, whose own failure is then reported instead."""
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def validate(ir: Ir) -> dict[Graph, list[Op]]:
             _check_op(op, inputs)
         _check_targets(graph, ops)
         for output in graph.outputs:
-            if problem := _lacks_value(output, inputs):
+            if problem := lacks_value(output, inputs):
                 raise ProgramError(f"An output of {graph.describe()} has no value: {problem}")
         if ir.options.check_inplace_ambiguity:
             for _, phase in itertools.groupby(ops, lambda op: op.phase):
@@ -53,7 +53,7 @@ def _check_op(op: Op, graph_inputs: set[Tensor]) -> None:
     if any(ipu is None or ipu < 0 for ipu in ipus_of(op)):
         raise fail("An op must be on an IPU, numbered from 0. Make it inside `with ipu(n):`.")
     for t in op.operands:
-        if problem := _lacks_value(t, graph_inputs):
+        if problem := lacks_value(t, graph_inputs):
             raise fail(f"An operand has no value: {problem}")
         if t.producer is not None and t.producer.phase > op.phase:
             raise fail(f"{t.describe()} is made in a later phase than {op.phase.name}.")
@@ -84,7 +84,8 @@ def _check_targets(graph: Graph, ops: list[Op]) -> None:
                     )
 
 
-def _lacks_value(t: Tensor, graph_inputs: set[Tensor]) -> str | None:
+def lacks_value(t: Tensor, graph_inputs: set[Tensor]) -> str | None:
+    """Return why a run cannot read a tensor, if it cannot."""
     if isinstance(t, Variable):
         if t.remote_slot is not None:
             return f"{t.describe()} lives in a remote buffer. Load it with `ops.remote_load`."

@@ -16,6 +16,7 @@ from xljax.ir.host_data import HostTensor
 from xljax.ir.ir import Ir
 from xljax.ir.source import user_source
 from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream
+from xljax.ir.tensor import Tensor
 from xljax.ir.variables import Constant, DataTensor, Variable
 from xljax.runtime import checkpoints, host_copies
 from xljax.runtime.descriptors import device_for
@@ -35,16 +36,25 @@ class Session:
         weights_to_host_on_exit: Whether the host copies are updated when the block ends without
             an exception. An exception that leaves the block, Ctrl-C included, discards what the
             device has computed since the last download.
+        watch: Tensors of any graph, or their names, whose values `watched` gives after a run.
+        debug_nans: Whether a run raises `FloatingPointError` for the first op that gives NaN, or
+            makes an infinity from finite operands.
     """
 
     def __init__(
-        self, ir: Ir, device_desc: str | Device = "cpu", weights_to_host_on_exit: bool = True
+        self,
+        ir: Ir,
+        device_desc: str | Device = "cpu",
+        weights_to_host_on_exit: bool = True,
+        *,
+        watch: Iterable[Tensor | str] = (),
+        debug_nans: bool = False,
     ) -> None:
         if not isinstance(ir, Ir):
             raise TypeError(f"A Session ({user_source()}) takes an Ir, but got {ir!r}.")
         self._ir = ir
         self._device = device_for(ir, device_desc)
-        self._engine = Engine(compile(ir, self._device.target))
+        self._engine = Engine(compile(ir, self._device.target, watch=watch, debug_nans=debug_nans))
         writable = all(v.host_data.flags.writeable for v in ir.main_graph.variables)
         self.weights_to_host_on_exit = weights_to_host_on_exit and writable
         self._was_attached_stack: list[bool] = []
@@ -66,6 +76,16 @@ class Session:
     def is_attached(self) -> bool:
         """Whether the session can run."""
         return self._device.is_attached
+
+    @property
+    def watched(self) -> Mapping[Tensor | str, np.ndarray]:
+        """For each item of `watch`, its values in the last run, even if that run failed.
+
+        The array for a tensor of shape `s` has the shape `(executions, replicas, *s)`, without
+        either leading axis if its size would be 1. If a conditional can skip the tensor, it is a
+        masked array.
+        """
+        return self._engine.watched
 
     def __enter__(self) -> Self:
         was_attached = self.is_attached

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ class Fault(NamedTuple):
     error: type[Exception]
     message: str
     dtype: np.dtype
+    relayed: bool
 
     def exception(self, value: np.uint32, replica: int) -> Exception:
         """Return the exception, given the value in the record and the replica that it is from."""
@@ -24,8 +26,21 @@ class Fault(NamedTuple):
         return self.error(f"{message} This happened on replica {replica}.")
 
 
+def first_error(faults: Sequence[Fault], records: np.ndarray) -> Exception | None:
+    """Return what to raise, given each replica's record."""
+
+    def precedence(replica: int) -> tuple[bool, int]:
+        # One replica's fault can cause others further on, so report the earliest check.
+        return faults[records[replica, 0] - 1].relayed, records[replica, 0]
+
+    if not (failed := np.flatnonzero(records[:, 0]).tolist()):
+        return None
+    number, value = records[replica := min(failed, key=precedence)]
+    return faults[number - 1].exception(value, replica)
+
+
 def record(faults: list[Fault], so_far: Array, check: Check) -> Array:
     """Add a check to the program's faults, and return the record with its outcome."""
-    faults.append(Fault(check.error, check.message, check.value.dtype))
+    faults.append(Fault(check.error, check.message, check.value.dtype, check.relayed))
     failure = jnp.stack([jnp.uint32(len(faults)), check.value.astype(jnp.uint32)])
     return jnp.where(check.holds | (so_far[0] != 0), so_far, failure)

@@ -18,17 +18,27 @@ from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import Call, Conditional, Repeat
 from xljax.ops.exchange import Exchange
 from xljax.ops.printing import PrintTensor
-from xljax.tracing import control_flow, faults, outlining, printouts, transfers
-from xljax.tracing.state import Signal, State, Usage
+from xljax.tracing import (
+    control_flow,
+    faults,
+    non_finite,
+    outlining,
+    printouts,
+    transfers,
+    watching,
+)
+from xljax.tracing.state import NO_PROBES, Probes, Signal, State, Usage
 from xljax.tracing.storage import Storage
 
 
 class Tracer:
     """What all graphs of a program share while it is traced."""
 
-    def __init__(self, schedules: Mapping[Graph, Sequence[Op]], transfers: int) -> None:
+    def __init__(
+        self, schedules: Mapping[Graph, Sequence[Op]], transfers: int, probes: Probes = NO_PROBES
+    ) -> None:
         self.schedules = schedules
-        self.usage = Usage(schedules, transfers)
+        self.usage = Usage(schedules, transfers, probes)
         self.aliases = Aliases()
         self.faults: list[faults.Fault] = []
         self._outlined = outlining.worth_outlining(schedules, self.usage)
@@ -39,6 +49,7 @@ class Tracer:
     ) -> tuple[list[Array], list[Array]]:
         """Trace a graph's ops here. Return its outputs and its inputs' final values."""
         frame = Frame(self, dict(zip(graph.inputs, arguments)), state)
+        watching.record(frame, (t for t in self.usage.watched[graph] if t.producer is None))
         frame.run(self.schedules[graph])
         read = frame.storage.read
         return [*map(read, graph.outputs)], [*map(read, graph.inputs)]
@@ -76,20 +87,29 @@ class Frame:
     def run(self, ops: Sequence[Op]) -> None:
         """Trace ops in order, with their IPUs and name scopes in the name stack."""
         for op in ops:
-            if op.outputs and view_operator(op.results[0]):
-                continue  # a view is read when it is used
-            io = ("io_tiles",) * (op.placement.tile_set == "io")
-            with jax.named_scope("/".join((f"ipu{op.placement.ipu}", *io, *op.scope))):
-                named = set(op.operator.aliases.values())
-                unnamed = [op.operand(index) for index in op.operator.writes if index not in named]
-                for t, value in zip(op.results + unnamed, self._evaluate(op), strict=True):
-                    self.storage.write(t, _conform(op, value, t))
+            if not (op.outputs and view_operator(op.results[0])):  # a view is read when it is used
+                io = ("io_tiles",) * (op.placement.tile_set == "io")
+                with jax.named_scope("/".join((f"ipu{op.placement.ipu}", *io, *op.scope))):
+                    self._execute(op)
+            watching.record(self, op.results)
 
     def check(self, check: Check) -> None:
         """Record a failed check, unless an earlier one failed."""
         self.state[Signal.FAULT] = faults.record(
             self.tracer.faults, self.state[Signal.FAULT], check
         )
+
+    def _execute(self, op: Op) -> None:
+        named = set(op.operator.aliases.values())
+        unnamed = [op.operand(index) for index in op.operator.writes if index not in named]
+        values = zip(op.results + unnamed, self._evaluate(op), strict=True)
+        given = [(t, _conform(op, value, t)) for t, value in values]
+        if self.tracer.usage.debug_nans and non_finite.is_suspect(op):
+            taken = [(t, self.storage.read(t)) for t in op.operands]
+            for check in non_finite.checks(op, taken, given):
+                self.check(check)
+        for t, value in given:
+            self.storage.write(t, value)
 
     def _evaluate(self, op: Op) -> Sequence[Array]:
         """Return the outputs, then the new values of other inputs that the op writes."""

@@ -23,9 +23,20 @@ from xljax.ir.tensor import Tensor
 from xljax.ir.validation import validate
 from xljax.ir.variables import Variable
 from xljax.primitives import REPLICA_AXIS
+from xljax.tracing import watching
 from xljax.tracing.faults import Fault
 from xljax.tracing.interpreter import Frame, Tracer
-from xljax.tracing.state import Cursor, Footprint, Key, Signal, State, type_of
+from xljax.tracing.state import (
+    NO_PROBES,
+    Cursor,
+    Footprint,
+    Key,
+    Probes,
+    Recording,
+    Signal,
+    State,
+    type_of,
+)
 from xljax.transforms.sharding_check import check_sharding
 
 
@@ -43,6 +54,8 @@ class Program:
     """For each output stream, how many rows a run fills, unless its cursor is a result."""
     faults: Sequence[Fault]
     uses_float64: bool
+    recordings: Mapping[Tensor, Recording]
+    """Where each watched tensor's values go. Unless it is filled, its cursor is a result too."""
 
 
 @contextlib.contextmanager
@@ -63,12 +76,14 @@ def neutral_config(float64: bool) -> Iterator[None]:
         yield
 
 
-def trace(ir: Ir, phases: Iterable[ExecutionContext]) -> dict[ExecutionContext, Program]:
+def trace(
+    ir: Ir, phases: Iterable[ExecutionContext], probes: Probes = NO_PROBES
+) -> dict[ExecutionContext, Program]:
     """Validate a program, and trace some phases of its main graph."""
     try:
         schedules = validate(ir)
         check_sharding(schedules)
-        tracer = Tracer(schedules, ir.num_host_transfers)
+        tracer = Tracer(schedules, ir.num_host_transfers, probes)
         types = {t.dtype for graph in schedules for t in graph.tensors}
         float64 = not types.isdisjoint({dtypes.float64, dtypes.complex128}) or any(
             op.operator.needs_float64 for ops in schedules.values() for op in ops
@@ -83,25 +98,33 @@ def trace(ir: Ir, phases: Iterable[ExecutionContext]) -> dict[ExecutionContext, 
 def _trace_phase(ir: Ir, tracer: Tracer, phase: ExecutionContext, float64: bool) -> Program:
     ops = [op for op in tracer.schedules[ir.main_graph] if op.phase is phase]
     footprint = _tensor_footprint(tracer, tracer.schedules[ir.main_graph], phase)
-    for key, changes in tracer.usage.footprint(ops).changes.items():
+    recordings = tracer.usage.recordings if phase is ExecutionContext.Normal else {}
+    watched = [t for t in recordings if t.graph.is_main]
+    for key, changes in tracer.usage.footprint(ops, watched).changes.items():
         footprint.add(key, changes)
+    for t in watched:
+        if isinstance(t, Variable):
+            footprint.add(t, False)
     changed = footprint.changed
 
     def select(keys: Iterable[Key], *kinds: type) -> list[Key]:
         return [k for kind in kinds for k in keys if isinstance(k, kind) and _has_elements(k)]
 
-    uses = tracer.usage.streams
+    uses = tracer.usage.uses
     outputs = [key for key in changed if isinstance(key, DeviceToHostStream)]
     arguments = select(footprint.keys, Tensor, RemoteBuffer, HostToDeviceStream)
     arguments += [key for key in (Signal.LIVE, Signal.PRINTS) if key in footprint.changes]
     results = select(changed, Tensor, RemoteBuffer, DeviceToHostStream)
     results += [Cursor(stream) for stream in outputs if uses.least[stream] != uses.most[stream]]
+    results += select(recordings.values(), Recording)
+    results += [Cursor(recording) for recording in recordings.values() if not recording.is_filled]
     results += [key for key in (Signal.FAULT, Signal.PRINTS) if key in changed]
 
     def step(state: State) -> list[Array]:
         tensors = {key: value for key, value in state.items() if isinstance(key, Tensor)}
         frame = Frame(tracer, tensors, state)
         frame.run(ops)
+        watching.record(frame, (t for t in watched if t.producer is None))
         return [frame.storage.read(k) if isinstance(k, Tensor) else state[k] for k in changed]
 
     def function(*values: Array) -> list[Array]:
@@ -124,7 +147,9 @@ def _trace_phase(ir: Ir, tracer: Tracer, phase: ExecutionContext, float64: bool)
     make_jaxpr = jax.make_jaxpr(function, axis_env=[(REPLICA_AXIS, ir.replication_factor)])
     jaxpr = make_jaxpr(*map(type_of, arguments))
     rows_stored: dict[Stream, int] = {stream: uses.most[stream] for stream in outputs}
-    return Program(jaxpr, tuple(arguments), tuple(results), rows_stored, tracer.faults, float64)
+    return Program(
+        jaxpr, tuple(arguments), tuple(results), rows_stored, tracer.faults, float64, recordings
+    )
 
 
 def _tensor_footprint(tracer: Tracer, ops: Sequence[Op], phase: ExecutionContext) -> Footprint:

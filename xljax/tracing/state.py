@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -15,19 +15,40 @@ from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator
 from xljax.ir.remote import RemoteBuffer
+from xljax.ir.settings import ExecutionContext
 from xljax.ir.streams import Stream
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import Constant
 from xljax.ops.control_flow.operators import Call, Conditional, Repeat
 from xljax.ops.exchange import RemoteStore, transfers_of
 from xljax.ops.printing import PrintTensor
+from xljax.tracing import non_finite
 from xljax.tracing.agreement import Agreements
 
 
-class Cursor(NamedTuple):
-    """The number of rows of a stream that have been used."""
+class Probes(NamedTuple):
+    """What to observe in a run."""
 
-    stream: Stream
+    watched: Collection[Tensor] = ()
+    debug_nans: bool = False
+
+
+NO_PROBES = Probes()
+
+
+class Recording(NamedTuple):
+    """The values of a watched tensor, with a row for each time that its graph can run."""
+
+    tensor: Tensor
+    rows: int
+    is_filled: bool
+    """Whether every run gives it all its rows, as no conditional can skip one."""
+
+
+class Cursor(NamedTuple):
+    """The number of rows of a stream or recording that have been used."""
+
+    table: Stream | Recording
 
 
 class Signal(enum.Enum):
@@ -41,7 +62,7 @@ class Signal(enum.Enum):
     """Always true, but XLA cannot know: what runs under it is not moved, merged or fused."""
 
 
-Key: TypeAlias = Tensor | RemoteBuffer | Stream | Cursor | Signal
+Key: TypeAlias = Tensor | RemoteBuffer | Stream | Recording | Cursor | Signal
 State: TypeAlias = dict[Key, jax.Array]
 
 
@@ -57,17 +78,19 @@ def type_of(key: Key) -> jax.ShapeDtypeStruct:
             return key.spec.as_jax(key.entries)
         case Stream():
             return key.spec.as_jax(key.ir.num_host_transfers)
+        case Recording():
+            return key.tensor.spec.as_jax(key.rows)
         case Signal.LIVE:
             return jax.ShapeDtypeStruct((), np.bool_)
     return jax.ShapeDtypeStruct((2,) if key in (Signal.FAULT, Signal.PRINTS) else (), np.uint32)
 
 
 @dataclass
-class StreamUses:
-    """The fewest and the most transfers that some ops make on each stream."""
+class Uses:
+    """The fewest and the most times that some ops use each stream and run each watched graph."""
 
-    least: Counter[Stream] = field(default_factory=Counter)
-    most: Counter[Stream] = field(default_factory=Counter)
+    least: Counter[Stream | Graph] = field(default_factory=Counter)
+    most: Counter[Stream | Graph] = field(default_factory=Counter)
 
 
 @dataclass
@@ -94,11 +117,24 @@ class Footprint:
 class Usage:
     """What can be told before a run about a program's use of streams, buffers and replicas."""
 
-    def __init__(self, schedules: Mapping[Graph, Sequence[Op]], transfers: int) -> None:
-        uses: dict[Graph, StreamUses] = {}
+    def __init__(
+        self, schedules: Mapping[Graph, Sequence[Op]], transfers: int, probes: Probes
+    ) -> None:
+        self.watched: dict[Graph, list[Tensor]] = {graph: [] for graph in schedules}
+        for t in dict.fromkeys(probes.watched):
+            self.watched[t.graph].append(t)
+        uses: dict[Graph, Uses] = {}
         for graph, ops in schedules.items():
-            self.streams = uses[graph] = _count_uses(ops, uses)  # the main graph comes last
-        self._overrun = {stream for stream, n in self.streams.most.items() if n > transfers}
+            in_run = (op for op in ops if not graph.is_main or op.phase is ExecutionContext.Normal)
+            self.uses = uses[graph] = _count_uses(in_run, uses)  # the main graph comes last
+            if self.watched[graph]:
+                self.uses.least[graph] = self.uses.most[graph] = 1
+        least, most = self.uses.least, self.uses.most
+        self._overrun = {stream for stream, n in most.items() if n > transfers}
+        self.recordings = {
+            t: Recording(t, most[t.graph], least[t.graph] == most[t.graph]) for t in probes.watched
+        }
+        self.debug_nans = probes.debug_nans
         self.stored = {
             transfer.operator.buffer
             for ops in schedules.values()
@@ -110,7 +146,7 @@ class Usage:
         self._may_fault = any(self._checks(op) for ops in schedules.values() for op in ops)
         self.footprints: dict[Graph, Footprint] = {}
         for graph, ops in schedules.items():
-            self.footprints[graph] = self.footprint(ops)
+            self.footprints[graph] = self.footprint(ops, self.watched[graph])
 
     def may_overrun(self, resource: Stream | RemoteBuffer, inputs: Sequence[Tensor]) -> bool:
         """Return whether a transfer with these inputs could reach past the last row."""
@@ -118,9 +154,12 @@ class Usage:
             return resource in self._overrun
         return not isinstance(inputs[1], Constant)
 
-    def footprint(self, ops: Iterable[Op]) -> Footprint:
-        """Return the state that some ops touch, apart from tensors."""
+    def footprint(self, ops: Iterable[Op], watched: Iterable[Tensor] = ()) -> Footprint:
+        """Return the state, apart from tensors, that some ops and watching some tensors touch."""
         footprint = Footprint()
+        for t in watched:
+            footprint.add(self.recordings[t], True)
+            footprint.add(Cursor(self.recordings[t]), True)
         for op in ops:
             for callee in op.operator.callees:
                 for key, changes in self.footprints[callee.graph].changes.items():
@@ -140,6 +179,8 @@ class Usage:
         """Return whether an op has something to verify in a run."""
         if type(op.operator).checks is not Operator.checks or self.agreements.needed_by(op):
             return True
+        if self.debug_nans and non_finite.is_suspect(op):
+            return True
         return any(
             self.may_overrun(resource, transfer.inputs(op))
             for transfer in transfers_of(op)
@@ -158,8 +199,8 @@ class Usage:
                 to.add(Signal.FAULT, False)
 
 
-def _count_uses(ops: Iterable[Op], of_graphs: Mapping[Graph, StreamUses]) -> StreamUses:
-    uses = StreamUses()
+def _count_uses(ops: Iterable[Op], of_graphs: Mapping[Graph, Uses]) -> Uses:
+    uses = Uses()
     for op in ops:
         inner = [of_graphs[callee.graph] for callee in op.operator.callees]
         if isinstance(op.operator, Conditional):
@@ -176,5 +217,5 @@ def _count_uses(ops: Iterable[Op], of_graphs: Mapping[Graph, StreamUses]) -> Str
     return uses
 
 
-def _times(counts: Counter[Stream], factor: int) -> Counter[Stream]:
-    return Counter({stream: count * factor for stream, count in counts.items()})
+def _times(counts: Counter[Stream | Graph], factor: int) -> Counter[Stream | Graph]:
+    return Counter({used: count * factor for used, count in counts.items()})

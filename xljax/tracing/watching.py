@@ -1,0 +1,81 @@
+"""Recording each value that a chosen tensor is given in a run."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING, Any
+
+from jax import lax
+
+from xljax.errors import ProgramError
+from xljax.ir.graph import Graph
+from xljax.ir.ir import Ir
+from xljax.ir.schedule import reachable_graphs
+from xljax.ir.settings import ExecutionContext
+from xljax.ir.source import user_source
+from xljax.ir.tensor import Tensor
+from xljax.ir.validation import lacks_value
+from xljax.ops.control_flow.operators import Repeat
+from xljax.tracing.state import Cursor
+
+if TYPE_CHECKING:
+    from xljax.tracing.interpreter import Frame
+
+
+def resolve(ir: Ir, watch: Iterable[Tensor | str]) -> dict[Tensor | str, Tensor]:
+    """Return the tensor that each of the user's tensors, ids or names stands for."""
+    wanted = [watch] if isinstance(watch, Tensor | str) else list(watch)
+    if not wanted:
+        return {}
+    tensors = dict.fromkeys(t for graph in reachable_graphs(ir.main_graph) for t in graph.tensors)
+    found = [_named(tensors, w) if isinstance(w, str) else w for w in wanted]
+    for t in found:
+        _check_watchable(ir, t, tensors)
+    return dict(zip(wanted, found))
+
+
+def record(frame: Frame, tensors: Iterable[Tensor]) -> None:
+    """Append the present values of those tensors that are watched to their recordings."""
+    state, recordings = frame.state, frame.tracer.usage.recordings
+    for t in tensors:
+        # A loop may have no iterations, and uploads and downloads have no recordings.
+        if (recording := recordings.get(t)) and recording.rows and recording in state:
+            row, value = state[Cursor(recording)], frame.storage.read(t)
+            state[recording] = lax.dynamic_update_index_in_dim(state[recording], value, row, 0)
+            state[Cursor(recording)] = row + 1
+
+
+def _named(tensors: Collection[Tensor], name: str) -> Tensor:
+    """Return the tensor with this id, or else the only one with this name."""
+    tensors = [t for t in tensors if t not in t.ir._streams and not _wraps_a_loop(t.graph)]
+    matches = [t for t in tensors if t.id == name] or [t for t in tensors if t.name == name]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        ids = ", ".join(repr(t.id) for t in matches)
+        raise ValueError(f"To watch {name!r} ({user_source()}), give the tensor or its id: {ids}.")
+    similar = sorted({repr(t.name) for t in tensors if name in t.name})[:5]
+    raise ValueError(
+        f"There is no tensor named {name!r} to watch ({user_source()})"
+        + (f", but there is {' and '.join(similar)}" if similar else "")
+        + ". `print(ir)` shows the names. You can also give the tensor itself."
+    )
+
+
+def _wraps_a_loop(graph: Graph) -> bool:
+    return any(isinstance(site.operator, Repeat) for site in graph.call_sites)
+
+
+def _check_watchable(ir: Ir, t: Any, reachable: Collection[Tensor]) -> None:
+    if not isinstance(t, Tensor):
+        raise TypeError(f"`watch` ({user_source()}) takes tensors or their names, but got {t!r}.")
+    if t.ir is not ir:
+        problem: str | None = "it belongs to another Ir."
+    elif t not in reachable:
+        problem = f"the main graph never calls {t.graph.describe()}."
+    elif t.producer is not None and t.graph.is_main and t.producer.phase != ExecutionContext.Normal:
+        problem = f"it is made in the phase {t.producer.phase.name}, not in a run."
+    else:
+        problem = lacks_value(t, set() if t.graph.is_main else set(t.graph.inputs))
+    if problem:
+        raise ProgramError(f"{t.describe()} cannot be watched ({user_source()}): {problem}")
