@@ -1,6 +1,6 @@
 """The PopXL programming model on JAX."""
 
-from xljax import device, errors, ops, report, transforms
+from xljax import device, errors, ops, report, transforms, trees
 from xljax.ir import dtypes, fp8_utils
 from xljax.ir.context import (
     execution_context,
@@ -52,6 +52,7 @@ from xljax.ir.spec import TensorSpec
 from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream, d2h_stream, h2d_stream
 from xljax.ir.tensor import Tensor, TensorByRef
 from xljax.ir.variables import Constant, Variable, constant, variable
+from xljax.ops.custom import custom_op
 from xljax.ops.sharded_variables import replica_sharded_variable
 from xljax.runtime.session import Session
 
@@ -83,6 +84,7 @@ __all__ = [
     "complex128",
     "constant",
     "create_seeds",
+    "custom_op",
     "d2h_stream",
     "device",
     "double",
@@ -123,6 +125,7 @@ __all__ = [
     "replica_sharded_variable",
     "report",
     "transforms",
+    "trees",
     "uint8",
     "uint16",
     "uint32",

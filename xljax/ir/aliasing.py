@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
 from xljax.ir.operator import View
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import Constant
+
+if TYPE_CHECKING:
+    from xljax.ir.graph import Graph
 
 T = TypeVar("T")
 
@@ -151,3 +154,11 @@ def is_written(parameter: Tensor) -> bool:
                     pending += {inner} - seen
                     seen.add(inner)
     return False
+
+
+def written_among(tensors: Iterable[Tensor], graph: Graph) -> list[Tensor]:
+    """Return those inputs or variables that a graph's ops overwrite, or pass on by reference."""
+    aliases = Aliases()
+    targets = (op.operand(index) for op in graph.ops for index in op.operator.writes)
+    roots = {root for target in targets for root in aliases.roots(target)}
+    return [t for t in tensors if t in roots]

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import jax
+
 from xljax.errors import ProgramError
+from xljax.ir import pytrees
 from xljax.ir.builder import check_operand
 from xljax.ir.context import get_current_context, get_current_graph
 from xljax.ir.graph import Graph
@@ -67,8 +70,19 @@ def by_reference(graph: Graph, arguments: Sequence[Tensor]) -> tuple[int, ...]:
 
 
 def _flattened(item: Any) -> Iterable[Any]:
+    if _is_tree(item):
+        return pytrees.leaves_of(item)
     is_one_value = hasattr(item, "shape") or isinstance(item, str) or not isinstance(item, Iterable)
     return [item] if is_one_value else item
+
+
+def _is_tree(item: Any) -> bool:
+    """Return whether an argument stands for the tensors among its leaves, as a model does."""
+    if isinstance(item, list | tuple):
+        return any(not isinstance(part, Tensor) and pytrees.leaves_of(part) for part in item)
+    if isinstance(item, dict):
+        return not any(isinstance(key, Tensor) for key in item)
+    return item is not None and not jax.tree_util.all_leaves([item])
 
 
 def _as_argument(parameter: Tensor, value: Any) -> Tensor:

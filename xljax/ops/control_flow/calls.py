@@ -17,8 +17,8 @@ def call(graph: Graph, *inputs: Any, inputs_dict: InputsDict | None = None) -> t
 
     Args:
         graph: The graph to run. It is traced once, however often it is called.
-        inputs: Tensors, lists of tensors or host data for its first inputs. They are copied in,
-            and those that the graph takes by reference are copied back when it ends.
+        inputs: Tensors, pytrees of tensors or host data for its first inputs. They are copied
+            in, and those that the graph takes by reference are copied back when it ends.
         inputs_dict: The values of its other inputs.
     """
     return call_with_info(graph, *inputs, inputs_dict=inputs_dict).outputs

@@ -11,9 +11,11 @@ from xljax.ir import dtypes
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.operator import Callee, Saves, SavesOnly
+from xljax.ir.pytrees import is_inexact_tensor
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.loops import add_loop_header
 from xljax.ops.control_flow.operators import LOOP_HEADER, Call, Conditional, Repeat
+from xljax.ops.custom import Custom
 from xljax.transforms.gradients.info import GradGraphInfo
 from xljax.transforms.gradients.operators import Grad, Unstack
 from xljax.transforms.gradients.writer import Writer
@@ -52,6 +54,8 @@ def pull_back(request: Request) -> dict[int, Tensor]:
             return _conditional(request)
         case Repeat() as loop:
             return _repeat(request, loop)
+        case Custom() as custom:
+            return _custom(request, custom)
     op, writer = request.op, request.writer
     if adjoint := op.operator.adjoint(op):
         dys = [writer.total(_at(request.dys, i), t.spec) for i, t in enumerate(op.results)]
@@ -84,6 +88,19 @@ def _grad(request: Request, wrt: list[int], saves: Saves | SavesOnly) -> list[Te
     )
     inputs = [*request.dys.values(), *map(request.saved, values)]
     return request.writer.append(operator, inputs, [f"{op.operand(i).name}_grad" for i in wrt])
+
+
+def _custom(request: Request, custom: Custom) -> dict[int, Tensor]:
+    """JAX differentiates just the wanted inputs, since it may be unable to do the others."""
+    op, wrt = request.op, list(request.wanted)
+    dys = {i: dy for i, dy in request.dys.items() if is_inexact_tensor(op.results[i])}
+    if not dys:
+        return {}
+    operator = custom.gradient(op, wrt, list(dys))
+    terms = [request.writer.total([dy], op.results[i].spec) for i, dy in dys.items()]
+    inputs = [*terms, *map(request.saved, op.operands)]
+    names = [f"{op.operand(i).name}_grad" for i in wrt]
+    return dict(zip(wrt, request.writer.append(operator, inputs, names)))
 
 
 def _call(

@@ -1,0 +1,138 @@
+"""Equinox and Flax models as variables and layers, against the same models in plain JAX."""
+
+import chex
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx
+
+import xljax
+from helpers import floats, store
+from xljax import custom_op, ops, trees
+
+X = floats(4, 3)
+
+
+def evaluate(build):
+    """Run once, and return the pytrees that `build` gives: of results and of variables."""
+    ir = xljax.Ir()
+    with ir.main_graph, xljax.in_sequence():
+        results, kept = build(xljax.constant(X))
+        streams = jax.tree.map(store, results)
+    with xljax.Session(ir) as session:
+        return jax.tree.map(session.run().get, streams), trees.read(session, kept)
+
+
+def assert_close(actual, expected):
+    chex.assert_trees_all_close(actual, expected, rtol=1e-4, atol=1e-6)
+
+
+def test_an_equinox_model_is_a_layer_among_other_ops():
+    mlp = eqx.nn.MLP(3, 2, 5, 1, key=jax.random.key(0))
+
+    def loss(model, x):
+        y = custom_op(jax.vmap(lambda x, model: model(x), (0, None)))(x, model)
+        return ops.sum(y * y), {"first": custom_op(model)(x[0])}
+
+    def build(x):
+        model = trees.variables(mlp, "mlp")
+        assert model.layers[1].bias.name == "mlp.layers.1.bias"
+        return trees.value_and_grad(loss, has_aux=True)(model, x), model
+
+    ((value, aux), grads), read_back = evaluate(build)
+    expected = eqx.filter_jit(eqx.filter_value_and_grad(lambda m: jnp.sum(jax.vmap(m)(X) ** 2)))
+    assert_close((value, grads), expected(mlp))
+    assert_close(aux["first"], mlp(X[0]))
+    assert eqx.tree_equal(read_back, mlp)
+
+
+def test_a_linen_model_is_a_layer():
+    dense = linen.Dense(2)
+    params = dense.init(jax.random.key(0), X)
+
+    def build(x):
+        loss = trees.value_and_grad(lambda p, x: ops.sum(custom_op(dense.apply)(p, x)))
+        return loss(trees.variables(params, "dense"), x), None
+
+    assert_close(evaluate(build)[0], jax.value_and_grad(lambda p: dense.apply(p, X).sum())(params))
+
+
+def test_an_nnx_model_keeps_its_statistics_and_random_state():
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    definition, initial = nnx.split(model)
+
+    @custom_op
+    def forward(state, x):
+        own = nnx.merge(definition, state)
+        return own(x), nnx.state(own)
+
+    def build(x):
+        state, ys = trees.variables(initial, "model"), []
+        for _ in range(2):
+            y, new = forward(state, x)
+            trees.assign_(state, new)
+            ys.append(y)
+        return ys, state
+
+    ys, state = evaluate(build)
+    assert_close(ys, [model(X), model(X)])
+    assert_close(state["layers"][0]["mean"][...], X.mean(0) * (1 - 0.99**2))
+    assert_close(nnx.merge(definition, state)(X), model(X))
+
+
+def test_graphs_take_pytrees_and_write_to_the_callers():
+    def step(state, x, *, rate):
+        state["sum"][0] += x * rate
+        trees.assign_(state["pair"], state["pair"][::-1])
+
+    def build(x):
+        initial = {"sum": [np.zeros_like(X), "text"], "pair": (np.int32(1), np.int32(2))}
+        state = trees.variables(initial, "state")
+        graph = trees.create_graph(step, state, x.spec, rate=2)
+        assert [t.name for t in graph.inputs] == [
+            "state.pair.0",
+            "state.pair.1",
+            "state.sum.0",
+            "x",
+        ]
+        ops.repeat(graph, 2, state, x)
+        ops.call(graph, state, x)
+        pick = trees.create_graph(lambda state: {"picked": state["pair"][0] * 10}, state)
+        return ops.conditional(xljax.constant(True), pick, pick, [state], [state]), state
+
+    (picked,), state = evaluate(build)
+    assert (picked, state["pair"], state["sum"][1]) == (20, (2, 1), "text")
+    assert_close(state["sum"][0], 6 * X)
+
+
+def test_a_leaf_that_cannot_be_a_variable_is_named_and_none_is_made(ir):
+    with pytest.raises(ValueError, match=r"bfloat16.*`model.b`"):
+        trees.variables({"a": X, "b": X.astype(jnp.bfloat16)}, "model")
+    assert ir.main_graph.tensors == ()
+
+
+@pytest.mark.parametrize(
+    ("values", "error", "fragment"),
+    [
+        (lambda t: {"a": t}, ValueError, "no tensor at `b`"),
+        (lambda t: {"a": t, "b": t, "c": t}, ValueError, "a tensor at `c`"),
+        (lambda t: [t, xljax.constant(X.T)], ValueError, "`v.b`.* of another shape"),
+        (lambda t: [t, xljax.constant(X, xljax.float16)], TypeError, "`v.b`.* of another dtype"),
+    ],
+)
+def test_values_that_do_not_match_are_refused(ir, values, error, fragment):
+    tree = trees.variables({"a": X, "b": X}, "v")
+    with pytest.raises(error, match=fragment):
+        trees.assign_(tree, values(xljax.constant(X)))
+    assert ir.main_graph.ops == ()
+
+
+def test_only_a_scalar_of_tensors_is_differentiated(ir):
+    with pytest.raises(TypeError, match="must return a floating-point scalar"):
+        trees.value_and_grad(ops.relu)(xljax.variable(X))
+    with pytest.raises(TypeError, match="no floating-point tensor"):
+        trees.value_and_grad(ops.sum)(X)
+    assert (len(ir.graphs), ir.main_graph.ops) == (1, ())

@@ -1,0 +1,104 @@
+"""Pytrees whose leaves are tensors."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from xljax.ir.tensor import Tensor
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class RandomKey:
+    """A typed random key as plain integers, which a tensor can hold."""
+
+    data: Any
+    impl: Any = field(metadata={"static": True})
+
+
+def unwrap_keys(tree: Any) -> Any:
+    """Return a tree with a RandomKey for each typed key."""
+
+    def unwrap(leaf: Any) -> Any:
+        if not is_key(leaf):
+            return leaf
+        return RandomKey(jax.random.key_data(leaf), jax.random.key_impl(leaf))
+
+    return jax.tree.map(unwrap, tree)
+
+
+def wrap_keys(tree: Any) -> Any:
+    """Undo `unwrap_keys`."""
+
+    def wrap(node: Any) -> Any:
+        if not isinstance(node, RandomKey):
+            return node
+        return None if node.data is None else jax.random.wrap_key_data(node.data, impl=node.impl)
+
+    return jax.tree.map(wrap, tree, is_leaf=lambda node: isinstance(node, RandomKey))
+
+
+def is_key(leaf: Any) -> bool:
+    """Return whether a leaf is an array of typed random keys."""
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def is_array(leaf: Any) -> bool:
+    """Return whether a leaf is a NumPy or JAX array. A Python number is not."""
+    return isinstance(leaf, np.ndarray | np.generic | jax.Array)
+
+
+def is_tensor(leaf: Any) -> bool:
+    """Return whether a leaf is a tensor."""
+    return isinstance(leaf, Tensor)
+
+
+def is_inexact_tensor(leaf: Any) -> bool:
+    """Return whether a leaf is a floating-point or complex tensor."""
+    return is_tensor(leaf) and (leaf.dtype.is_floating_point or leaf.dtype.is_complex)
+
+
+def leaves_of(tree: Any, wanted: Callable[[Any], bool] = is_tensor) -> list[Any]:
+    """Return the wanted leaves, in JAX's order."""
+    return [*filter(wanted, jax.tree.leaves(tree))]
+
+
+def paths_of(tree: Any, wanted: Callable[[Any], bool] = is_tensor, root: str = "") -> list[str]:
+    """Return the key path of each wanted leaf, such as `root.layers.0.weight`."""
+    paths = (path for path, leaf in jax.tree.leaves_with_path(tree) if wanted(leaf))
+    names = (jax.tree_util.keystr(path, simple=True, separator=".") for path in paths)
+    return [".".join(filter(None, (root, name))) for name in names]
+
+
+def with_leaves(tree: Any, new: Iterable[Any], wanted: Callable[[Any], bool] = is_tensor) -> Any:
+    """Return a tree with its wanted leaves replaced, in JAX's order, and the others kept."""
+    remaining = iter(new)
+    return jax.tree.map(lambda leaf: next(remaining) if wanted(leaf) else leaf, tree)
+
+
+def only_leaves(tree: Any, new: Iterable[Any], wanted: Callable[[Any], bool]) -> Any:
+    """Do as `with_leaves`, but put None for the other leaves, as in a tree of gradients."""
+    remaining = iter(new)
+    return jax.tree.map(lambda leaf: next(remaining) if wanted(leaf) else None, tree)
+
+
+def argument_names(fn: Callable[..., Any], count: int) -> list[str]:
+    """Return a name for each of a function's first positional arguments."""
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except ValueError:  # a built-in function
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [names[index] if index < len(names) else f"args.{index}" for index in range(count)]
+
+
+def name_of(fn: Callable[..., Any]) -> str:
+    """Return the name of a function, a partial one or a callable object."""
+    fn = getattr(fn, "func", fn)
+    return getattr(fn, "__name__", type(fn).__name__).strip("<>")

@@ -1,0 +1,105 @@
+"""Graphs and gradients of functions that take and return pytrees."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from xljax import ops
+from xljax.ir import pytrees
+from xljax.ir.aliasing import written_among
+from xljax.ir.builder import check_operand
+from xljax.ir.context import get_current_context, get_ir
+from xljax.ir.functions import graph_input, graph_output
+from xljax.ir.graph import Graph
+from xljax.ir.spec import TensorSpec
+from xljax.ir.tensor import Tensor
+from xljax.transforms.gradients.autodiff import autodiff, undone_on_error
+
+
+def create_graph(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
+    """Do as `ir.create_graph` in the current Ir, for a function of pytrees.
+
+    The tensors and TensorSpecs in the arguments become the inputs, in the order given, and the
+    tensors in the result become the outputs. `ops.call`, `ops.repeat` and `ops.conditional` take
+    the same pytrees. As in Python, an input that `fn` overwrites is passed by reference.
+    """
+    return _build(fn, args, kwargs)[0]
+
+
+def value_and_grad(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
+    """Return a function that adds `fn` and its gradient to the current graph, as JAX's does.
+
+    It makes a graph of `fn`, applies `transforms.autodiff` and calls both. It returns the result
+    of `fn`, and a pytree like the first argument with the gradient of each floating-point tensor
+    and None for all other leaves.
+
+    Args:
+        fn: A function of pytrees of tensors, made of any ops, that returns a scalar.
+        has_aux: Whether it returns a pair instead: the scalar, and a pytree of other results.
+    """
+
+    @functools.wraps(fn, updated=())
+    def with_gradient(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        context = get_current_context()
+        where = f"`{pytrees.name_of(fn)}` ({context.source()})"
+        arguments = pytrees.leaves_of([params, *args, *kwargs.values()])
+        for t in arguments:
+            check_operand(context.graph, "The argument", t)
+        if not pytrees.leaves_of(params, pytrees.is_inexact_tensor):
+            raise TypeError(
+                f"The first argument of {where} holds no floating-point tensor to differentiate. "
+                "Make its arrays variables with `trees.variables`."
+            )
+        with undone_on_error(context.graph):
+            graph, result = _build(fn, (params, *args), kwargs)
+            is_pair = isinstance(result, tuple | list) and len(result) == 2
+            loss = result[0] if has_aux and is_pair else result
+            if has_aux != is_pair or not pytrees.is_inexact_tensor(loss) or loss.shape:
+                wanted = "a floating-point scalar" + " and one other result" * has_aux
+                raise TypeError(f"{where} must return {wanted}, but gives {result!r:.200}.")
+            count, own = len(graph.outputs), graph.inputs[: len(pytrees.leaves_of(params))]
+            info = autodiff(graph, [loss], filter(pytrees.is_inexact_tensor, own))
+        site = ops.call_with_info(graph, *arguments)
+        grads = ops.call(info.graph, 1, inputs_dict=info.inputs_dict(site))
+        return (
+            pytrees.with_leaves(result, site.outputs[:count]),
+            pytrees.only_leaves(params, grads, pytrees.is_inexact_tensor),
+        )
+
+    return with_gradient
+
+
+def _is_input(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor | TensorSpec)
+
+
+def _build(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Graph, Any]:
+    """Return the graph of a function, and what the function returned."""
+
+    def as_inputs(tree: Any, root: str) -> Any:
+        leaves = pytrees.leaves_of(tree, _is_input)
+        inputs = [
+            graph_input(**getattr(leaf, "spec", leaf), name=path)
+            for leaf, path in zip(leaves, pytrees.paths_of(tree, _is_input, root))
+        ]
+        return pytrees.with_leaves(tree, inputs, _is_input) if inputs else tree
+
+    if not callable(fn):
+        raise TypeError(f"A graph is built from a function, not from {fn!r:.60}.")
+    ir = get_ir()
+    graph = ir.create_empty_graph(pytrees.name_of(fn))
+    try:
+        with graph:
+            positional = [*map(as_inputs, args, pytrees.argument_names(fn, len(args)))]
+            result = fn(*positional, **{key: as_inputs(kwargs[key], key) for key in kwargs})
+            for t in pytrees.leaves_of(result):
+                graph_output(t)
+    except BaseException:
+        ir.remove_graph(graph)
+        raise
+    graph._by_ref_inputs.update(written_among(graph.inputs, graph))
+    return graph, result
