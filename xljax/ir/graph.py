@@ -200,6 +200,15 @@ class Graph:
         tensor = self._tensors[tensor_id] = kind._create(self, tensor_id, spec, source)
         return tensor
 
+    def add_like(self, t: Tensor) -> Tensor:
+        """Add a tensor without a producer that is like another. A constant keeps its value."""
+        tensor_id = self.fresh_tensor_id(t.name)
+        if not isinstance(t, Constant):
+            return self.add_tensor(Tensor, tensor_id, t.spec, t.source)
+        copy = self.add_tensor(Constant, tensor_id, t.spec, t.source)
+        copy.host_data = t.host_data
+        return copy
+
     def remove_tensor(self, tensor: Tensor) -> None:
         """Remove a tensor that no op produces or takes."""
         if tensor.producer is not None or tensor.consumers:

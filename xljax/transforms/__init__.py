@@ -10,15 +10,19 @@ from xljax.transforms.gradients.info import (
 from xljax.transforms.gradients.recompute import recompute
 from xljax.transforms.merging import io_tile_exchange, merge_exchange
 from xljax.transforms.patterns import apply_in_place, apply_patterns, pattern_names
+from xljax.transforms.pipelining.pipeline import PipelineResult, pipeline
+from xljax.transforms.pipelining.stages import Stage
 from xljax.transforms.sharding import Ports, ShardGroup, ShardTracer
 
 __all__ = [
     "ExpectedConnection",
     "ExpectedConnectionType",
     "GradGraphInfo",
+    "PipelineResult",
     "Ports",
     "ShardGroup",
     "ShardTracer",
+    "Stage",
     "apply_in_place",
     "apply_patterns",
     "autodiff",
@@ -26,5 +30,6 @@ __all__ = [
     "io_tile_exchange",
     "merge_exchange",
     "pattern_names",
+    "pipeline",
     "recompute",
 ]

@@ -21,6 +21,12 @@ InputsDict: TypeAlias = Mapping[Tensor, Any]
 
 def bind(graph: Graph, positional: Iterable[Any], named: InputsDict | None) -> list[Tensor]:
     """Return the tensor of the current graph for each input of `graph`."""
+    values = match_inputs(graph, positional, named)
+    return [as_argument(parameter, value) for parameter, value in zip(graph.inputs, values)]
+
+
+def match_inputs(graph: Graph, positional: Iterable[Any], named: InputsDict | None) -> list[Any]:
+    """Return the value that is given for each input of `graph`."""
     where = f"({get_current_context().source()})"
     if not isinstance(graph, Graph):
         raise TypeError(f"Expected a Graph {where}, but got {graph!r}. Use `ir.create_graph`.")
@@ -54,7 +60,7 @@ def bind(graph: Graph, positional: Iterable[Any], named: InputsDict | None) -> l
         raise ValueError(
             f"Not enough inputs have been provided to {where}. Missing: {', '.join(missing)}."
         )
-    return [_as_argument(parameter, given[parameter]) for parameter in graph.inputs]
+    return [given[parameter] for parameter in graph.inputs]
 
 
 def by_reference(graph: Graph, arguments: Sequence[Tensor]) -> tuple[int, ...]:
@@ -85,7 +91,8 @@ def _is_tree(item: Any) -> bool:
     return item is not None and not jax.tree_util.all_leaves([item])
 
 
-def _as_argument(parameter: Tensor, value: Any) -> Tensor:
+def as_argument(parameter: Tensor, value: Any) -> Tensor:
+    """Return the value for a graph's input as a tensor of the current graph."""
     if not isinstance(value, Tensor):
         return constant(value, parameter.dtype, parameter.name)
     check_operand(get_current_graph(), f"The argument for `{parameter.name}`,", value)

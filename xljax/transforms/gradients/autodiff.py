@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, overload
 
 from xljax.errors import ProgramError
@@ -67,7 +67,20 @@ def autodiff(
         raise ProgramError(
             f"No gradient of {graph.describe()} is required ({get_current_context().source()})."
         )
-    infos = dict(called_graphs_grad_info or {})
+    infos = derive(graph, provided, required, called_graphs_grad_info or {}, exact=True)
+    return infos if return_all_grad_graphs else infos[graph]
+
+
+def derive(
+    graph: Graph,
+    provided: Sequence[Tensor],
+    required: Sequence[Tensor],
+    supplied: Mapping[Graph, GradGraphInfo],
+    *,
+    exact: bool,
+) -> dict[Graph, GradGraphInfo]:
+    """Return the gradients of a graph and its callees. See `Backward.build` for `exact`."""
+    infos = dict(supplied)
 
     def differentiate(forward: Graph) -> Backward:
         check_not_modifying(forward)
@@ -89,8 +102,8 @@ def autodiff(
         return _checked(infos[callee], callee)
 
     with undone_on_error(graph):
-        infos[graph] = differentiate(graph).build(provided, required, exact=True)
-    return infos if return_all_grad_graphs else infos[graph]
+        infos[graph] = differentiate(graph).build(provided, required, exact=exact)
+    return infos
 
 
 @contextlib.contextmanager

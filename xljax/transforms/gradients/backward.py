@@ -51,7 +51,7 @@ class Backward:
                 self._terms[t].append(seed)
 
         ops = schedule(self._forward)
-        active = _dependents(required, ops)
+        active = dependents(required, ops)
         for op in reversed(ops):
             self._sweep(op, active, names)
 
@@ -122,7 +122,7 @@ class Backward:
         return GradGraphInfo._create(self._graph, self._forward, inputs, gradients_of(required))
 
 
-def _dependents(required: Iterable[Tensor], ops: Sequence[Op]) -> set[Tensor]:
+def dependents(required: Iterable[Tensor], ops: Sequence[Op]) -> set[Tensor]:
     """Return the tensors whose gradients can contribute to those of `required`."""
     active = set(required)
     for op in ops:

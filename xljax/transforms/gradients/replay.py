@@ -48,11 +48,7 @@ class Replay:
 
     def _compute(self, t: Tensor, _: list[Tensor]) -> Tensor:
         if isinstance(t, Constant):
-            copy = self._graph.add_tensor(
-                Constant, self._graph.fresh_tensor_id(t.name), t.spec, t.source
-            )
-            copy.host_data = t.host_data
-            return copy
+            return self._graph.add_like(t)
         if self._is_given(t) or (op := t.producer) is None:
             return self._given(t)
         if op not in self._copies:
@@ -61,7 +57,7 @@ class Replay:
 
     def _copy(self, op: Op, wanted: Tensor) -> Callable[[int], Tensor]:
         inputs = [None if t is None else self._values[t] for t in op.inputs]
-        if (transfer := next(_transfers(op), None)) is None:
+        if (transfer := next(transfers_in(op), None)) is None:
             names = [t.name for t in op.results]
             return Writer(self._graph, op.settings).append(op.operator, inputs, names).__getitem__
         if not isinstance(op.operator, Call):
@@ -77,7 +73,8 @@ class Replay:
         return lambda index: inner.value(callee.outputs[index])
 
 
-def _transfers(op: Op) -> Iterator[Op]:
+def transfers_in(op: Op) -> Iterator[Op]:
+    """Yield the ops that use a stream or remote buffer when this one runs."""
     graphs = (graph for callee in op.operator.callees for graph in reachable_graphs(callee.graph))
     for candidate in (op, *(inner for graph in graphs for inner in graph.ops)):
         if candidate.operator.resources:
