@@ -18,12 +18,12 @@ from xljax.ir.remote import RemoteBuffer
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.streams import Stream
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Constant
 from xljax.ops.control_flow.operators import Call, Conditional, Repeat
 from xljax.ops.exchange import RemoteStore, transfers_of
 from xljax.ops.printing import PrintTensor
 from xljax.tracing import non_finite
 from xljax.tracing.agreement import Agreements
+from xljax.tracing.offsets import doubtful_offsets
 
 
 class Probes(NamedTuple):
@@ -135,6 +135,7 @@ class Usage:
             t: Recording(t, most[t.graph], least[t.graph] == most[t.graph]) for t in probes.watched
         }
         self.debug_nans = probes.debug_nans
+        self._doubtful = doubtful_offsets(schedules)
         self.stored = {
             transfer.operator.buffer
             for ops in schedules.values()
@@ -152,7 +153,7 @@ class Usage:
         """Return whether a transfer with these inputs could reach past the last row."""
         if isinstance(resource, Stream):
             return resource in self._overrun
-        return not isinstance(inputs[1], Constant)
+        return (resource, inputs[1]) in self._doubtful
 
     def footprint(self, ops: Iterable[Op], watched: Iterable[Tensor] = ()) -> Footprint:
         """Return the state, apart from tensors, that some ops and watching some tensors touch."""
