@@ -43,6 +43,10 @@ class GPT2:
     parts: int = 1
     """For tensor parallelism: the number of replicas, each with a part of each large matrix."""
 
+    @property
+    def head_width(self) -> int:
+        return self.width // self.heads
+
     def embed(
         self, tokens: Tensor, *weights: Tensor, seed: Tensor | None = None, start: Tensor | int = 0
     ) -> Tensor:
@@ -66,14 +70,13 @@ class GPT2:
         gain1, shift1, qkv, qkv_bias, out, out_bias = weights[:6]
         gain2, shift2, up, up_bias, down, down_bias = weights[6:]
         batch, length, _ = x.shape
-        head_width = self.width // self.heads
 
         h = self._norm(x, gain1, shift1) @ qkv + qkv_bias
-        h = h.reshape((batch, length, -1, head_width)).transpose((0, 2, 1, 3))
+        h = h.reshape((batch, length, -1, self.head_width)).transpose((0, 2, 1, 3))
         q, k, v = ops.split(h, 3, axis=1)
         if cache is not None:
             k, v = cache.write(start, k, v)
-        scores = (q * head_width**-0.5) @ k.transpose((0, 1, 3, 2))
+        scores = (q * self.head_width**-0.5) @ k.transpose((0, 1, 3, 2))
         is_future = ops.greater(count(k.shape[2]), count(length).reshape((-1, 1)) + start)
         scores = ops.where(is_future, xljax.constant(-np.inf, x.dtype), scores)
         h = self._drop(ops.softmax(scores, axis=3), seed, 1) @ v

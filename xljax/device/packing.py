@@ -8,13 +8,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import batching
 
 from xljax import primitives
 from xljax.device.boundary import Boundary, Function
 from xljax.device.packed_collectives import PACKED
+from xljax.device.packed_products import dot_general
 from xljax.device.rewriting import Rewrite, Step
 from xljax.primitives import DEFINITIONS, REPLICA_AXIS
 from xljax.tracing import Program
@@ -72,6 +73,8 @@ class _SpellingOut(Rewrite):
                 step.finish(PACKED[primitive](*step.inputs, **params))
             elif primitive in DEFINITIONS:
                 step.finish(DEFINITIONS[primitive](*map(jnp.asarray, step.arrays), **params))
+            elif primitive is lax.dot_general_p:
+                step.finish(dot_general(*map(jnp.asarray, step.arrays), **params))
             else:
                 self.run(step)
 
@@ -79,7 +82,7 @@ class _SpellingOut(Rewrite):
 def _not_shared(operands: Any, axes: Any, *, otherwise: Callable[[], None]) -> tuple[Array, None]:
     """Report a value that `vmap` holds for each replica, and let the discarded trace finish."""
     otherwise()
-    return jax.lax.index_in_dim(operands[0], 0, axes[0], keepdims=False), None
+    return lax.index_in_dim(operands[0], 0, axes[0], keepdims=False), None
 
 
 _expect_shared_p = primitives.define("expect_shared", lambda x, **_: x)

@@ -19,6 +19,9 @@ from xljax.ops.indices import unwrapped
 
 __all__ = ["dynamic_slice", "dynamic_update", "dynamic_update_"]
 
+_LARGE, _SPARSE = 2**12, 8
+"""Copies of a tensor matter if it has so many elements, and so many times those of its window."""
+
 
 @dataclass(frozen=True)
 class Windowed(Operator):
@@ -91,7 +94,12 @@ class DynamicUpdate(Windowed):
 
     def apply(self, x: Array, index: Array, update: Array) -> Array:
         update = update.reshape(self.window(x.shape))
-        return lax.dynamic_update_slice(x, update, self.corner(index, x.ndim))
+        corner = self.corner(index, x.ndim)
+        if x.size < max(_LARGE, _SPARSE * update.size):
+            return lax.dynamic_update_slice(x, update, corner)
+        # XLA would repeat the update inside each reader of the result, on copies of all of `x`.
+        # It fuses nothing out of a loop, but removes a loop of one trip: so write twice.
+        return lax.fori_loop(0, 2, lambda _, x: lax.dynamic_update_slice(x, update, corner), x)
 
 
 def dynamic_update(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias
 
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from xljax.ir.tensor import Tensor
 from xljax.ops.bases import broadcast_shapes, check_same_dtype
 from xljax.ops.precision import widened
 from xljax.ops.products import Pow2Scaled, Product
+from xljax.ops.shapes import Transpose
 
 __all__ = ["einsum", "matmul", "matmul_pow2scaled"]
 
@@ -33,6 +34,8 @@ class Matmul(Product):
     available_memory_proportion: float | None = None
     output_type: dtypes.dtype | None = None
     partials_type: dtypes.dtype = dtypes.float32
+    rhs_is_transposed: bool = field(default=False, repr=False, compare=False)
+    """A hint with no effect on results: the last two axes of `rhs` lie swapped in memory."""
     operands: ClassVar[tuple[str, ...]] = ("lhs", "rhs")
 
     def result_shape(self, lhs: Shape, rhs: Shape) -> Shape:
@@ -47,6 +50,14 @@ class Matmul(Product):
 
     def result_dtype(self, lhs: dtypes.dtype) -> dtypes.dtype:
         return self.output_type or lhs
+
+    def apply(self, *values: Array) -> Array:
+        lhs, rhs = values
+        is_row = lhs.shape[-2:-1] == (1,)
+        if self.rhs_is_transposed and is_row and rhs.ndim > 1 and lhs.dtype == rhs.dtype:
+            # XLA would transpose a whole matrix to multiply one row by it. This reads it as it is.
+            return super().apply(rhs.mT, lhs.mT).mT
+        return super().apply(lhs, rhs)
 
     def multiply(self, lhs: Array, rhs: Array) -> Array:
         return jnp.matmul(lhs, rhs)
@@ -66,7 +77,13 @@ def matmul(
     """
     output = None if output_type is None else dtypes.dtype.as_dtype(output_type)
     partials = _default_partials() if partials_type is None else partials_type
-    return Matmul(available_memory_proportion, output, dtypes.dtype.as_dtype(partials))(lhs, rhs)
+    partials = dtypes.dtype.as_dtype(partials)
+    return Matmul(available_memory_proportion, output, partials, _is_transposed(rhs))(lhs, rhs)
+
+
+def _is_transposed(t: Tensor) -> bool:
+    operator = t.producer.operator if isinstance(t, Tensor) and t.producer else None
+    return isinstance(operator, Transpose) and operator.axes(t.rank)[-2:-1] == (t.rank - 1,)
 
 
 def _default_partials() -> dtypes.dtype:

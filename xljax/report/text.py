@@ -144,7 +144,8 @@ def _attributes(operator: Operator) -> list[str]:
     return [
         f"{field.name}={_value(value)}"
         for field in dataclasses.fields(operator)
-        if field.name not in _IMPLIED
+        if field.repr
+        and field.name not in _IMPLIED
         and (value := getattr(operator, field.name)) is not None
         and value is not field.default
     ]
