@@ -1,6 +1,6 @@
 """The PopXL programming model on JAX."""
 
-from xljax import device, errors, ops, report, transforms, trees
+from xljax import device, errors, ops, report, testing, transforms, trees
 from xljax.ir import dtypes, fp8_utils
 from xljax.ir.context import (
     execution_context,
@@ -55,6 +55,7 @@ from xljax.ir.variables import Constant, Variable, constant, variable
 from xljax.ops.custom import custom_op
 from xljax.ops.sharded_variables import replica_sharded_variable
 from xljax.runtime.session import Session
+from xljax.tracing.functions import to_jax
 
 __version__ = "0.1.0"
 
@@ -124,6 +125,8 @@ __all__ = [
     "replica_sharded_buffer",
     "replica_sharded_variable",
     "report",
+    "testing",
+    "to_jax",
     "transforms",
     "trees",
     "uint8",

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from xljax.ir.ir import Ir
 
 
-def validate(ir: Ir) -> dict[Graph, list[Op]]:
-    """Check the graphs that the main one reaches, and return their schedules, callees first."""
-    schedules = {graph: schedule(graph) for graph in reachable_graphs(ir.main_graph)}
+def validate(ir: Ir, root: Graph | None = None) -> dict[Graph, list[Op]]:
+    """Check all that `root` or the main graph reaches, and return the schedules, callees first."""
+    schedules = {graph: schedule(graph) for graph in reachable_graphs(root or ir.main_graph)}
     for graph, ops in schedules.items():
         inputs = set() if graph.is_main else set(graph.inputs)
         for op in ops:

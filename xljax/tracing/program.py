@@ -14,6 +14,7 @@ from jax.extend.core import ClosedJaxpr
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
+from xljax.ir.graph import Graph
 from xljax.ir.ir import Ir
 from xljax.ir.op import Op
 from xljax.ir.remote import RemoteBuffer
@@ -61,8 +62,14 @@ class Program:
 @contextlib.contextmanager
 def neutral_config(float64: bool) -> Iterator[None]:
     """Shut out the JAX settings of the user's own code, which would change or break a program."""
+    with jax.set_mesh(None), neutral_arithmetic(float64):
+        yield
+
+
+@contextlib.contextmanager
+def neutral_arithmetic(float64: bool) -> Iterator[None]:
+    """Do as `neutral_config`, but keep the mesh, which cannot be set under `jax.jit`."""
     with (
-        jax.set_mesh(None),
         jax.enable_x64(float64),
         jax.disable_jit(False),
         jax.debug_nans(False),
@@ -84,15 +91,20 @@ def trace(
         schedules = validate(ir)
         check_sharding(schedules)
         tracer = Tracer(schedules, ir.num_host_transfers, probes)
-        types = {t.dtype for graph in schedules for t in graph.tensors}
-        float64 = not types.isdisjoint({dtypes.float64, dtypes.complex128}) or any(
-            op.operator.needs_float64 for ops in schedules.values() for op in ops
-        )
+        float64 = needs_float64(schedules)
         with neutral_config(float64):
             return {phase: _trace_phase(ir, tracer, phase, float64) for phase in phases}
     except ProgramError as error:
         # The message names the user's line. The frames of JAX's tracing would only bury it.
         raise error.with_traceback(None) from error.__cause__
+
+
+def needs_float64(schedules: Mapping[Graph, Sequence[Op]]) -> bool:
+    """Return whether any of the graphs computes in 64 bits."""
+    types = {t.dtype for graph in schedules for t in graph.tensors}
+    return not types.isdisjoint({dtypes.float64, dtypes.complex128}) or any(
+        op.operator.needs_float64 for ops in schedules.values() for op in ops
+    )
 
 
 def _trace_phase(ir: Ir, tracer: Tracer, phase: ExecutionContext, float64: bool) -> Program:

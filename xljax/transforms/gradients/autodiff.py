@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, overload
 
 from xljax.errors import ProgramError
@@ -106,19 +106,29 @@ def derive(
     return infos
 
 
-@contextlib.contextmanager
-def undone_on_error(root: Graph) -> Iterator[None]:
-    """If the block raises, remove the graphs that it made and the outputs that it added."""
+def undoing(root: Graph) -> Callable[[], None]:
+    """Return a function that removes the graphs made and the outputs added from now on."""
     output_counts = {graph: len(graph.outputs) for graph in reachable_graphs(root)}
     graph_count = len(root.ir.graphs)
-    try:
-        yield
-    except BaseException:
+
+    def undo() -> None:
         for graph in root.ir.graphs[graph_count:]:
             root.ir.remove_graph(graph)
         for graph, count in reversed(output_counts.items()):
             for index in reversed(range(count, len(graph.outputs))):
                 graph.remove_output(index)
+
+    return undo
+
+
+@contextlib.contextmanager
+def undone_on_error(root: Graph) -> Iterator[None]:
+    """If the block raises, remove the graphs that it made and the outputs that it added."""
+    undo = undoing(root)
+    try:
+        yield
+    except BaseException:
+        undo()
         raise
 
 

@@ -60,10 +60,10 @@ def pull_back(request: Request) -> dict[int, Tensor]:
     if adjoint := op.operator.adjoint(op):
         dys = [writer.total(_at(request.dys, i), t.spec) for i, t in enumerate(op.results)]
         return dict(enumerate(writer.append(adjoint, dys)))
-    if isinstance(saves := op.operator.saves, tuple):
-        return {i: _grad(request, [i], saves[i])[0] for i in request.wanted}
+    if isinstance(op.operator.saves, tuple):
+        return {i: _grad(request, [i])[0] for i in request.wanted}
     wrt = differentiable_inputs(op)
-    return dict(zip(wrt, _grad(request, wrt, saves)))
+    return dict(zip(wrt, _grad(request, wrt)))
 
 
 def _by_index(op: Op, wrt: list[int], saves: Saves) -> SavesOnly:
@@ -74,18 +74,27 @@ def _by_index(op: Op, wrt: list[int], saves: Saves) -> SavesOnly:
     return SavesOnly(inputs, tuple(range(len(op.outputs))) if Saves.RESULT in saves else ())
 
 
-def _grad(request: Request, wrt: list[int], saves: Saves | SavesOnly) -> list[Tensor]:
-    op = request.op
+def gradient_operator(op: Op, wrt: list[int], given: Iterable[int]) -> tuple[Grad, SavesOnly]:
+    """Return the operator for some inputs' gradients, and the forward values that it takes."""
+    saves = op.operator.saves
+    if isinstance(saves, tuple):
+        saves = saves[wrt[0]]
     saved = saves if isinstance(saves, SavesOnly) else _by_index(op, wrt, saves)
-    values = [*map(op.operand, saved.inputs), *(op.results[index] for index in saved.outputs)]
     operator = Grad(
         op.operator,
         tuple(None if t is None else t.spec for t in op.inputs),
         tuple(t.spec for t in op.results),
         tuple(wrt),
-        tuple(request.dys),
+        tuple(given),
         saved.inputs,
     )
+    return operator, saved
+
+
+def _grad(request: Request, wrt: list[int]) -> list[Tensor]:
+    op = request.op
+    operator, saved = gradient_operator(op, wrt, request.dys)
+    values = [*map(op.operand, saved.inputs), *(op.results[index] for index in saved.outputs)]
     inputs = [*request.dys.values(), *map(request.saved, values)]
     return request.writer.append(operator, inputs, [f"{op.operand(i).name}_grad" for i in wrt])
 

@@ -1,0 +1,5 @@
+"""Checks for the tests of your own programs."""
+
+from xljax.testing.gradients import check_gradients
+
+__all__ = ["check_gradients"]

@@ -1,0 +1,75 @@
+"""Evaluating a jaxpr in 64 bits, where differences of nearby values still mean something."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "jit": "jaxpr"}
+_TIED_TO_TYPES = {"bitcast_convert_type", "ffi_call", "io_callback", "pure_callback"}
+
+
+def wide_type(dtype: Any) -> Any:
+    """Return the 64-bit type of a floating-point or complex one, and any other as it is."""
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return np.dtype(np.complex128)
+    return np.dtype(np.float64) if jnp.issubdtype(dtype, jnp.floating) else dtype
+
+
+def evaluate_widened(jaxpr: ClosedJaxpr, *arguments: Any) -> list[Array]:
+    """Return a jaxpr's results with no rounding to narrow floats. JAX must have 64 bits enabled."""
+    variables = [*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars]
+    values = dict(zip(variables, map(_widened, [*jaxpr.consts, *arguments]), strict=True))
+
+    def read(atom: Any) -> Array:
+        return (
+            _widened(np.asarray(atom.val, _type(atom)))
+            if isinstance(atom, Literal)
+            else values[atom]
+        )
+
+    for equation in jaxpr.eqns:
+        values.update(zip(equation.outvars, _run(equation, [*map(read, equation.invars)])))
+    return [*map(read, jaxpr.jaxpr.outvars)]
+
+
+def _run(equation: JaxprEqn, inputs: list[Array]) -> list[Array]:
+    primitive, params = equation.primitive, equation.params
+    if primitive.name in _CALLS:
+        return evaluate_widened(params[_CALLS[primitive.name]], *inputs)
+    if primitive.name in _TIED_TO_TYPES:
+        inputs = [x.astype(_type(atom)) for x, atom in zip(inputs, equation.invars)]
+    else:
+        params = {name: _widened_param(param) for name, param in params.items()}
+    result = primitive.bind(*inputs, **primitive.get_bind_params(params))
+    return [*map(_widened, result if primitive.multiple_results else [result])]
+
+
+def _type(atom: Any) -> Any:
+    return atom.aval.dtype
+
+
+def _widened(x: Any) -> Array:
+    wide = wide_type(x.dtype)
+    return jnp.asarray(x) if wide == x.dtype else jnp.asarray(x, wide)
+
+
+def _widened_param(param: Any) -> Any:
+    if isinstance(param, np.dtype):
+        return wide_type(param)
+    if isinstance(param, ClosedJaxpr):
+        types = (jax.ShapeDtypeStruct(a.shape, wide_type(a.dtype)) for a in param.in_avals)
+        # The `jit` keeps constants to itself: JAX expects none in the jaxprs of control flow.
+        return jax.make_jaxpr(jax.jit(lambda *xs: evaluate_widened(param, *xs)))(*types)
+    if isinstance(param, Jaxpr):
+        return _widened_param(ClosedJaxpr(param, [])).jaxpr
+    if isinstance(param, tuple):
+        items = [*map(_widened_param, param)]
+        if any(new is not old for new, old in zip(items, param)):
+            return type(param)(*items) if hasattr(param, "_fields") else tuple(items)
+    return param

@@ -1,0 +1,158 @@
+"""A graph as a pure JAX function."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+from xljax.errors import ProgramError
+from xljax.ir import pytrees
+from xljax.ir.aliasing import written_among
+from xljax.ir.graph import Graph
+from xljax.ir.host_data import to_device_type
+from xljax.ir.op import Op
+from xljax.ir.settings import ExecutionContext
+from xljax.ir.source import user_source
+from xljax.ir.tensor import Tensor
+from xljax.ir.validation import validate
+from xljax.ops.collectives.operators import ReplicaCollective
+from xljax.ops.control_flow.operators import Call, Calling
+from xljax.primitives import REPLICA_AXIS
+from xljax.tracing.gradients import Plain
+from xljax.tracing.interpreter import Frame, Tracer
+from xljax.tracing.program import needs_float64, neutral_arithmetic
+
+
+def to_jax(graph: Graph) -> Callable[..., tuple[Array, ...]]:
+    """Return a graph, as it is now, as a pure function for `jax.jit`, `grad`, `vmap` or `export`.
+
+    The function takes an array for each input, or for each of the main graph's `variables`. A
+    pytree stands for its arrays. It returns a tuple: the graph's outputs, then the final value of
+    each argument that the graph overwrites.
+
+    Prints and the checks that a run makes are left out. With several replicas, a graph with
+    collectives must be called under a `jax.vmap` or `jax.shard_map` axis named `"replica"`.
+
+    Raises:
+        ProgramError: If the graph, or one that it calls, uses a stream or a remote buffer.
+    """
+    if not isinstance(graph, Graph):
+        raise TypeError(f"`to_jax` ({user_source()}) takes a Graph, but got {graph!r:.60}.")
+    parameters = graph.variables if graph.is_main else graph.inputs
+    traced = trace_graph(graph, parameters, [*graph.outputs, *written_among(parameters, graph)])
+    compiled = jax.jit(jaxpr_as_fun(traced.jaxpr))
+
+    def function(*args: Any) -> tuple[Array, ...]:
+        where = f"{graph.describe()} ({user_source()})"
+        if traced.float64 and not jax.config.read("jax_enable_x64"):
+            raise ValueError(f"{where} computes in float64. Call it under `jax.enable_x64(True)`.")
+        if traced.collective is not None:
+            _check_axis(traced.collective, traced.replicas, where)
+        return tuple(compiled(*as_arguments(args, parameters, where)))
+
+    function.__name__ = function.__qualname__ = graph.id or "main"
+    return function
+
+
+@dataclasses.dataclass(frozen=True)
+class TracedGraph:
+    """A graph's jaxpr, and what that needs from its caller."""
+
+    jaxpr: ClosedJaxpr
+    float64: bool
+    replicas: int
+    collective: Op | None
+    """An op that needs the axis of the replicas."""
+
+
+def trace_graph(
+    graph: Graph, parameters: Sequence[Tensor], results: Sequence[Tensor]
+) -> TracedGraph:
+    """Trace the map from some tensors' initial values to others' final ones, into plain JAX."""
+    schedules, replicas = validate(graph.ir, graph), graph.ir.replication_factor
+    for op in _all_ops(schedules):
+        if op.operator.resources:
+            problem = "uses a stream or a remote buffer. Make it outside, and pass the value"
+        elif op.phase is not ExecutionContext.Normal:
+            problem = f"is not part of a run, but of {op.phase.name}"
+        else:
+            continue
+        raise ProgramError(
+            f"{graph.describe()} cannot be a pure function ({user_source()}): "
+            f"{op.describe()} in {op.graph.describe()} {problem}."
+        )
+    plain = {own: [*map(_as_plain, ops)] for own, ops in schedules.items()}
+
+    def function(*values: Array) -> list[Array]:
+        frame = Frame(Tracer(plain, transfers=1), dict(zip(parameters, values)), {})
+        frame.run(plain[graph])
+        return [*map(frame.storage.read, results)]
+
+    float64 = needs_float64(schedules)
+    with neutral_arithmetic(float64):
+        make_jaxpr = jax.make_jaxpr(function, axis_env=[(REPLICA_AXIS, replicas)])
+        jaxpr = make_jaxpr(*(t.spec.as_jax() for t in parameters))
+    collectives = (op for op in _all_ops(schedules) if isinstance(op.operator, ReplicaCollective))
+    return TracedGraph(jaxpr, float64, replicas, next(collectives, None) if replicas > 1 else None)
+
+
+def as_arguments(args: Sequence[Any], parameters: Sequence[Tensor], where: str) -> list[Array]:
+    """Return an array of each parameter's type. Host data is converted, and JAX's arrays not."""
+    values: list[Any] = []
+    for arg in pytrees.unwrap_keys(args):
+        is_leaf = jax.tree_util.all_leaves([arg])
+        values += [arg] if is_leaf else pytrees.leaves_of(arg, pytrees.is_array)
+    if len(values) != len(parameters):
+        names = ", ".join(t.name for t in parameters)
+        raise TypeError(f"{where} takes {len(parameters)} arrays ({names}), not {len(values)}.")
+    return [_as_argument(value, t, where) for value, t in zip(values, parameters)]
+
+
+def _as_argument(value: Any, t: Tensor, where: str) -> Array:
+    dtype = t.dtype.as_jax()
+    if not isinstance(value, jax.Array):
+        value = np.asarray(value)
+        if value.dtype == t.dtype.as_numpy():
+            value = to_device_type(value, t.dtype)
+    if isinstance(value, np.ndarray) or jax.typeof(value).weak_type:
+        is_exact = value.dtype.kind in "iu" and dtype.kind in "iu"
+        if is_exact or np.can_cast(value.dtype, dtype, "same_kind"):
+            value = value.astype(dtype)
+    if (value.shape, value.dtype) != (t.shape, dtype):
+        raise TypeError(f"{where} takes {t.describe()}, not {value.dtype}{list(value.shape)}.")
+    return jnp.asarray(value)
+
+
+def _all_ops(schedules: Mapping[Graph, Sequence[Op]]) -> Iterator[Op]:
+    return (op for ops in schedules.values() for op in ops)
+
+
+def _as_plain(op: Op) -> Op:
+    """Return a copy of an op that needs none of the state of a run."""
+    operator = op.operator
+    if isinstance(operator, Call):
+        operator = dataclasses.replace(operator, isolated=False)
+    elif not isinstance(operator, Calling):
+        operator = Plain(op)
+    plain = Op(op.graph, op.id, operator, op.settings)
+    plain.inputs, plain.outputs = op.inputs, op.outputs
+    return plain
+
+
+def _check_axis(collective: Op, replicas: int, where: str) -> None:
+    try:
+        size = lax.axis_size(REPLICA_AXIS)
+    except NameError:
+        size = None
+    if size != replicas:
+        raise ValueError(
+            f"{where} holds {collective.describe()}. Map it over an axis of size {replicas} "
+            f'named "{REPLICA_AXIS}", as with `jax.vmap(f, axis_name="{REPLICA_AXIS}")`.'
+        )
