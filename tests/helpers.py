@@ -1,6 +1,7 @@
 """Small programs, built and run through the public API."""
 
 import os
+import shutil
 
 import jax.extend.core
 import numpy as np
@@ -20,6 +21,11 @@ except ImportError:
 def need_torch():
     if torch is None:
         pytest.skip("PyTorch is not installed")
+
+
+def need_dot():
+    if shutil.which("dot") is None and not os.environ.get("XLJAX_REQUIRE_DOT"):
+        pytest.skip("Graphviz's dot is not installed")
 
 
 def store(t, name="result"):

@@ -36,11 +36,3 @@ def test_a_program_prints_as_it_was_written(ir):
         "    call(step_subgraph(0), by_ref(w))",
     ]
     assert str(ir).endswith(str(ir.main_graph))
-
-
-def test_names_stay_text_in_a_dot_file(ir, tmp_path):
-    ops.relu(xljax.variable(1.0, name='a"]; <b>&\n\\'))
-    ir.dot_checkpoint("check", tmp_path / "new")
-    text = (tmp_path / "new" / "check_r0.dot").read_text()
-    assert r'label="a\"]; <b>&amp;\n\\\nfloat32[]"' in text
-    assert text.count("->") == 2

@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import xljax
+from helpers import op_names
 from xljax import ops, transforms
 from xljax.errors import ProgramError
 from xljax.ir.operator import Operator
@@ -78,6 +79,14 @@ def test_an_unknown_operator_counts_the_equations_that_its_result_needs(function
     assert flops(lambda x: Unknown(function, anything=[])(x), (4, 4)) == expected
 
 
+def test_a_custom_op_and_its_gradient_count_their_equations():
+    layer = xljax.custom_op(lambda x, w: jnp.sin(x @ w))
+    assert flops(lambda x, w: layer(x, w), (2, 3), (3, 4)) == 48 + 8
+    # The product again, its cosine, that times the gradient, and a product for each operand.
+    backward = flops(lambda x, w: layer(x, w), (2, 3), (3, 4), gradient=True)
+    assert backward == 48 + 8 + 8 + 2 * 48
+
+
 def test_an_operator_that_cannot_be_traced_is_named(ir):
     class Broken(Unknown):
         def apply(self, x):
@@ -124,11 +133,12 @@ def test_traffic_by_stream_buffer_copy_and_collective():
             ops.remote_store(buffer, 1, x.copy_to_ipu(1))
             ops.remote_store(buffer, 0, collectives.replicated_all_reduce_(y))
 
-    with (ir := xljax.Ir(replication=4)).main_graph, xljax.in_sequence():
+    with (ir := xljax.Ir(replication=4)).main_graph:
         stream = xljax.h2d_stream((8,), xljax.float16, "x")
         buffer = xljax.remote_buffer((8,), xljax.float16, entries=2)
         xljax.replica_sharded_variable(np.zeros(8))  # which moves only with the weights
-        ops.repeat(ir.create_graph(step), 3)
+        ops.repeat(graph := ir.create_graph(step), 3)
+    assert "multi_exchange" in op_names(graph)
     assert [astuple(row) for row in estimate(ir).traffic] == [
         ("stream", "x", "host to IPU 0", 3, 48),
         ("remote", "buffer_1", "buffer to IPU 1", 3, 48),

@@ -153,6 +153,11 @@ class Graph:
 
         return format_graph(self)
 
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        from xljax.report.picture import draw
+
+        return draw(self)._repr_mimebundle_()
+
     # Building
 
     def __enter__(self) -> Graph:

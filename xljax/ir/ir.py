@@ -173,9 +173,9 @@ class Ir:
 
     def dot_checkpoint(self, check: str, save_dir: str | os.PathLike[str] | None = None) -> None:
         """Write the program for Graphviz, as `<check>_r0.dot` in `save_dir` or the working one."""
-        from xljax.report.dot import write_dot
+        from xljax.report.picture import write_checkpoint
 
-        write_dot(self, check, save_dir)
+        write_checkpoint(self, check, save_dir)
 
     def _new_op_id(self) -> int:
         self._last_op_id += 1
@@ -188,6 +188,11 @@ class Ir:
         from xljax.report.text import format_ir
 
         return format_ir(self)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        from xljax.report.picture import draw
+
+        return draw(self)._repr_mimebundle_()
 
 
 def _positive(name: str, count: Any) -> int:

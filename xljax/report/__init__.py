@@ -2,5 +2,15 @@
 
 from xljax.report.estimation import estimate
 from xljax.report.figures import IpuUsage, RemoteUsage, Report, ShardingGroup, Traffic
+from xljax.report.picture import Picture, draw
 
-__all__ = ["IpuUsage", "RemoteUsage", "Report", "ShardingGroup", "Traffic", "estimate"]
+__all__ = [
+    "IpuUsage",
+    "Picture",
+    "RemoteUsage",
+    "Report",
+    "ShardingGroup",
+    "Traffic",
+    "draw",
+    "estimate",
+]

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from xljax.device.memory import format_bytes
 from xljax.report.figures import IpuUsage, Report
+from xljax.report.words import listed, one_line
 
 _CAVEAT = "An estimate from the graph: it knows nothing of tiles, code or exchange buffers."
 _MOST_ROWS = 64
-_MOST_NAMES = 3
 
 
 class _Table(NamedTuple):
@@ -28,7 +28,7 @@ def as_text(report: Report) -> str:
     """Return the tables with their columns lined up."""
     blocks = [f"{_heading(report)}\n{_CAVEAT}"]
     for title, columns, rows in _tables(report):
-        cells = [[column[1:] for column in columns], *([*map(_one_line, row)] for row in rows)]
+        cells = [[column[1:] for column in columns], *([*map(one_line, row)] for row in rows)]
         formats = [f"{c[0]}{max(map(len, each))}" for c, each in zip(columns, zip(*cells))]
         lines = ("  " + "  ".join(map(format, row, formats)).rstrip() for row in cells)
         blocks.append("\n".join([title, *lines]))
@@ -95,7 +95,7 @@ def _full_tables(report: Report) -> Iterator[_Table]:
         f"Remote memory: {format_bytes(report.remote_bytes)}",
         ("<buffer", ">entries", ">size", "<variables"),
         [
-            (r.name, f"{r.entries:,}", format_bytes(r.bytes), _listed(r.variables))
+            (r.name, f"{r.entries:,}", format_bytes(r.bytes), listed(r.variables))
             for r in report.remote
         ],
     )
@@ -112,8 +112,8 @@ def _full_tables(report: Report) -> Iterator[_Table]:
                 str(list(group.meta_shape)),
                 str(list(group.shape)),
                 f"{len(group.shards):,}",
-                _listed(group.variables),
-                _listed([*dict.fromkeys(group.collectives)]),
+                listed(group.variables),
+                listed([*dict.fromkeys(group.collectives)]),
             )
             for group in report.sharding
         ],
@@ -131,12 +131,3 @@ def _format_count(count: int) -> str:
     if power > 6:
         return f"{Decimal(count):.1e}"
     return f"{count / 1000**power:.1f} {' kMGTPE'[power]}" if power else str(count)
-
-
-def _listed(names: Sequence[str]) -> str:
-    others = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + f" and {others:,} more" * (others > 0)
-
-
-def _one_line(cell: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in cell)

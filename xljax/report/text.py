@@ -40,15 +40,12 @@ def format_graph(graph: Graph) -> str:
     parameters = (
         f"{t.name}: {t.spec}" + " by ref" * (t in graph._by_ref_inputs) for t in graph.inputs
     )
-    lines = [_declaration(t) for t in (*graph.variables, *graph.constants) if not _is_literal(t)]
-    ops = sorted(
-        set(graph.ops) - implied_ops(graph.ops), key=lambda op: (op.phase, op.position, op.id)
-    )
-    for contexts, block in itertools.groupby(ops, _contexts):
+    lines = [_declaration(t) for t in (*graph.variables, *graph.constants) if not is_literal(t)]
+    for contexts, block in itertools.groupby(in_program_order(graph), _contexts):
         statements = [line for op in block for line in _statement(op)]
         lines += [f"with {contexts}:", *_indented(statements)] if contexts else statements
     if graph.outputs:
-        lines.append(f"return {', '.join(map(_operand, graph.outputs))}")
+        lines.append(f"return {', '.join(map(operand_text, graph.outputs))}")
     signature = f"def {graph.id or 'main'}({', '.join(parameters)}):"
     return "\n".join([signature, *_indented(lines or ["pass"])])
 
@@ -64,8 +61,16 @@ def _declaration(t: Tensor) -> str:
     return f"{t.name}: {t.spec} = {type(t).__name__.lower()}(...)"
 
 
-def _is_literal(t: Tensor) -> bool:
+def is_literal(t: Tensor) -> bool:
+    """Return whether a tensor is a constant that shows as a number."""
     return isinstance(t, Constant) and not t.shape and not t.dtype.is_float8
+
+
+def in_program_order(graph: Graph) -> list[Op]:
+    """Return the ops to show. Unlike a schedule, this exists for an invalid graph too."""
+    implied = implied_ops(graph.ops)
+    shown = (op for op in graph.ops if op not in implied)
+    return sorted(shown, key=lambda op: (op.phase, op.position))
 
 
 def implied_ops(ops: Iterable[Op]) -> set[Op]:
@@ -98,7 +103,9 @@ def _statement(op: Op) -> list[str]:
     if isinstance(operator, Exchange):
         return [_transfer(op, *transfers_of(op))]
     arguments = [
-        f"by_ref({_operand(t)})" if operator.callees and index in operator.writes else _operand(t)
+        f"by_ref({operand_text(t)})"
+        if operator.callees and index in operator.writes
+        else operand_text(t)
         for index, t in enumerate(op.inputs)
         if t is not None
     ]
@@ -113,7 +120,7 @@ def _transfer(op: Op, transfer: Transfer) -> str:
     operator = transfer.operator
     data = op.inputs[transfer.first_input :][: len(operator.operands)]
     shown = data[1:] if operator.loads and not operator.in_place else data[::-1]
-    arguments = [*(a.partition("=")[2] for a in _attributes(operator)), *map(_operand, shown)]
+    arguments = [*(a.partition("=")[2] for a in _attributes(operator)), *map(operand_text, shown)]
     ipu, tile_set = transfer.placement
     elsewhere = [f"on IPU {ipu}, {tile_set} tiles"] * (transfer.placement != op.placement)
     comment = " ".join([str(transfer.source), *elsewhere])
@@ -128,8 +135,9 @@ def _assignment(
     return f"{targets}{' = ' * bool(targets)}{operator.name}({', '.join(arguments)})  # {comment}"
 
 
-def _operand(t: Tensor | None) -> str:
-    if isinstance(t, Constant) and _is_literal(t):
+def operand_text(t: Tensor | None) -> str:
+    """Return a tensor's name, or a literal's value."""
+    if isinstance(t, Constant) and is_literal(t):
         return str(np.asarray(t.host_data)[()])
     return "None" if t is None else t.name
 

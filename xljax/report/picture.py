@@ -1,0 +1,94 @@
+"""Pictures of programs, for notebooks and files."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from xljax.ir.graph import Graph
+from xljax.ir.ir import Ir
+from xljax.ir.source import user_source
+from xljax.report.outline import Outline
+
+_FORMATS = ("svg", "png", "pdf", "dot")
+_MOST_LINES = 100
+_INSTALL = (
+    "Drawing needs Graphviz's `dot` program on the PATH. Install it with `apt install graphviz`, "
+    "`brew install graphviz`, `conda install graphviz` or `winget install graphviz`."
+)
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A picture that shows in a notebook, and can be saved. `draw` makes it."""
+
+    dot: str = field(repr=False)
+    """The source, in Graphviz's DOT language."""
+    _program: Graph | Ir
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.svg`, `.png`, `.pdf` or `.dot` file. All but the last need Graphviz's `dot`."""
+        path = Path(path)
+        if (kind := path.suffix[1:].lower()) not in _FORMATS:
+            raise ValueError(
+                f"The file's name ({user_source()}) must end in one of "
+                f".{', .'.join(_FORMATS)}, but is {path.name!r}."
+            )
+        if (content := self._render(kind)) is None:
+            raise RuntimeError(f"{_INSTALL} A .dot file can be saved without it.")
+        path.write_bytes(content)
+
+    def _render(self, kind: str) -> bytes | None:
+        """Return a file's content, or None if that needs `dot` and it is missing."""
+        import graphviz
+
+        source = self.dot.encode()
+        try:
+            return source if kind == "dot" else graphviz.pipe("dot", kind, source, quiet=True)
+        except graphviz.ExecutableNotFound:
+            return None
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        if (svg := self._render("svg")) is not None:
+            return {"image/svg+xml": svg.decode()}
+        lines = str(self._program).splitlines()
+        if len(lines) > _MOST_LINES:
+            lines[_MOST_LINES:] = [f"# and {len(lines) - _MOST_LINES:,} more lines"]
+        return {"text/plain": "\n".join([*lines, "", _INSTALL])}
+
+    def __repr__(self) -> str:
+        return f"Picture[{self._program!r}]"
+
+
+def draw(program: Graph | Ir, *, max_nodes: int | None = 60) -> Picture:
+    """Return a picture of a graph, or of an Ir's main graph, with the graphs that it calls.
+
+    Args:
+        program: What to draw, as it is now.
+        max_nodes: Calls, name scopes and stretches of ops stay folded into one node each, as far
+            as is needed to keep to this number. None folds nothing, and Graphviz can then take
+            minutes for thousands of ops.
+    """
+    from xljax.report.dot import as_dot
+
+    if not isinstance(program, Graph | Ir):
+        raise TypeError(f"`draw` ({user_source()}) takes a Graph or an Ir, but got {program!r}.")
+    if max_nodes is not None and (not isinstance(max_nodes, numbers.Integral) or max_nodes < 1):
+        raise ValueError(
+            f"`max_nodes` ({user_source()}) must be a positive integer or None, not {max_nodes!r}."
+        )
+    graph = program.main_graph if isinstance(program, Ir) else program
+    return Picture(as_dot(Outline(graph, (), max_nodes)).source, program)
+
+
+def write_checkpoint(ir: Ir, name: str, folder: str | os.PathLike[str] | None) -> None:
+    """Write `<name>_r0.dot`, with every op of every graph."""
+    from xljax.report.dot import as_dot
+
+    uncalled = [graph for graph in ir.graphs[1:] if not graph.call_sites]
+    path = Path(folder or ".", f"{name}_r0.dot")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(as_dot(Outline(ir.main_graph, uncalled, None)).source, encoding="utf-8")
