@@ -108,6 +108,13 @@ def test_graphs_take_pytrees_and_write_to_the_callers():
     assert_close(state["sum"][0], 6 * X)
 
 
+def test_a_tensor_that_the_result_does_not_use_has_a_gradient_of_zero():
+    def build(x):
+        return trees.value_and_grad(lambda p: ops.sum(-p["used"]))({"used": x, "idle": x})[1], None
+
+    assert_close(evaluate(build)[0], {"used": -np.ones_like(X), "idle": np.zeros_like(X)})
+
+
 def test_a_leaf_that_cannot_be_a_variable_is_named_and_none_is_made(ir):
     with pytest.raises(ValueError, match=r"bfloat16.*`model.b`"):
         trees.variables({"a": X, "b": X.astype(jnp.bfloat16)}, "model")
@@ -135,4 +142,6 @@ def test_only_a_scalar_of_tensors_is_differentiated(ir):
         trees.value_and_grad(ops.relu)(xljax.variable(X))
     with pytest.raises(TypeError, match="no floating-point tensor"):
         trees.value_and_grad(ops.sum)(X)
+    with pytest.raises(xljax.errors.ProgramError, match="No gradient"):
+        trees.value_and_grad(ops.detach)(xljax.variable(1.0))
     assert (len(ir.graphs), ir.main_graph.ops) == (1, ())

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xljax import ops
+from xljax.errors import ProgramError
 from xljax.ir import pytrees
 from xljax.ir.aliasing import written_among
 from xljax.ir.builder import check_operand
@@ -15,7 +16,7 @@ from xljax.ir.functions import graph_input, graph_output
 from xljax.ir.graph import Graph
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.transforms.gradients.autodiff import autodiff, undone_on_error
+from xljax.transforms.gradients.autodiff import derive, undone_on_error
 
 
 def create_graph(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
@@ -32,8 +33,8 @@ def value_and_grad(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..
     """Return a function that adds `fn` and its gradient to the current graph, as JAX's does.
 
     It makes a graph of `fn`, applies `transforms.autodiff` and calls both. It returns the result
-    of `fn`, and a pytree like the first argument with the gradient of each floating-point tensor
-    and None for all other leaves.
+    of `fn`, and a pytree like the first argument with the gradient of each floating-point tensor,
+    zero if the result does not depend on it, and None for all other leaves.
 
     Args:
         fn: A function of pytrees of tensors, made of any ops, that returns a scalar.
@@ -60,9 +61,15 @@ def value_and_grad(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..
                 wanted = "a floating-point scalar" + " and one other result" * has_aux
                 raise TypeError(f"{where} must return {wanted}, but gives {result!r:.200}.")
             count, own = len(graph.outputs), graph.inputs[: len(pytrees.leaves_of(params))]
-            info = autodiff(graph, [loss], filter(pytrees.is_inexact_tensor, own))
+            varied = [*filter(pytrees.is_inexact_tensor, own)]
+            info = derive(graph, [loss], varied, {}, exact=False)[graph]
+            if not info.outputs:
+                raise ProgramError(f"No gradient of {where} reaches its first argument.")
         site = ops.call_with_info(graph, *arguments)
-        grads = ops.call(info.graph, 1, inputs_dict=info.inputs_dict(site))
+        reached = dict(
+            zip(info.outputs, ops.call(info.graph, 1, inputs_dict=info.inputs_dict(site)))
+        )
+        grads = [reached[t] if t in reached else ops.init(**t.spec) for t in varied]
         return (
             pytrees.with_leaves(result, site.outputs[:count]),
             pytrees.only_leaves(params, grads, pytrees.is_inexact_tensor),
