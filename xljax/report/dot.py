@@ -18,10 +18,11 @@ _LONGEST_TEXT = 80
 _MARGINS = {"ellipse": "0.02,0", "octagon": "0.02,0", "cds": "0.18,0.12", "cylinder": "0.1,0.02"}
 
 
-def as_dot(outline: Outline) -> Digraph:
+def as_dot(outline: Outline, sideways: bool = False) -> Digraph:
     """Return the nodes in frames for the opened calls and scopes, and the edges."""
     dot = Digraph("program")
     dot.attr(bgcolor="transparent", fontname=_FONT, fontsize="12", fontcolor=NEUTRAL)
+    dot.attr(rankdir="LR" if sideways else "TB")
     # Without `newrank`, Graphviz fails on some nested frames. The limits bound its time.
     dot.attr(ranksep="0.25", nodesep="0.25", newrank="true", nslimit="20", mclimit="0.5")
     dot.attr("node", fontname=_FONT, fontsize="12", fontcolor="black", color=NEUTRAL, height="0.3")

@@ -6,12 +6,15 @@ import numbers
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from xljax.ir.graph import Graph
 from xljax.ir.ir import Ir
 from xljax.ir.source import user_source
+from xljax.ops.arguments import require_choice
 from xljax.report.outline import Outline
+
+Direction: TypeAlias = Literal["down", "right"]
 
 _FORMATS = ("svg", "png", "pdf", "dot")
 _MOST_LINES = 100
@@ -63,7 +66,9 @@ class Picture:
         return f"Picture[{self._program!r}]"
 
 
-def draw(program: Graph | Ir, *, max_nodes: int | None = 60) -> Picture:
+def draw(
+    program: Graph | Ir, *, max_nodes: int | None = 60, direction: Direction = "down"
+) -> Picture:
     """Return a picture of a graph, or of an Ir's main graph, with the graphs that it calls.
 
     Args:
@@ -71,6 +76,7 @@ def draw(program: Graph | Ir, *, max_nodes: int | None = 60) -> Picture:
         max_nodes: Calls, name scopes and stretches of ops stay folded into one node each, as far
             as is needed to keep to this number. None folds nothing, and Graphviz can then take
             minutes for thousands of ops.
+        direction: Whether the data flows `"down"` or `"right"`.
     """
     from xljax.report.dot import as_dot
 
@@ -80,8 +86,9 @@ def draw(program: Graph | Ir, *, max_nodes: int | None = 60) -> Picture:
         raise ValueError(
             f"`max_nodes` ({user_source()}) must be a positive integer or None, not {max_nodes!r}."
         )
+    require_choice("direction", direction, Direction)
     graph = program.main_graph if isinstance(program, Ir) else program
-    return Picture(as_dot(Outline(graph, (), max_nodes)).source, program)
+    return Picture(as_dot(Outline(graph, (), max_nodes), direction == "right").source, program)
 
 
 def write_checkpoint(ir: Ir, name: str, folder: str | os.PathLike[str] | None) -> None:
