@@ -3,9 +3,17 @@
 Without that launcher, a script is the only instance and has one replica.
 """
 
-from xljax.ir.instances import is_launched, this_instance
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import jax
+
+from xljax.device import cluster
+from xljax_launcher.instances import is_launched, this_instance
 
 __all__ = [
+    "checkNumIpusPerReplica",
+    "execute_on_instances",
     "getInstanceIndex",
     "getLocalInstanceIndex",
     "getNumInstances",
@@ -14,12 +22,21 @@ __all__ = [
     "getNumTotalReplicas",
     "getReplicaIndexOffset",
     "init",
+    "isBackendInitialized",
     "isPopdistEnvSet",
+    "synchronize",
 ]
+
+T = TypeVar("T")
 
 
 def init() -> None:
     """Do nothing: the launcher connects the instances before their script starts."""
+
+
+def isBackendInitialized() -> bool:
+    """Return whether the instances are connected, which one alone always is."""
+    return getNumInstances() == 1 or jax.distributed.is_initialized()
 
 
 def isPopdistEnvSet() -> bool:
@@ -52,3 +69,26 @@ def getReplicaIndexOffset() -> int:
 
 def getNumIpusPerReplica() -> int:
     return this_instance().ipus_per_replica
+
+
+def checkNumIpusPerReplica(expected: int) -> bool:
+    """Return whether the launcher was given this number. Without one, any is right."""
+    return not is_launched() or expected == getNumIpusPerReplica()
+
+
+def synchronize() -> None:
+    """Wait until all instances have called this."""
+    if getNumInstances() > 1:
+        cluster.meet("synchronises")
+
+
+def execute_on_instances(
+    instances: Collection[int], function: Callable[..., T], *args: Any, **kwargs: Any
+) -> T | None:
+    """Call a function on some instances, while the others wait. If it raises, all of them do."""
+    if unknown := [number for number in instances if number not in range(getNumInstances())]:
+        raise ValueError(
+            f"There are {getNumInstances()} instances, so none is number {unknown[0]}."
+        )
+    with cluster.together("waits for `execute_on_instances`"):
+        return function(*args, **kwargs) if getInstanceIndex() in instances else None

@@ -1,5 +1,5 @@
 import popdist
-from xljax.ir.instances import Instance
+from xljax_launcher.instances import Instance
 
 
 def answers():

@@ -95,8 +95,11 @@ class Engine:
         with self._lock:
             self._settled_state()
             chosen = [lay for v, lay in executable.layouts.items() if only is None or v in only]
-            holders = executable.replicas.holders
-            values = {lay: lay.spread(holders(lay.home)) for lay in chosen}  # which may refuse one
+            replicas = executable.replicas
+            values = {  # which may refuse one
+                lay: lay.spread(replicas.holders(lay.home), replicas.first) for lay in chosen
+            }
+            replicas.meet("uploads weights")
             with uninterrupted():
                 if (
                     only is not None
@@ -120,6 +123,7 @@ class Engine:
                         f"Weights cannot be read back ({user_source()}), as "
                         f"{variable.describe()} is a read-only memmap."
                     )
+            self._executable.replicas.meet("downloads weights")
             with uninterrupted():
                 self._run_if_any(ExecutionContext.WeightsToHostFragment)
                 ir._host_version += 1

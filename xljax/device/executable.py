@@ -13,7 +13,8 @@ from xljax.device import memory
 from xljax.device.arrangement import arrange
 from xljax.device.boundary import Boundary, Function
 from xljax.device.layout import Layout, lay_out
-from xljax.device.replicas import Replicas
+from xljax.device.platforms import find_devices
+from xljax.device.replicas import Compiled, Replicas
 from xljax.device.targets import Target
 from xljax.errors import ProgramError
 from xljax.ir.ir import Ir
@@ -36,7 +37,7 @@ class Phase(NamedTuple):
     """One phase of the main graph, compiled."""
 
     program: tracing.Program
-    function: jax.stages.Compiled
+    function: Compiled
     kept: tuple[Key, ...]
     """The results that stay on the device, as state."""
     may_fault: bool
@@ -91,6 +92,7 @@ def compile(
     *,
     watch: Iterable[Tensor | str] = (),
     debug_nans: bool = False,
+    platform: str | None = None,
 ) -> Executable:
     """Check, trace and compile a program. Its replication factor is fixed from then on.
 
@@ -108,21 +110,25 @@ def compile(
     watched = watching.resolve(ir, watch)
     layouts = lay_out(ir)
     homes: list[Key] = [layout.home for layout in layouts.values()]
-    memory.check_declared(ir, homes)
+    pool = find_devices(ir, platform)
+    capacity = memory.capacity_of(pool.own)
+    memory.check_declared(ir, homes, capacity)
 
     used = {ExecutionContext.Normal, *(op.phase for op in ir.main_graph.ops)}
-    programs = tracing.trace(ir, sorted(used), Probes(watched.values(), debug_nans))
-    memory.check_recordings(ir, programs[ExecutionContext.Normal].recordings.values())
+    programs = tracing.trace(ir, sorted(used), Probes(watched.values(), debug_nans), pool.precision)
+    memory.check_recordings(ir, programs[ExecutionContext.Normal].recordings.values(), capacity)
     arguments = (key for program in programs.values() for key in program.arguments)
     types = {key: type_of(key) for key in (*homes, *filter(_is_kept, arguments))}
-    with tracing.neutral_config(programs[ExecutionContext.Normal].uses_float64):
-        replicas, boundary, functions = arrange(ir, [*programs.values()], types, layouts.values())
+    with tracing.neutral_config(programs[ExecutionContext.Normal].uses_float64, pool.precision):
+        replicas, boundary, functions = arrange(
+            ir, [*programs.values()], types, layouts.values(), pool
+        )
         phases = {
             which: _compile_phase(ir, program, function, replicas, boundary)
             for (which, program), function in zip(programs.items(), functions)
         }
     for phase in phases.values():
-        memory.check_compiled(phase, types, replicas)
+        memory.check_compiled(phase, types, replicas, capacity)
 
     ir._prepared = True
     inputs, outputs = _by_name(ir.get_all_h2d_streams()), _by_name(ir.get_all_d2h_streams())

@@ -62,8 +62,8 @@ class Layout:
         """Whether an upload gives all replicas the same value."""
         return self._grouping.num_groups == self.shard_count == 1
 
-    def spread(self, replicas: int) -> np.ndarray:
-        """Return a fresh array with the values of the first replicas, from the host's copy."""
+    def spread(self, replicas: int, first: int = 0) -> np.ndarray:
+        """Return a fresh array with the values of consecutive replicas, from the host's copy."""
         variable, grouping = self.variable, self._grouping
         try:
             host = to_device_type(np.asarray(variable.host_data), variable.dtype)
@@ -74,7 +74,8 @@ class Layout:
             flat = np.concatenate([flat, np.zeros((len(flat), padding), flat.dtype)], axis=1)
         pieces = flat.reshape(len(flat), self.shard_count, *self._shape)
         held = np.remainder(grouping.const_rg.ranks(), self.shard_count)
-        return pieces[grouping.assignment[:replicas], held[:replicas]]
+        chosen = slice(first, first + replicas)
+        return pieces[grouping.assignment[chosen], held[chosen]]
 
     def gather(self, read: Callable[[Sequence[int]], np.ndarray]) -> None:
         """Update the host's copy in place, given a way to read some replicas' values."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from xljax.errors import ProgramError
 from xljax.ir.ir import Ir
@@ -22,36 +22,43 @@ if TYPE_CHECKING:
     from xljax.device.replicas import Replicas
 
 
-def check_declared(ir: Ir, homes: Iterable[Key]) -> None:
+def check_declared(ir: Ir, homes: Iterable[Key], available: float) -> None:
     """Raise if the state or one tensor is too large, before XLA can crash on an absurd size."""
     ops = [op for graph in reachable_graphs(ir.main_graph) for op in graph.ops]
     keys = {*homes, *(resource for op in ops for resource in op.operator.resources)}
-    _require(_sizes_by_kind(keys), ir.replication_factor)
+    _require(_sizes_by_kind(keys), ir.instance_replication_factor, available)
     results = (t for op in ops for t in op.outputs if t is not None)
     if (largest := max(results, key=_size_of, default=None)) is not None:
-        _require({largest.describe(): _size_of(largest)}, ir.replication_factor)
+        _require({largest.describe(): _size_of(largest)}, ir.instance_replication_factor, available)
 
 
-def check_recordings(ir: Ir, recordings: Iterable[Recording]) -> None:
+def check_recordings(ir: Ir, recordings: Iterable[Recording], available: float) -> None:
     """Raise if the watched tensors take too much, as one in a long loop easily does."""
     sizes = {
         f"{r.rows:,} values of the watched {r.tensor.describe()}": _size_of(r) for r in recordings
     }
-    _require(sizes, ir.replication_factor)
+    _require(sizes, ir.instance_replication_factor, available)
 
 
-def check_compiled(phase: Phase, state: Iterable[Key], replicas: Replicas) -> None:
+def check_compiled(
+    phase: Phase, state: Iterable[Key], replicas: Replicas, available: float
+) -> None:
     """Raise if running a phase takes too much."""
     needs = _sizes_by_kind({*state, *phase.program.arguments, *phase.program.results})
     if (analysis := phase.function.memory_analysis()) is not None:
-        needs["temporaries"] = analysis.temp_size_in_bytes // (
-            1 if replicas.spread else replicas.count
-        )
+        needs["temporaries"] = analysis.temp_size_in_bytes // replicas.per_device
     needs["copies with which to undo a failed run"] = sum(map(_size_of, phase.restored)) + sum(
         _size_of(buffer) // type_of(buffer).shape[0] * len(offsets)
         for buffer, offsets in phase.restored_entries.items()
     )
-    _require(needs, replicas.count)
+    _require(needs, replicas.count, available)
+
+
+def capacity_of(devices: Sequence[Any]) -> float:
+    """Return the bytes that some accelerators hold together, or those of the host for CPUs."""
+    if all(device.platform == "cpu" for device in devices):
+        return capacity()
+    return sum((device.memory_stats() or {}).get("bytes_limit", math.inf) for device in devices)
 
 
 def capacity() -> float:
@@ -94,9 +101,9 @@ def _sizes_by_kind(keys: Collection[Key]) -> dict[str, int]:
     }
 
 
-def _require(parts: Mapping[str, int], replicas: int) -> None:
+def _require(parts: Mapping[str, int], replicas: int, available: float) -> None:
     """Raise unless there is room for these named numbers of bytes on each replica."""
-    needed, available = sum(parts.values()) * replicas, capacity()
+    needed = sum(parts.values()) * replicas
     if needed > available:
         figures = "".join(
             f"\n  {format_bytes(size):>12} for {name}" for name, size in parts.items()

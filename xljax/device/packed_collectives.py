@@ -7,8 +7,8 @@ computed once. But `vmap` has no collectives over groups, so all are built on th
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,11 +22,14 @@ from xljax.ops.collectives.lowering import Groups
 from xljax.ops.precision import widened
 from xljax.primitives import DEFINITIONS, REPLICA_AXIS
 
+Rules: TypeAlias = Mapping[Primitive, Callable[..., Array]]
+"""For each primitive that involves other replicas, a function of its operands and parameters."""
+
 _DEEPEST_PRODUCT = 32
 """How many steps back from an all-reduce to look for matrix products."""
 
 
-def _by_rank(x: Array, group: Groups) -> Array:
+def by_rank(x: Array, group: Groups) -> Array:
     """Return all replicas' values, indexed by rank and then by group."""
     everyone = lax.all_gather(x, REPLICA_AXIS)
     blocks = group.replicas // (group.size * group.stride)
@@ -34,7 +37,8 @@ def _by_rank(x: Array, group: Groups) -> Array:
     return ranked.reshape(group.size, blocks * group.stride, *x.shape)
 
 
-def _own(by_group: Array, group: Groups) -> Array:
+def own(by_group: Array, group: Groups) -> Array:
+    """Return the row of this replica's group."""
     if len(by_group) == 1:
         return by_group[0]
     replica = lax.axis_index(REPLICA_AXIS)
@@ -44,14 +48,17 @@ def _own(by_group: Array, group: Groups) -> Array:
 
 def _all_reduce(operand: Value, *, op: CollectiveOps, group: Groups, **_: Any) -> Array:
     def over(fold: Fold, terms: Array) -> Array:
-        if group.size == 1:
-            return terms
-        is_total = op in ("add", "mean") and group.size == group.replicas
-        if is_total and (total := _sum_of_products(operand, _DEEPEST_PRODUCT, {})) is not None:
-            return total
-        return _own(fold_rows(fold, _by_rank(terms, group)), group)
+        return terms if group.size == 1 else own(fold_each(operand, op, group, fold, terms), group)
 
     return combine(op, jnp.asarray(operand.array), group.size, over)
+
+
+def fold_each(operand: Value, op: CollectiveOps, group: Groups, fold: Fold, terms: Array) -> Array:
+    """Return a row for each group, with the fold of the terms that `op` makes of an operand."""
+    is_total = op in ("add", "mean") and group.size == group.replicas
+    if is_total and (total := _sum_of_products(operand, _DEEPEST_PRODUCT, {})) is not None:
+        return total[None]
+    return fold_rows(fold, by_rank(terms, group))
 
 
 def _sum_of_products(value: Value, depth: int, known: dict[Value, Array | None]) -> Array | None:
@@ -115,7 +122,7 @@ def _reduce_scatter(operand: Value, *, op: CollectiveOps, group: Groups, **_: An
 
 def _all_gather(operand: Value, *, group: Groups, shape: tuple[int, ...], **_: Any) -> Array:
     x = jnp.asarray(operand.array)
-    joined = x if group.size == 1 else _own(_by_rank(x, group).swapaxes(0, 1), group)
+    joined = x if group.size == 1 else own(by_rank(x, group).swapaxes(0, 1), group)
     return joined.ravel()[: math.prod(shape)].reshape(shape)
 
 
@@ -129,10 +136,10 @@ def _poll(condition: Value, *, groups: Sequence[Groups], **_: Any) -> Array:
     return jnp.where(jnp.asarray(connected)[lax.axis_index(REPLICA_AXIS)], votes, 0)
 
 
-PACKED: dict[Primitive, Callable[..., Array]] = {
+PACKED: Rules = {
     lowering.all_reduce_p: _all_reduce,
     lowering.reduce_scatter_p: _reduce_scatter,
     lowering.all_gather_p: _all_gather,
     lowering.poll_p: _poll,
 }
-"""For each primitive that communicates, a function of its operand and its parameters."""
+"""The rules for replicas that are all on one device."""

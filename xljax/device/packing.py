@@ -1,4 +1,4 @@
-"""All replicas as one program for one device, through `jax.vmap`."""
+"""Several replicas as one program for one device, through `jax.vmap`."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr
 from jax.interpreters import batching
 
 from xljax import primitives
-from xljax.device.boundary import Boundary, Function
-from xljax.device.packed_collectives import PACKED
+from xljax.device.boundary import Boundary
+from xljax.device.packed_collectives import Rules
 from xljax.device.packed_products import dot_general
 from xljax.device.rewriting import Rewrite, Step
 from xljax.primitives import DEFINITIONS, REPLICA_AXIS
@@ -25,27 +25,29 @@ _ATTEMPTS = 3
 """How often to trace before giving up on sharing any state that changes."""
 
 
-def pack(programs: Sequence[Program], boundary: Boundary) -> tuple[Boundary, list[Function]]:
-    """Return each program's function for all replicas at once, and what those really share.
+def pack(
+    programs: Sequence[Program], boundary: Boundary, rules: Rules
+) -> tuple[Boundary, list[ClosedJaxpr]]:
+    """Return each program's jaxpr for a device's replicas at once, and what those really share.
 
     `boundary` offers the state that starts out equal on all replicas. It is shared if no program
     gives it a value that depends on the replica.
     """
     for _ in range(_ATTEMPTS):
         diverging: set[Key] = set()
-        jaxprs = [_vectorise(program, boundary, diverging.add) for program in programs]
+        jaxprs = [_vectorise(program, boundary, rules, diverging.add) for program in programs]
         if not diverging:
-            return boundary, [*map(jaxpr_as_fun, jaxprs)]
+            return boundary, jaxprs
         boundary = boundary._replace(shared={*boundary.shared} - diverging)
     unchanged = {*boundary.shared}.difference(*(program.results for program in programs))
-    return pack(programs, boundary._replace(shared=unchanged))
+    return pack(programs, boundary._replace(shared=unchanged), rules)
 
 
 def _vectorise(
-    program: Program, boundary: Boundary, on_diverging: Callable[[Key], None]
+    program: Program, boundary: Boundary, rules: Rules, on_diverging: Callable[[Key], None]
 ) -> ClosedJaxpr:
     def one_replica(*arguments: Array) -> list[Array]:
-        results = _SpellingOut().evaluate(program.jaxpr, *arguments)
+        results = _SpellingOut(rules).evaluate(program.jaxpr, *arguments)
         return [
             _expect_shared_p.bind(result, otherwise=functools.partial(on_diverging, key))
             if key in boundary.shared
@@ -66,11 +68,14 @@ def _vectorise(
 class _SpellingOut(Rewrite):
     """Replaces our primitives by plain JAX, so that `vmap` sees what depends on what."""
 
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+
     def run_all(self, steps: list[Step]) -> None:
         for step in steps:
             primitive, params = step.equation.primitive, step.equation.params
-            if primitive in PACKED:
-                step.finish(PACKED[primitive](*step.inputs, **params))
+            if primitive in self._rules:
+                step.finish(self._rules[primitive](*step.inputs, **params))
             elif primitive in DEFINITIONS:
                 step.finish(DEFINITIONS[primitive](*map(jnp.asarray, step.arrays), **params))
             elif primitive is lax.dot_general_p:

@@ -1,18 +1,19 @@
-"""Replicas on XLA devices, under `jax.pmap`: one device for each, or all on one."""
+"""Replicas on XLA devices: one device for each, or all on one."""
 
 from __future__ import annotations
 
 import functools
 import os
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 from xljax.device.boundary import Boundary, Function
 from xljax.device.cache import compile_cached
+from xljax.device.mapping import Place, map_over
 from xljax.primitives import REPLICA_AXIS
 from xljax.tracing import Program
 from xljax.tracing.state import Key
@@ -36,27 +37,51 @@ def cpu_devices(count: int, asynchronous: bool = True) -> tuple[Any, ...]:
     return tuple(xla_client.make_cpu_client(asynchronous, num_devices=count).devices())
 
 
+class Compiled(Protocol):
+    """A function of `Replicas.token` and a program's arguments."""
+
+    def __call__(self, token: Any, /, *arguments: Any) -> Sequence[Any]: ...
+
+    def memory_analysis(self) -> Any: ...
+
+
 class Replicas:
     """Compiles for the replicas, and moves their state to and fro.
 
     Args:
-        count: The number of replicas.
+        count: The number of replicas in this process.
         spread: Whether each has a device of its own. Otherwise one device holds them all.
         shared: The state of which that device holds one copy, without an axis for the replicas.
         brief: Whether runs are so short that handing them to another thread would show. They
             then run in the caller's, where Ctrl-C has to wait for them.
+        devices: Those to use in place of our own CPU devices.
     """
 
-    def __init__(self, count: int, spread: bool, shared: Collection[Key], brief: bool) -> None:
+    first = 0
+    """The index of this process's first replica among those of all instances."""
+
+    def __init__(
+        self,
+        count: int,
+        spread: bool,
+        shared: Collection[Key],
+        brief: bool,
+        devices: Sequence[Any] | None = None,
+    ) -> None:
         self.count, self.spread, self.shared = count, spread, shared
-        self.runs_in_caller = brief and not spread
-        if spread:
+        self.runs_in_caller = brief and not spread and devices is None
+        self.per_device = 1 if spread else count
+        if devices is not None:
+            self._devices = tuple(devices)
+        elif spread:
             # A client and its threads are never freed, so similar counts share one.
             self._devices = cpu_devices(1 << (count - 1).bit_length())[:count]
         else:
             self._devices = cpu_devices(1, not brief)
         self._mesh = Mesh(np.array(self._devices), (REPLICA_AXIS,))
-        self.token = jax.device_put(np.ones(len(self._devices), bool), self._sharding(0))
+        self.token = jax.make_array_from_callback(
+            (len(self._devices),), self._sharding(0), lambda _: np.ones(1, bool)
+        )
         """The first argument of every compiled function, as `pmap` needs one to map over."""
 
     def compile(
@@ -66,7 +91,7 @@ class Replicas:
         boundary: Boundary,
         donated: Sequence[int],
         cache: str | None,
-    ) -> jax.stages.Compiled:
+    ) -> Compiled:
         """Compile the function that each device runs for a program."""
         in_axes, out_axes = (
             boundary.axes(keys) if self.spread else [None] * len(keys)
@@ -76,15 +101,28 @@ class Replicas:
             jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=self._sharding(axis))
             for like, axis in zip(boundary.types(program.arguments), in_axes)
         ]
-        # `pmap` caches its function for good, which would keep the Ir and its weights alive.
+        ins, outs = (
+            [Place(axis, axis is not None) for axis in axes] for axes in (in_axes, out_axes)
+        )
+        return self._compile(function, types, ins, outs, donated, cache)
+
+    def _compile(
+        self,
+        function: Function,
+        types: Sequence[jax.ShapeDtypeStruct],
+        ins: Sequence[Place],
+        outs: Sequence[Place],
+        donated: Sequence[int],
+        cache: str | None,
+    ) -> jax.stages.Compiled:
+        # JAX caches a mapped function for good, which would keep the Ir and its weights alive.
         lent = [function]
-        mapped = jax.pmap(
+        mapped = map_over(
+            self._mesh,
             lambda _, *values: list(lent[0](*values)),
-            REPLICA_AXIS,
-            in_axes=(0, *in_axes),
-            out_axes=out_axes,
-            devices=self._devices,
-            donate_argnums=[1 + index for index in donated],
+            [Place(0), *ins],
+            outs,
+            [1 + index for index in donated],
         )
         lowered = mapped.lower(self.token, *types)
         lent.clear()
@@ -112,6 +150,8 @@ class Replicas:
         whole = np.asarray(shards[0].data)
         return np.stack([(whole if key in self.shared else whole[r, ...])[part] for r in replicas])
 
+    def meet(self, what: str) -> None:
+        """Wait until all instances that hold replicas are about to do the same thing."""
+
     def _sharding(self, axis: int | None) -> NamedSharding:
-        spec = () if axis is None else (*[None] * axis, REPLICA_AXIS)
-        return NamedSharding(self._mesh, PartitionSpec(*spec))
+        return NamedSharding(self._mesh, Place(axis).spec)

@@ -106,7 +106,9 @@ def _live(steps: list[Step], results: list[Value]) -> list[Step]:
 
 def _holds_our_primitives(params: dict[str, Any]) -> bool:
     return any(
-        equation.primitive in DEFINITIONS or _holds_our_primitives(equation.params)
+        equation.primitive in DEFINITIONS
+        or equation.primitive is jax.lax.axis_index_p
+        or _holds_our_primitives(equation.params)
         for jaxpr in jaxprs_in_params(params)
         for equation in jaxpr.eqns
     )

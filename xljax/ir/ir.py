@@ -15,7 +15,7 @@ from xljax.ir.functions import build_graph
 from xljax.ir.graph import Graph
 from xljax.ir.grouping import ReplicaGrouping
 from xljax.ir.module import Module
-from xljax.ir.options import Options, check_replica_count
+from xljax.ir.options import Options, check_replica_count, share_replicas
 from xljax.ir.schedule import reachable_graphs
 from xljax.ir.settings import ExecutionContext, Placement
 from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
@@ -31,7 +31,8 @@ class Ir:
     """A program: a main graph and the graphs that it calls, run on each replica.
 
     Args:
-        replication: The number of replicas. `"popdist"` means one.
+        replication: The number of replicas. `"popdist"` means those that `xljax run` shares out
+            among its instances, and one without that launcher.
     """
 
     _ids = itertools.count()
@@ -55,7 +56,10 @@ class Ir:
         self._host_version = 0
         self._main_graph = self.add_graph("")
         self.num_host_transfers = 1
-        self.replication_factor = 1 if replication == "popdist" else replication
+        if replication == "popdist":
+            share_replicas(self.options)
+        else:
+            self.replication_factor = replication
 
     @property
     def id(self) -> int:
@@ -83,8 +87,10 @@ class Ir:
 
     @property
     def replication_factor(self) -> int:
-        """The number of replicas. It is fixed once a Session exists."""
-        return self.options.replica_count if self.options.replicated else 1
+        """The number of replicas, in all instances. It is fixed once a Session exists."""
+        if self.options.distributed:
+            return self.options.global_replica_count
+        return self.instance_replication_factor
 
     @replication_factor.setter
     def replication_factor(self, count: int) -> None:
@@ -99,7 +105,7 @@ class Ir:
     @property
     def instance_replication_factor(self) -> int:
         """The number of replicas in this process."""
-        return self.replication_factor
+        return self.options.replica_count if self.options.replicated else 1
 
     def create_graph(self, fn: Callable[..., Any] | Module, *args: Any, **kwargs: Any) -> Graph:
         """Run `fn` once, inside a new graph, and return that graph.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from xljax.ir.source import user_source
+from xljax_launcher.instances import this_instance
 
 ReplicaLayout: TypeAlias = Literal["auto", "spread", "packed"]
 
@@ -33,8 +34,16 @@ class Options:
     replica_count: int = 1
     """The number of replicas, which counts only if `replicated`. See `Ir.replication_factor`."""
     replicated: bool = False
+    distributed: bool = False
+    """Whether the replicas are one instance's share of more, as in `Ir("popdist")`."""
+    global_replica_count: int = 1
+    """The number of replicas of all instances, which counts only if `distributed`."""
+    global_replica_offset: int = 0
+    """The index among those of this instance's first."""
     replica_layout: ReplicaLayout = "auto"
-    """Whether each replica has an XLA device of its own, or all are packed onto one."""
+    """Whether each replica has an XLA device of its own, or several are packed onto one."""
+    allow_tf32: bool = False
+    """Whether a GPU or TPU may round the operands of float32 matmuls and convolutions."""
     check_inplace_ambiguity: bool = True
     """Whether compiling rejects an in-place op that is not ordered against another use."""
     check_log2_scale: bool = True
@@ -52,3 +61,12 @@ class Options:
             known = ", ".join(Options.__annotations__)
             raise AttributeError(f"There is no option {name!r} ({user_source()}). Use: {known}.")
         super().__setattr__(name, value)
+
+
+def share_replicas(options: Options) -> None:
+    """Give a program this instance's share of the replicas that `xljax run` was asked for."""
+    instance = this_instance()
+    options.replica_count, options.replicated = instance.replicas, instance.replicas > 1
+    options.distributed = instance.total > 1
+    options.global_replica_count = instance.all_replicas
+    options.global_replica_offset = instance.first_replica

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 import numpy as np
 
-from xljax.device import Device, Engine, compile
+from xljax.device import Device, Engine, cluster, compile
 from xljax.device.interrupts import uninterrupted
 from xljax.ir.host_data import HostTensor
 from xljax.ir.ir import Ir
@@ -39,6 +40,8 @@ class Session:
         watch: Tensors of any graph, or their names, whose values `watched` gives after a run.
         debug_nans: Whether a run raises `FloatingPointError` for the first op that gives NaN, or
             makes an infinity from finite operands.
+        platform: One of JAX's, such as `"gpu"`, whose devices then hold the replicas: one each if
+            there are enough. By default they run on CPU devices of xljax's own.
     """
 
     def __init__(
@@ -49,12 +52,16 @@ class Session:
         *,
         watch: Iterable[Tensor | str] = (),
         debug_nans: bool = False,
+        platform: str | None = None,
     ) -> None:
         if not isinstance(ir, Ir):
             raise TypeError(f"A Session ({user_source()}) takes an Ir, but got {ir!r}.")
         self._ir = ir
         self._device = device_for(ir, device_desc)
-        self._engine = Engine(compile(ir, self._device.target, watch=watch, debug_nans=debug_nans))
+        target = self._device.target
+        self._engine = Engine(
+            compile(ir, target, watch=watch, debug_nans=debug_nans, platform=platform)
+        )
         writable = all(v.host_data.flags.writeable for v in ir.main_graph.variables)
         self.weights_to_host_on_exit = weights_to_host_on_exit and writable
         self._was_attached_stack: list[bool] = []
@@ -193,10 +200,13 @@ class Session:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the current values of all variables to a safetensors file.
 
-        An earlier file of that name stays whole until the new one is complete.
+        An earlier file of that name stays whole until the new one is complete. Of several
+        instances, all must call this, and the first writes the file.
         """
         self._refresh_host_copies()
-        checkpoints.write(self._ir, Path(path))
+        with self._together("saves a checkpoint") as is_first:
+            if is_first:
+                checkpoints.write(self._ir, Path(path))
 
     def load(self, path: str | os.PathLike[str], *, strict: bool = True) -> None:
         """Give the variables the values in a file that `save` wrote, matching them by name.
@@ -209,7 +219,12 @@ class Session:
         Raises:
             CheckpointError: The file is damaged or does not fit. No variable has changed.
         """
-        self._write(checkpoints.read(self._ir, Path(path), strict))
+        with self._together("loads a checkpoint"):
+            values = checkpoints.read(self._ir, Path(path), strict)
+        self._write(values)
+
+    def _together(self, what: str) -> AbstractContextManager[bool]:
+        return cluster.together(what) if self._ir.options.distributed else nullcontext(True)
 
     def _refresh_host_copies(self) -> None:
         if self._engine.is_loaded and not (self._ir._host_in_sync and self._host_is_current()):

@@ -60,14 +60,14 @@ class Program:
 
 
 @contextlib.contextmanager
-def neutral_config(float64: bool) -> Iterator[None]:
+def neutral_config(float64: bool, precision: str | None = None) -> Iterator[None]:
     """Shut out the JAX settings of the user's own code, which would change or break a program."""
-    with jax.set_mesh(None), neutral_arithmetic(float64):
+    with jax.set_mesh(None), neutral_arithmetic(float64, precision):
         yield
 
 
 @contextlib.contextmanager
-def neutral_arithmetic(float64: bool) -> Iterator[None]:
+def neutral_arithmetic(float64: bool, precision: str | None = None) -> Iterator[None]:
     """Do as `neutral_config`, but keep the mesh, which cannot be set under `jax.jit`."""
     with (
         jax.enable_x64(float64),
@@ -78,21 +78,24 @@ def neutral_arithmetic(float64: bool) -> Iterator[None]:
         jax.threefry_partitionable(True),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
-        jax.default_matmul_precision(None),
+        jax.default_matmul_precision(precision),
     ):
         yield
 
 
 def trace(
-    ir: Ir, phases: Iterable[ExecutionContext], probes: Probes = NO_PROBES
+    ir: Ir,
+    phases: Iterable[ExecutionContext],
+    probes: Probes = NO_PROBES,
+    precision: str | None = None,
 ) -> dict[ExecutionContext, Program]:
-    """Validate a program, and trace some phases of its main graph."""
+    """Validate a program, and trace some phases of its main graph with a matmul precision."""
     try:
         schedules = validate(ir)
         check_sharding(schedules)
         tracer = Tracer(schedules, ir.num_host_transfers, probes)
         float64 = needs_float64(schedules)
-        with neutral_config(float64):
+        with neutral_config(float64, precision):
             return {phase: _trace_phase(ir, tracer, phase, float64) for phase in phases}
     except ProgramError as error:
         # The message names the user's line. The frames of JAX's tracing would only bury it.

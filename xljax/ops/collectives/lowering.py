@@ -50,7 +50,7 @@ def _over(group: Groups) -> dict[str, Any]:
     return {"axis_name": REPLICA_AXIS, "axis_index_groups": members}
 
 
-def _cut(x: Array, count: int) -> Array:
+def cut(x: Array, count: int) -> Array:
     """Return the flattened and padded value, with one piece in each row."""
     length = shard_size(x.size, count)
     return jnp.pad(x.ravel(), (0, count * length - x.size)).reshape(count, length)
@@ -70,7 +70,7 @@ def _fold_all(group: Groups, fold: Fold, x: Array) -> Array:
         return x
     if fold is jnp.add:
         return lax.psum(x, **_over(group))
-    return _all_gather(_fold_own_row(group, fold, _cut(x, group.size)), group=group, shape=x.shape)
+    return _all_gather(_fold_own_row(group, fold, cut(x, group.size)), group=group, shape=x.shape)
 
 
 def _all_reduce(x: Array, *, op: CollectiveOps, group: Groups, **_: Any) -> Array:
@@ -78,7 +78,7 @@ def _all_reduce(x: Array, *, op: CollectiveOps, group: Groups, **_: Any) -> Arra
 
 
 def _reduce_scatter(x: Array, *, op: CollectiveOps, group: Groups, **_: Any) -> Array:
-    return combine(op, _cut(x, group.size), group.size, functools.partial(_fold_own_row, group))
+    return combine(op, cut(x, group.size), group.size, functools.partial(_fold_own_row, group))
 
 
 def _all_gather(x: Array, *, group: Groups, shape: Shape, **_: Any) -> Array:
@@ -89,7 +89,7 @@ def _all_gather(x: Array, *, group: Groups, shape: Shape, **_: Any) -> Array:
 
 def _slice(x: Array, *, group: Groups, **_: Any) -> Array:
     rank = group.rank_of(lax.axis_index(REPLICA_AXIS))
-    return lax.dynamic_index_in_dim(_cut(x, group.size), rank, keepdims=False)
+    return lax.dynamic_index_in_dim(cut(x, group.size), rank, keepdims=False)
 
 
 def _poll(condition: Array, *, groups: Sequence[Groups], **_: Any) -> Array:

@@ -17,8 +17,13 @@ class Instance(NamedTuple):
     total: int = 1
     replicas: int = 1
     number_on_host: int = 0
-    total_on_host: int = 1
+    started_here: int = 1
+    """How many instances the same command started."""
     ipus_per_replica: int = 1
+    coordinator: str | None = None
+    """The address of instance 0, unless it is left to JAX to find."""
+    scheduler: str | None = None
+    """JAX's name for the job scheduler that started the instances."""
 
     @property
     def all_replicas(self) -> int:
@@ -33,6 +38,24 @@ class Instance(NamedTuple):
     def environment(self) -> dict[str, str]:
         """Return what makes a process this instance."""
         return {VARIABLE: json.dumps(self._asdict())}
+
+
+class Report(NamedTuple):
+    """What an instance tells its launcher: that one has failed, or else that it has finished."""
+
+    number: int
+    problem: str | None
+    may_be_effect: bool = False
+    """Whether the problem looks like the loss of a peer, and so perhaps is not the first."""
+
+    def encode(self) -> bytes:
+        """Return one line."""
+        return json.dumps(self).encode() + b"\n"
+
+    @classmethod
+    def decode(cls, line: bytes) -> Report:
+        """Read a line that `encode` gave."""
+        return cls(*json.loads(line))
 
 
 def is_launched() -> bool:

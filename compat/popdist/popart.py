@@ -1,0 +1,11 @@
+"""PopART's session options, for the replicas of this instance."""
+
+from popart._internal.ir.options import SessionOptions
+from xljax.ir.options import share_replicas
+
+__all__ = ["configureSessionOptions"]
+
+
+def configureSessionOptions(opts: SessionOptions) -> None:
+    """Give a program the replicas that `Ir("popdist")` has."""
+    share_replicas(opts.target)

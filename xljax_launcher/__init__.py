@@ -1,0 +1,1 @@
+"""The `xljax` command. It is a package of its own so that it starts without importing JAX."""
