@@ -12,6 +12,7 @@ from benchmarks import (
     float16_matmul,
     importing,
     memory,
+    processes,
     remote_entries,
     reuse,
     training,
@@ -20,6 +21,7 @@ from benchmarks.reporting import machine, print_table
 
 TABLES = (
     training,
+    processes,
     float16_matmul,
     remote_entries,
     importing,

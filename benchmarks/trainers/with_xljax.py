@@ -53,12 +53,13 @@ def data_parallel(model, x, weights):
     return site.outputs[0], backward
 
 
-def build(workload, layout):
+def build(workload, layout, launched=False):
     """Return the program, the data for its input streams and the stream of its losses."""
-    ir = xljax.Ir(replication=workload.replicas)
+    ir = xljax.Ir(replication="popdist" if launched else workload.replicas)
     ir.options.replica_layout = layout
     ir.num_host_transfers = workload.steps
-    batch = workload.split_batch()
+    first = ir.options.global_replica_offset
+    batch = [a[:, first : first + ir.instance_replication_factor] for a in workload.split_batch()]
     with ir.main_graph, xljax.in_sequence():
         streams = [xljax.h2d_stream(a.shape[2:], xljax.dtype.as_dtype(a)) for a in batch]
         losses = xljax.d2h_stream((), xljax.float32)
@@ -89,7 +90,7 @@ def build(workload, layout):
 
 
 @contextmanager
-def trainer(workload, layout="auto"):
-    ir, feed, losses = build(workload, layout)
+def trainer(workload, layout="auto", launched=False):
+    ir, feed, losses = build(workload, layout, launched)
     with xljax.Session(ir, "ipu_model") as session:
         yield lambda: session.run(feed)[losses]
