@@ -13,6 +13,7 @@ from xljax.ir.variables import Constant
 
 if TYPE_CHECKING:
     from xljax.ir.graph import Graph
+    from xljax.ir.op import Op
 
 T = TypeVar("T")
 
@@ -137,6 +138,13 @@ def _combine(t: Tensor, parents: list[_Sharing]) -> _Sharing:
     whole = all(p.whole for p in parents) and t.nelms == sum(p.base.nelms for p in parents)
     tangled = len(distinct) < len(roots) or any(parent.tangled for parent in parents)
     return _Sharing(t, distinct, whole, tangled)
+
+
+def is_written_by(t: Tensor, ops: Iterable[Op]) -> bool:
+    """Return whether one of these ops may overwrite an element of a tensor, through any name."""
+    aliases = Aliases()
+    targets = (op.input_at(index) for op in ops for index in op.operator.writes)
+    return any(target is not None and aliases.overlap(t, target) for target in targets)
 
 
 def is_written(parameter: Tensor) -> bool:

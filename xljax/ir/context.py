@@ -62,11 +62,18 @@ class Context(threading.local):
             return None
         return self.chains.setdefault((op.graph, op.phase), Chain())
 
-    def announce(self, op: Op) -> None:
-        """Order a new op as `in_sequence` asks, and run its graph's hooks."""
-        if chain := self.chain_of(op):
+    def sequence(self, op: Op) -> None:
+        """Order an op as `in_sequence` asks, unless it is in a sequence already."""
+        if not op.in_sequence and (chain := self.chain_of(op)):
+            op.in_sequence = True
             chain.add(op, ordered=self.sequence_mode)
-        op.graph.run_op_created_hooks(op)
+
+    def announce(self, op: Op) -> None:
+        """Put a new op in sequence, and run its graph's hooks. A second call does nothing."""
+        if not op.announced:
+            op.announced = True
+            self.sequence(op)
+            op.graph.run_op_created_hooks(op)
 
     @contextlib.contextmanager
     def override(self, **values: Any) -> Iterator[None]:

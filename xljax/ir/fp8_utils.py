@@ -25,6 +25,9 @@ __all__ = [
 _FLOAT8 = (dtypes.float8_143, dtypes.float8_152)
 _WIDER = (dtypes.float16, dtypes.float32, dtypes.float64)
 
+LOG2_SCALES = np.arange(31, -32, -1)
+"""The scales among which the best is sought."""
+
 
 def host_pow2scale_cast_to_fp8(
     src: HostTensor,
@@ -63,18 +66,22 @@ def host_fp8_mse_scale(src: HostTensor, dtype: dtypes.dtype | None = None) -> tu
     array = as_array(src)
     if array.dtype == np.float64 and not hasattr(src, "dtype"):  # Python's own floats
         array = array.astype(np.float32)
-    source = jnp.finfo(_one_of(_WIDER[:2], array.dtype, "`src`").as_jax())
-    target = jnp.finfo((dtype if dtype is dtypes.float8_152 else dtypes.float8_143).as_jax())
+    source = _one_of(_WIDER[:2], array.dtype, "`src`")
+    target = dtypes.float8_152 if dtype is dtypes.float8_152 else dtypes.float8_143
 
     _, exponents = np.frexp(array[np.isfinite(array) & (array != 0)])
     powers, counts = np.unique(exponents - 1, return_counts=True)
-    shifts = np.arange(-31, 32)
-    shifted = powers - shifts[:, None]
-    fits = (shifted >= target.minexp - target.nmant) & (shifted < target.maxexp)
-    errors = 4.0 ** (powers - fits * (source.nmant - target.nmant))
-    costs = (errors * counts).sum(axis=1) / max(array.size, 1)
-    best = shifts[costs == costs.min()]
-    return float(costs.min()), -int(best[len(best) // 2])
+    costs = (squared_errors(powers, source, target) * counts).sum(axis=1) / max(array.size, 1)
+    best = LOG2_SCALES[costs == costs.min()]
+    return float(costs.min()), int(best[len(best) // 2])
+
+
+def squared_errors(powers: np.ndarray, source: dtypes.dtype, target: dtypes.dtype) -> np.ndarray:
+    """Estimate what a cast loses of a value near each power of two, with a row for each scale."""
+    wide, narrow = jnp.finfo(source.as_jax()), jnp.finfo(target.as_jax())
+    scaled = powers + LOG2_SCALES[:, None]
+    fits = (scaled >= narrow.minexp - narrow.nmant) & (scaled < narrow.maxexp)
+    return 4.0 ** (powers - fits * (wide.nmant - narrow.nmant))
 
 
 def host_fp8_mse_scale_pb(src: HostTensor, dtype: dtypes.dtype | None = None) -> int:

@@ -130,6 +130,12 @@ class Graph:
         """Return whether the op is in this graph and has not been erased."""
         return self._ops.get(op.id) is op
 
+    def get_op(self, op_id: int) -> Op:
+        """Return the op with this id."""
+        if op_id not in self._ops:
+            raise ProgramError(f"There is no op {op_id!r} in {self.describe()}.")
+        return self._ops[op_id]
+
     def get_tensor(self, tensor_id: str) -> Tensor:
         """Return the tensor with this full id."""
         if tensor_id not in self._tensors:
@@ -228,17 +234,20 @@ class Graph:
         self.mark_input(tensor)
         return tensor
 
-    def mark_input(self, tensor: Tensor) -> None:
-        """Append a tensor that has no producer to the inputs."""
-        self._inputs.append(tensor)
+    def mark_input(self, tensor: Tensor, index: int | None = None, replace: bool = False) -> None:
+        """Make a tensor that has no producer an input: the last, or the one at `index`."""
+        _place(self._inputs, tensor, index, replace)
+
+    def mark_output(self, tensor: Tensor, index: int | None = None, replace: bool = False) -> None:
+        """Make a tensor an output: the last, or the one at `index`. Call sites stay as they are."""
+        _place(self._outputs, tensor, index, replace)
 
     def add_output(self, tensor: Tensor) -> None:
         """Append an output. Existing call sites gain it too."""
-        self._outputs.append(tensor)
+        self.mark_output(tensor)
         for site in self.call_sites:
-            index = len(site.outputs)
-            if (spec := site.operator.result_spec(index)) is not None:
-                site.graph._add_result(site, index, spec, None)
+            while (spec := site.operator.result_spec(len(site.outputs))) is not None:
+                site.graph._add_result(site, len(site.outputs), spec, None)
 
     def remove_output(self, index: int) -> None:
         """Remove an output, from existing call sites too. Later outputs move down."""
@@ -287,6 +296,11 @@ class Graph:
             if not tensor.consumers[op]:
                 del tensor.consumers[op]
 
+    def disconnect_output(self, op: Op, index: int) -> None:
+        """Leave a gap in an op's outputs, and the tensor without a producer."""
+        if (tensor := op.output_at(index)) is not None:
+            op.outputs[index] = tensor.producer = None
+
     def disconnect_outputs(self, op: Op) -> None:
         """Leave an op's outputs without a producer."""
         for tensor in op.outputs:
@@ -316,8 +330,12 @@ class Graph:
 
     def infer(self, op: Op) -> None:
         """Set the specs of an op's outputs from its inputs, and make the outputs that it lacks."""
-        for index, spec in enumerate(infer_outputs(op.operator, op.inputs, op.source)):
-            if index < len(op.outputs) and (tensor := op.outputs[index]) is not None:
+        self.set_result_specs(op, infer_outputs(op.operator, op.inputs, op.source))
+
+    def set_result_specs(self, op: Op, specs: Sequence[TensorSpec]) -> None:
+        """Give an op's outputs these specs, and make the outputs that it lacks."""
+        for index, spec in enumerate(specs):
+            if (tensor := op.output_at(index)) is not None:
                 tensor.spec = spec
             else:
                 self._add_result(op, index, spec, None)
@@ -361,6 +379,16 @@ class Graph:
         name = name or op.operator.output_name(index, op.inputs)
         tensor = self.add_tensor(Tensor, self.fresh_tensor_id(name, op.scope), spec, op.source)
         self.connect_output(op, index, tensor)
+
+
+def _place(tensors: list[Tensor], tensor: Tensor, index: int | None, replace: bool) -> None:
+    index = len(tensors) if index is None else index
+    if not 0 <= index <= len(tensors):
+        raise ProgramError(
+            f"{tensor.describe()} cannot take the index {index} of {tensor.graph.describe()}, "
+            f"where the next free one is {len(tensors)}."
+        )
+    tensors[index : index + replace] = [tensor]
 
 
 def _fill(op: Op, slots: list[Tensor | None], index: int, tensor: Tensor) -> None:

@@ -29,6 +29,10 @@ class Op:
         """The ops that must run first although no tensor says so."""
         self.before: dict[Op, None] = {}
         """The ops that have this one in `after`."""
+        self.in_sequence = False
+        """Whether it has joined an `in_sequence` block."""
+        self.announced = False
+        """Whether its graph's hooks have seen it."""
 
     @property
     def settings(self) -> Settings:
@@ -48,6 +52,10 @@ class Op:
     def input_at(self, index: int) -> Tensor | None:
         """Return an input, or None for a gap or an index out of range."""
         return self.inputs[index] if 0 <= index < len(self.inputs) else None
+
+    def output_at(self, index: int) -> Tensor | None:
+        """Return an output, or None for a gap or an index out of range."""
+        return self.outputs[index] if 0 <= index < len(self.outputs) else None
 
     def operand(self, index: int) -> Tensor:
         """Return an input that is connected."""

@@ -37,3 +37,10 @@ class Chain:
             ops[:] = reversed(dict.fromkeys(new if op in old else op for op in reversed(ops)))
         if ordered and self._loose[-1:] == [new]:
             self.add(new, ordered)
+
+    def drop(self, op: Op) -> None:
+        """Forget an op that is about to be erased. Later ones will follow what it followed."""
+        if op in self._last:
+            self._last = [*(other for other in self._last if other is not op), *op.after]
+        elif op in self._loose:
+            self._loose.remove(op)

@@ -59,7 +59,7 @@ def _check_op(op: Op, graph_inputs: set[Tensor]) -> None:
             raise fail(f"{t.describe()} is made in a later phase than {op.phase.name}.")
     if op.operator.callees:  # they may have changed since the op was made
         specs = infer_outputs(op.operator, op.inputs, op.source)
-        if len(specs) != len(op.outputs):
+        if len(specs) < len(op.outputs):
             raise fail(f"The op has {len(op.outputs)} outputs, but is given {len(specs)}.")
     if any(t is None for t in op.outputs):
         raise fail("An output is not connected.")

@@ -24,6 +24,7 @@ from xljax.ir.operator import Check
 from xljax.ops.collectives.lowering import Groups, poll_p
 from xljax.ops.collectives.operators import ReplicaCollective
 from xljax.ops.control_flow.operators import Conditional, Repeat
+from xljax.transforms.gradients.operators import Grad
 
 if TYPE_CHECKING:
     from xljax.tracing.interpreter import Frame
@@ -45,7 +46,9 @@ class Agreements:
         found: dict[Groups, Op] = {}
         for op in ops:
             match op.operator:
-                case ReplicaCollective(communicates=True) as collective:
+                case (ReplicaCollective(communicates=True) as collective) | Grad(
+                    forward=ReplicaCollective(gradient_communicates=True) as collective
+                ):
                     groups = collective.groups_among(op.graph.ir.replication_factor)
                     if groups.size > 1:
                         found.setdefault(groups, op)

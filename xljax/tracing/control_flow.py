@@ -28,7 +28,7 @@ def call(frame: Frame, op: Op, operator: Call, inputs: Sequence[Any]) -> list[Ar
 
     def body(state: State) -> list[Array]:
         outputs, final = frame.tracer.call(operator.graph, inputs, state)
-        return outputs + [final[index] for index in operator.modified]
+        return outputs[: len(op.outputs)] + [final[index] for index in operator.modified]
 
     if not operator.isolated:
         return body(frame.state)

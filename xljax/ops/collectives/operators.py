@@ -10,7 +10,7 @@ from jax import Array
 
 from xljax.errors import ProgramError
 from xljax.ir.op import Op
-from xljax.ir.operator import Operator, Saves
+from xljax.ir.operator import Operator, Saves, SavesRule
 from xljax.ir.remote_variables import shard_size
 from xljax.ir.spec import Shape, TensorSpec
 from xljax.ops.bases import Elementwise
@@ -27,9 +27,17 @@ class ReplicaCollective(Operator):
     """None stands for all replicas, however many there are when the program is compiled."""
     ipu: int | None = field(default=0, kw_only=True)
     """The op's IPU, for the jaxpr to show."""
-    communicates: ClassVar[bool] = True
-    """Whether a member waits for the others."""
-    saves = Saves.NOTHING
+    gradient_communicates: ClassVar[bool] = False
+    """Whether `grad` holds collectives too."""
+
+    @property
+    def saves(self) -> SavesRule:
+        return Saves.NOTHING
+
+    @property
+    def communicates(self) -> bool:
+        """Whether a member waits for the others."""
+        return True
 
     def groups_among(self, replicas: int) -> Groups:
         """Return the groups in a program of so many replicas."""

@@ -57,7 +57,8 @@ class Calling(Operator):
     def _result(self, callee: Callee, index: int) -> Tensor | None:
         return callee.graph.output_at(callee.first_output + index)
 
-    def _result_specs(self) -> list[TensorSpec]:
+    def result_specs(self) -> list[TensorSpec]:
+        """Return the specs of all outputs, which follow from the called graphs alone."""
         specs: list[TensorSpec] = []
         while (spec := self.result_spec(len(specs))) is not None:
             specs.append(spec)
@@ -76,7 +77,7 @@ class Call(Calling):
 
     def infer(self, *arguments: TensorSpec | None) -> list[TensorSpec]:
         check_arguments(self.graph, self.graph.inputs, arguments)
-        return self._result_specs()
+        return self.result_specs()
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class Repeat(Calling):
         parameters = self.graph.inputs[LOOP_HEADER:]
         check_arguments(self.graph, parameters, arguments[LOOP_HEADER:])
         check_carried(parameters, self.graph.outputs[1 : 1 + self.carried])
-        return self._result_specs()
+        return self.result_specs()
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ class Conditional(Calling):
         check_arguments(first, first.inputs, arguments[: self.then_count])
         check_arguments(second, second.inputs, arguments[self.then_count :])
         _check_alike(first.outputs, second.outputs, "The branches' outputs must match, unlike")
-        return self._result_specs()
+        return self.result_specs()
 
 
 def check_arguments(

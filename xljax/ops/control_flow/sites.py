@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +10,8 @@ from xljax.ir.aliasing import is_written
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.tensor import Tensor
-from xljax.ops.control_flow.operators import Calling, Repeat
+from xljax.ops.control_flow.operators import Repeat
+from xljax.ops.control_flow.rewiring import set_modified
 
 
 class CallSiteInfo:
@@ -85,10 +85,8 @@ class CallSiteInfo:
                 "so it cannot be marked as modified."
             )
         operator = self._op.operator
-        assert isinstance(operator, Calling)
         if not infer_modified_regions or operator.feeds_back(index) or is_written(parameter):
-            modified = tuple(sorted({*operator.modified, index}))
-            self._op.operator = dataclasses.replace(operator, modified=modified)
+            set_modified(self._op, index)
 
     def _parents_of(self, graph_tensors: Iterable[Tensor]) -> list[Tensor]:
         parents = self._parents()

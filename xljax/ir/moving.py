@@ -1,0 +1,66 @@
+"""Moving ops to another graph: they are cloned, take their order with them, and are withdrawn."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+from xljax.errors import ProgramError
+from xljax.ir.context import get_current_context
+from xljax.ir.graph import Graph
+from xljax.ir.op import Op
+from xljax.ir.schedule import schedule
+from xljax.ir.settings import ExecutionContext
+
+
+def clone_op(op: Op, graph: Graph) -> Op:
+    """Add an op to `graph` that has the operator and settings of another, and no tensors yet."""
+    if graph.ir is not op.graph.ir:
+        raise ProgramError(f"{op.describe()} cannot be cloned into a graph of another Ir.")
+    phase = op.phase if graph.is_main else ExecutionContext.Normal
+    clone = graph.add_op(op.operator, op.settings._replace(phase=phase))
+    clone.inputs = [None] * len(op.inputs)
+    return clone
+
+
+def copy_order(clones: Mapping[Op, Sequence[Op]], caller: Op) -> None:
+    """Order clones as their originals are. Towards other ops, the op that calls them stands in."""
+    for op, own in clones.items():
+        for earlier in op.after:
+            for first, second in itertools.product(clones.get(earlier, ()), own):
+                if first.graph is second.graph:
+                    first.graph.order(first, second)
+            if earlier not in clones and earlier is not caller:
+                op.graph.order(earlier, caller)
+        for later in op.before:
+            if later not in clones and later is not caller:
+                op.graph.order(caller, later)
+
+    if chain := get_current_context().chains.get((caller.graph, caller.phase)):
+        chain.replace(clones, caller, ordered=False)
+
+    # A called graph has no phases, so only edges can keep the ops of different ones apart.
+    phases = {clone: op.phase for op, own in clones.items() for clone in own}
+    if len(set(phases.values())) > 1:
+        for graph in {clone.graph for clone in phases}:
+            ops = sorted(filter(phases.__contains__, schedule(graph)), key=phases.__getitem__)
+            for first, second in itertools.pairwise(ops):
+                graph.order(first, second)
+
+
+def forget_order(op: Op) -> None:
+    """Remove the ordering edges of an op."""
+    for earlier in op.after:
+        del earlier.before[op]
+    for later in op.before:
+        del later.after[op]
+    op.after, op.before = {}, {}
+
+
+def withdraw(op: Op) -> None:
+    """Erase an op, and close the gap that it leaves in a sequence, finished or not."""
+    for earlier, later in itertools.product(op.after, op.before):
+        op.graph.order(earlier, later)
+    if chain := get_current_context().chains.get((op.graph, op.phase)):
+        chain.drop(op)
+    op.graph.erase(op)
