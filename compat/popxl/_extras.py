@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from popxl import _collectives
 from xljax.ir import dtypes, host_data
 from xljax.ir.context import get_current_context
 from xljax.ops.losses import LossReduction
+from xljax.ops.windows import PadType
 
 
 def table_to_string(
@@ -38,8 +38,11 @@ def _torch_dtypes() -> dict[Any, dtypes.dtype]:
 
 
 def _host_tensor_types() -> tuple[type, ...]:
-    torch = sys.modules.get("torch")
-    return np.ndarray, Iterable, *([torch.Tensor] if torch else [])
+    try:
+        import torch
+    except ModuleNotFoundError:
+        return np.ndarray, Iterable
+    return np.ndarray, Iterable, torch.Tensor
 
 
 def _on_demand(**makers: Callable[[], Any]) -> Callable[[str], Any]:
@@ -66,6 +69,8 @@ NAMES: dict[str, dict[str, Any]] = {
     "dtypes": {"_NP_TO_POPXL": dtypes._BY_NUMPY},
     "ops.collectives": _COLLECTIVES,
     "ops.collectives.collectives": _COLLECTIVES,
+    "ops.conv": {"PadType": PadType},
+    "ops.pool": {"PadType": PadType},
     "ops.negative_log_likelihood": {"REDUCTION_TYPE": LossReduction},
     "ops.utils": {"convert_optional_float": lambda value: value},
     "session": {

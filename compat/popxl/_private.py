@@ -8,8 +8,10 @@ import numpy as np
 
 import popart._internal.ir as _ir
 import xljax
+from popart._internal.ir import gradients
 from xljax.ir.context import Context, get_current_context
 from xljax.ir.streams import Stream
+from xljax.transforms.gradients.info import ExpectedConnection, GradGraphInfo
 
 
 def _target(view: Any) -> Any:
@@ -40,7 +42,18 @@ _ATTRIBUTES: dict[type, dict[str, Any]] = {
     xljax.dtype: {"_pb_dtype": property(_ir.DataType)},
     Context: {
         "_get_op_settings": lambda context, name: context.settings(),
+        "_op_created": Context.announce,
+        "_add_in_sequence_topocons": Context.sequence,
         "_reset": Context.__init__,
+    },
+    xljax.ReplicaGrouping: {"_pb_replica_grouping": property(_ir.ReplicaGrouping.of)},
+    ExpectedConnection: {
+        "_pb_ec": property(gradients.low_level_connection),
+        "_from_pb": staticmethod(gradients.connection_from),
+    },
+    GradGraphInfo: {
+        "_pb_bwd_info": property(gradients.low_level_info),
+        "_from_pb": staticmethod(gradients.info_from),
     },
 }
 

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import builtins
+import dataclasses
 import functools
 from collections.abc import Callable
+from typing import TypeVar
 
 import xljax
 from popart._internal.ir import raw_ops
 from popart._internal.ir.constructors import constructors
+from popart._internal.ir.ordering import TopoCons
 from popart._internal.ir.tensor import Tensor, TensorInfo
-from popart._internal.ir.views import View
+from popart._internal.ir.view_base import View
 from xljax.errors import ProgramError
 from xljax.ir.host_data import HostTensor, to_numpy
+from xljax.ir.moving import withdraw
 from xljax.ir.op import Op
 from xljax.ir.schedule import schedule
 from xljax.ir.source import user_source
 from xljax.ir.variables import DataTensor
+from xljax.ops.control_flow.operators import Call, Repeat
+
+T = TypeVar("T")
 
 _FACTORIES = {"createOp": raw_ops.create, "createConnectedOp": raw_ops.create_connected}
 
@@ -41,11 +48,74 @@ class Graph(View[xljax.Graph]):
     def getTensor(self, tensor_id: str) -> Tensor:
         return Tensor.of(self.target.get_tensor(tensor_id))
 
+    def getOp(self, opId: int) -> Op:
+        return self.target.get_op(opId)
+
+    def eraseOp(self, opid: int) -> None:
+        """The ops around it in a sequence keep their order."""
+        withdraw(self.getOp(opid))
+
+    def topoCons(self) -> TopoCons:
+        return TopoCons(self.target)
+
+    def getCalledGraphs(self) -> list[Graph]:
+        return [Graph.of(graph) for graph in self.target.called_graphs]
+
     def getInputIds(self) -> list[str]:
         return [t.id for t in self.target.inputs]
 
+    def getInputTensor(self, idx: int) -> Tensor:
+        return Tensor.of(self._present(self.target.input_at(idx), f"input {idx}"))
+
+    def getInputId(self, idx: int) -> str:
+        return self.getInputTensor(idx).id
+
+    def hasInputId(self, id: str) -> bool:
+        return id in self.getInputIds()
+
+    def getInputIndex(self, id: str) -> int:
+        return self._index(self.getInputIds(), id, "input")
+
     def getOutputIds(self) -> list[str]:
         return [t.id for t in self.target.outputs]
+
+    def getOutputTensor(self, idx: int) -> Tensor:
+        return Tensor.of(self._present(self.target.output_at(idx), f"output {idx}"))
+
+    def getOutputId(self, idx: int) -> str:
+        return self.getOutputTensor(idx).id
+
+    def hasOutputId(self, id: str) -> bool:
+        return id in self.getOutputIds()
+
+    def getOutputIndex(self, id: str) -> int:
+        return self._index(self.getOutputIds(), id, "output")
+
+    def markAsOutput(self, tensorId: str) -> None:
+        """Append an output. A loop of this graph carries it, and a call may connect to it."""
+        graph, tensor = self.target, self.target.get_tensor(tensorId)
+        for site in graph.call_sites:
+            loop = site.operator
+            if isinstance(loop, Repeat) and 1 + loop.carried == len(graph.outputs):
+                site.operator = dataclasses.replace(loop, carried=loop.carried + 1)
+        only_called = all(isinstance(site.operator, Call) for site in graph.call_sites)
+        (graph.mark_output if only_called else graph.add_output)(tensor)
+
+    def removeOutput(self, idx: int | str) -> None:
+        """Remove an output by index or id. An index past the end stands for the last output."""
+        last = len(self.target.outputs) - 1
+        index = self.getOutputIndex(idx) if isinstance(idx, str) else min(idx, last)
+        self._present(self.target.output_at(index), f"output {idx}")
+        self.target.remove_output(index)
+
+    def _index(self, ids: list[str], tensor_id: str, what: str) -> int:
+        index = ids.index(tensor_id) if tensor_id in ids else None
+        return self._present(index, f"{what} {tensor_id!r}")
+
+    def _present(self, found: T | None, what: str) -> T:
+        if found is None:
+            raise ProgramError(f"{self.target.describe()} has no {what} ({user_source()}).")
+        return found
 
     def setCanBeRecursivelyAutodiffed(self, value: bool) -> None:
         self.target.safe_to_differentiate = value

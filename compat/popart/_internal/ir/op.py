@@ -8,9 +8,10 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from popart._internal.ir.graph import Graph
+from popart._internal.ir import raw_ops
 from popart._internal.ir.op_base import CLASSES, Op
 from popart._internal.ir.op_names import GRADIENT_NAMES, NAMES
+from popart._internal.ir.subgraph_ops import CallOp, LoopOp, SubgraphOp  # noqa: F401
 from xljax import float16, float32
 
 
@@ -18,18 +19,18 @@ def _set(op: Any, **attributes: Any) -> None:
     op.operator = dataclasses.replace(op.operator, **attributes)
 
 
-class SubgraphOp(Op):
-    def getCalledGraph(self) -> Graph:
-        return Graph.of(self.operator.callees[0].graph)
+class IpuCopyOp(Op):
+    def connectInTensor(self: Any, index: int, tensorId: str, sourceIpu: int | None = None) -> None:
+        raw_ops.connect_input(self, index, tensorId)
+        if sourceIpu is not None:
+            _set(self, source=self.operator.source._replace(ipu=sourceIpu))
 
+    def getSourceIpu(self: Any, tensorId: str | None = None) -> int:
+        """The op has one input, and so one source."""
+        return self.operator.source.ipu
 
-class CallOp(SubgraphOp):
-    pass
-
-
-class LoopOp(SubgraphOp):
-    def getTripCountValue(self: Any) -> int:
-        return self.operator.count
+    def getDestIpu(self: Any) -> int:
+        return self.operator.destination.ipu
 
 
 class MatMulPartialsType(enum.Enum):

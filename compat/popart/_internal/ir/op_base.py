@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import xljax.ir.op
 from popart._internal.ir import raw_ops
+from popart._internal.ir.graph import Graph
 from popart._internal.ir.op_names import name_of
 from popart._internal.ir.tensor import Tensor
 from xljax import TileSet
+from xljax.errors import ProgramError
 from xljax.ir.aliasing import is_written
 from xljax.ops.control_flow.operators import Repeat
 
@@ -47,26 +49,70 @@ class Op(_Self, metaclass=_ByOperator):
         raw_ops.connect_output(self, index, tensorId)
 
     def createAndConnectOutTensor(self, index: int, tensorId: str) -> None:
-        raw_ops.add_unset_tensor(self.graph, tensorId)
-        raw_ops.connect_output(self, index, tensorId)
+        raw_ops.create_output(self, index, tensorId)
+
+    def disconnectInTensor(self, inIndex: int) -> None:
+        self.graph.disconnect(self, inIndex)
+
+    def disconnectAllInputs(self) -> None:
+        for index in range(len(self.inputs)):
+            self.graph.disconnect(self, index)
+
+    def disconnectAllOutputs(self) -> None:
+        self.graph.disconnect_outputs(self)
 
     def setup(self) -> None:
         raw_ops.set_up(self)
 
+    def cloneIntoGraph(self, graph: Graph) -> xljax.ir.op.Op:
+        return raw_ops.clone(self, Graph.unwrap(graph))
+
+    def getGraph(self) -> Graph:
+        return Graph.of(self.graph)
+
+    def getCalledGraphs(self) -> list[Graph]:
+        return [Graph.of(callee.graph) for callee in self.operator.callees]
+
     def hasInput(self, index: int) -> bool:
         return self.input_at(index) is not None
+
+    def hasOutput(self, index: int) -> bool:
+        return self.output_at(index) is not None
+
+    def hasInputTensor(self, tensor: Tensor) -> bool:
+        return self in Tensor.unwrap(tensor).consumers
+
+    def inIndex(self, tensor: Tensor) -> int:
+        return _index_among(self, self.inputs, tensor, "input")
+
+    def outIndex(self, tensor: Tensor) -> int:
+        return _index_among(self, self.outputs, tensor, "output")
 
     def inTensor(self, index: int) -> Tensor:
         return Tensor.of(self.operand(index))
 
     def outTensor(self, index: int) -> Tensor:
-        return Tensor.of(self.results[index])
+        if (tensor := self.output_at(index)) is None:
+            raise IndexError(f"{self.describe()} has no output {index}.")
+        return Tensor.of(tensor)
+
+    def inId(self, index: int) -> str:
+        return self.inTensor(index).id
+
+    def outId(self, index: int) -> str:
+        return self.outTensor(index).id
+
+    def getInputIndexMap(self) -> dict[int, Tensor]:
+        return {index: Tensor.of(t) for index, t in enumerate(self.inputs) if t is not None}
+
+    def getOutputIndexMap(self) -> dict[int, Tensor]:
+        return {index: Tensor.of(t) for index, t in enumerate(self.outputs) if t is not None}
 
     def getInputTensors(self) -> list[Tensor]:
-        return [Tensor.of(t) for t in self.operands]
+        return list(self.getInputIndexMap().values())
 
     def getOutputTensors(self) -> list[Tensor]:
-        return [Tensor.of(t) for t in self.results]
+        return list(self.getOutputIndexMap().values())
 
     def hasVirtualGraphId(self) -> bool:
         return self.placement.ipu is not None
@@ -84,6 +130,12 @@ class Op(_Self, metaclass=_ByOperator):
             # A loop reports an input that is passed by reference only if it really changes.
             return operator.feeds_back(index) or is_written(operator.graph.inputs[index])
         return index in operator.writes
+
+
+def _index_among(op: Op, tensors: list[xljax.Tensor | None], tensor: Tensor, what: str) -> int:
+    if (target := Tensor.unwrap(tensor)) not in tensors:
+        raise ProgramError(f"{target.describe()} is no {what} of {op.describe()}.")
+    return tensors.index(target)
 
 
 def _borrow(op: xljax.ir.op.Op, name: str) -> Any:

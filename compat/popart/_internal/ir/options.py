@@ -6,7 +6,7 @@ import copy
 import enum
 from typing import Any
 
-from popart._internal.ir.views import View
+from popart._internal.ir.view_base import View
 from xljax.ir.options import Options
 
 

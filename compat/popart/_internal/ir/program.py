@@ -9,7 +9,7 @@ import xljax
 from popart._internal.ir.graph import Graph
 from popart._internal.ir.options import SessionOptions
 from popart._internal.ir.patterns import Patterns
-from popart._internal.ir.views import View
+from popart._internal.ir.view_base import View
 from xljax import transforms
 from xljax.errors import ProgramError
 
@@ -55,9 +55,7 @@ class Ir(View[xljax.Ir]):
             transforms.apply_in_place(target)
 
     def _own(self, graph: Graph) -> xljax.Graph:
-        if not isinstance(graph, Graph):
-            raise TypeError(f"Expected a low-level graph, but got {graph!r}.")
-        if graph.target.ir is not self.target:
+        if Graph.unwrap(graph).ir is not self.target:
             raise ProgramError(f"The graph {graph.target.describe()} belongs to another Ir.")
         return graph.target
 

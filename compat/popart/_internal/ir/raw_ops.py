@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -14,8 +16,10 @@ from xljax.errors import InternalError, ProgramError
 from xljax.ir import settings
 from xljax.ir.context import get_current_context
 from xljax.ir.inference import infer_outputs
+from xljax.ir.moving import clone_op
 from xljax.ir.op import Op
 from xljax.ir.source import user_source
+from xljax.ops.control_flow.operators import Calling, Repeat
 
 
 class NumInputs:
@@ -54,6 +58,24 @@ def add_unset_tensor(graph: xljax.Graph, tensor_id: str) -> xljax.Tensor:
     return graph.add_tensor(xljax.Tensor, tensor_id, UNSET, user_source())
 
 
+@contextlib.contextmanager
+def found_or_added(graph: xljax.Graph, ids: Iterable[str]) -> Iterator[list[xljax.Tensor]]:
+    """Yield the tensors with these ids. Those that had to be added go again if the block raises."""
+    tensors, added = [], []
+    for tensor_id in ids:
+        try:
+            tensors.append(graph.get_tensor(tensor_id))
+        except ProgramError:
+            tensors.append(add_unset_tensor(graph, tensor_id))
+            added.append(tensors[-1])
+    try:
+        yield tensors
+    except Exception:
+        for tensor in added:
+            graph.remove_tensor(tensor)
+        raise
+
+
 def create(graph: xljax.Graph, class_name: str, /, *args: Any, **kwargs: Any) -> Op:
     """Add an op that is not connected."""
     op = _add(graph, class_name, args, kwargs)
@@ -71,24 +93,29 @@ def create_connected(
     **kwargs: Any,
 ) -> Op:
     """Add an op, with those outputs that do not exist yet. If it raises, nothing is added."""
-    op, created = _add(graph, class_name, args, kwargs), []
-    try:
-        for index, tensor_id in ins.items():
-            connect_input(op, index, tensor_id)
-        for index, tensor_id in outs.items():
-            try:
-                graph.get_tensor(tensor_id)
-            except ProgramError:
-                created.append(add_unset_tensor(graph, tensor_id))
-            connect_output(op, index, tensor_id)
-        set_up(op)
-    except Exception:
-        graph.erase(op)
-        for tensor in created:
-            graph.remove_tensor(tensor)
-        raise
+    return complete(_add(graph, class_name, args, kwargs), ins, outs)
+
+
+def complete(op: Op, ins: Mapping[int, str], outs: Mapping[int, str]) -> Op:
+    """Connect a new op, set it up and announce it. If that fails, erase it."""
+    with found_or_added(op.graph, outs.values()):
+        try:
+            for index, tensor_id in ins.items():
+                connect_input(op, index, tensor_id)
+            for index, tensor_id in outs.items():
+                connect_output(op, index, tensor_id)
+            _infer(op)
+        except Exception:
+            op.graph.erase(op)
+            raise
     get_current_context().announce(op)
     return op
+
+
+def clone(op: Op, graph: xljax.Graph) -> Op:
+    new = clone_op(op, graph)
+    vars(new)["_given_types"] = vars(op).get("_given_types", {})
+    return new
 
 
 def _add(graph: xljax.Graph, class_name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
@@ -110,14 +137,45 @@ def _add(graph: xljax.Graph, class_name: str, args: tuple[Any, ...], kwargs: dic
 
 
 def connect_input(op: Op, index: int, tensor_id: str) -> None:
-    op.graph.connect(op, _index(op, index), op.graph.get_tensor(tensor_id))
+    tensor = op.graph.get_tensor(tensor_id)
+    op.graph.connect(op, _index(op, index), tensor)
+    # A graph input that is declared without a meta shape can still be given a shard.
+    parameter = op.parameter_at(index)
+    whole = xljax.TensorSpec(tensor.shape, tensor.dtype)
+    if tensor.meta_shape and parameter is not None and parameter.spec == whole:
+        parameter.spec = tensor.spec
 
 
 def connect_output(op: Op, index: int, tensor_id: str) -> None:
     tensor = op.graph.get_tensor(tensor_id)
+    check_producible(op, tensor)
+    operator, old = op.operator, op.output_at(_index(op, index))
+    # A call gains an output as soon as its graph does. In PopART that is this method's job.
+    if operator.callees and old is not None and not old.consumers and tensor.producer is None:
+        if isinstance(operator, Repeat) and index == operator.carried:
+            op.operator = dataclasses.replace(operator, carried=index + 1)
+        op.graph.disconnect_output(op, index)
+    op.graph.connect_output(op, index, tensor)
+    if (spec := op.operator.result_spec(index)) is not None:
+        tensor.spec = spec
+
+
+def create_output(op: Op, index: int, tensor_id: str) -> None:
+    """Connect a new tensor. A name without the graph's id is scoped, and made unique."""
+    graph = op.graph
+    if not (graph.is_main or tensor_id.startswith(f"{graph.id}/")):
+        tensor_id = graph.fresh_tensor_id(tensor_id)
+    tensor = add_unset_tensor(graph, tensor_id)
+    try:
+        connect_output(op, index, tensor_id)
+    except ProgramError:
+        graph.remove_tensor(tensor)
+        raise
+
+
+def check_producible(op: Op, tensor: xljax.Tensor) -> None:
     if isinstance(tensor, xljax.Variable | xljax.Constant):
         raise InternalError(f"{tensor.describe()} holds data, so {op.describe()} cannot make it.")
-    op.graph.connect_output(op, _index(op, index), tensor)
 
 
 def _index(op: Op, index: int) -> int:
@@ -127,7 +185,14 @@ def _index(op: Op, index: int) -> int:
 
 
 def set_up(op: Op) -> None:
-    """Overwrite the outputs' info with what follows from the inputs'."""
+    """Overwrite the outputs' info with what follows from the inputs', or from the called graph."""
+    if isinstance(op.operator, Calling):  # whose inputs may be incomplete until it is compiled
+        op.graph.set_result_specs(op, op.operator.result_specs())
+    else:
+        _infer(op)
+
+
+def _infer(op: Op) -> None:
     operator = op.operator
     if operator.optional and not operator.callees:
         op.inputs += [None] * (len(operator.operands) - len(op.inputs))

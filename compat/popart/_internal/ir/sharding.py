@@ -8,7 +8,7 @@ from typing import NamedTuple
 import xljax
 from popart._internal.ir.program import Ir
 from popart._internal.ir.tensor import Tensor
-from popart._internal.ir.views import View
+from popart._internal.ir.view_base import View
 from xljax.errors import InternalError
 from xljax.ir.op import Op
 from xljax.transforms.sharding import Ports, ShardGroup, ShardTracer

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import xljax
-from popart._internal.ir.views import View
+from popart._internal.ir.view import Region
+from popart._internal.ir.view_base import View
 from xljax.errors import ProgramError
-from xljax.ir.aliasing import viewed
+from xljax.ir.aliasing import is_written_by, viewed
+from xljax.ir.op import Op
+
+if TYPE_CHECKING:
+    from popart._internal.ir.graph import Graph
 
 
 class DataType(enum.Enum):
@@ -70,6 +76,9 @@ class TensorInfo:
     def metaShape(self) -> list[int]:
         return list(self.spec.meta_shape)
 
+    def dim(self, i: int) -> int:
+        return self.spec.shape[i]
+
     def rank(self) -> int:
         return self.spec.rank
 
@@ -83,6 +92,17 @@ class TensorInfo:
         if not isinstance(other, TensorInfo):
             return NotImplemented
         return (self.isSet(), self.spec) == (other.isSet(), other.spec)
+
+
+class Consumers:
+    def __init__(self, tensor: xljax.Tensor) -> None:
+        self._tensor = tensor
+
+    def getOps(self) -> list[Op]:
+        return sorted(self._tensor.consumers, key=lambda op: op.id)
+
+    def getTotal(self) -> int:
+        return sum(self._tensor.consumers.values())
 
 
 class Tensor(View[xljax.Tensor]):
@@ -101,6 +121,29 @@ class Tensor(View[xljax.Tensor]):
         if self.hasTensorData() and info != self.info:
             raise ProgramError(f"The info of {self.target.describe()} is that of its data.")
         self.target.spec = info.spec
+
+    @property
+    def consumers(self) -> Consumers:
+        return Consumers(self.target)
+
+    def getGraph(self) -> Graph:
+        from popart._internal.ir.graph import Graph
+
+        return Graph.of(self.target.graph)
+
+    def hasProducer(self) -> bool:
+        return self.target.producer is not None
+
+    def getProducer(self) -> Op:
+        if self.target.producer is None:
+            raise ProgramError(f"No op produces {self.target.describe()}.")
+        return self.target.producer
+
+    def modifiedRegionsByOps(self, ops: Iterable[Op | int]) -> list[Region]:
+        """Return the whole tensor if one of the ops, or op ids, writes to any of it."""
+        graph = self.target.graph
+        found = (op if isinstance(op, Op) else graph.get_op(op) for op in ops)
+        return [Region.getFull(self.target.shape)] if is_written_by(self.target, found) else []
 
     def tensorType(self) -> TensorType:
         if isinstance(self.target, xljax.Variable):

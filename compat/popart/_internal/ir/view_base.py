@@ -18,3 +18,10 @@ class View(Generic[T]):
             target._popart_view = object.__new__(cls)
             target._popart_view.target = target
         return target._popart_view
+
+    @classmethod
+    def unwrap(cls, view: Any) -> T:
+        """Return the xljax object behind an argument, which must be of this class."""
+        if not isinstance(view, cls):
+            raise TypeError(f"Expected a low-level {cls.__name__}, but got {view!r}.")
+        return view.target

@@ -1,0 +1,76 @@
+"""The classes of the ops that call one graph, whose connections to it can be edited."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from popart._internal.ir import raw_ops
+from popart._internal.ir.graph import Graph
+from popart._internal.ir.op_base import Op
+from popart._internal.ir.view import Region
+from xljax.errors import ProgramError
+from xljax.ir.source import user_source
+from xljax.ops.control_flow import rewiring
+from xljax.ops.control_flow.operators import LOOP_HEADER
+
+
+class SubgraphOp(Op):
+    def getCalledGraph(self) -> Graph:
+        return Graph.of(self.operator.callees[0].graph)
+
+    def opInToSubgraphInIndex(self, index: int) -> int:
+        return index
+
+    def subgraphInToOpInIndex(self, index: int) -> int:
+        return index
+
+    def opOutToSubgraphOutIndex(self, index: int) -> int:
+        return index + self.operator.callees[0].first_output
+
+    def subgraphOutToOpOutIndex(self, index: int) -> int:
+        return index - self.operator.callees[0].first_output
+
+    def addModified(self, inIndex: int, regions: Iterable[Region]) -> None:
+        """Copy the whole input back, unless all regions are empty."""
+        if not all(region.isEmpty() for region in regions):
+            rewiring.set_modified(self, inIndex)
+
+    def removeModified(self, inIndex: int) -> None:
+        rewiring.set_modified(self, inIndex, False)
+
+
+class CallOp(SubgraphOp):
+    pass
+
+
+class LoopOp(SubgraphOp):
+    def getTripCountValue(self: Any) -> int:
+        return self.operator.count
+
+    def getNumExplicitInputs(self: Any) -> int:
+        return LOOP_HEADER + self.operator.carried
+
+    def getNumImplicitInputs(self: Any) -> int:
+        return len(self.operator.graph.inputs) - self.getNumExplicitInputs()
+
+    def addLoopInput(
+        self, index: int, tensorId: str, subgraphTensorId: str, overwrite: bool
+    ) -> None:
+        outer, graph = self.graph.get_tensor(tensorId), self.operator.callees[0].graph
+        with raw_ops.found_or_added(graph, [subgraphTensorId]) as (inner,):
+            if inner.producer is not None or (inner in graph.inputs and not overwrite):
+                raise ProgramError(
+                    f"{inner.describe()} has a value already, so it cannot be a new input of "
+                    f"{graph.describe()} ({user_source()})."
+                )
+            rewiring.add_loop_input(self, index, outer, inner, bool(overwrite))
+            inner.spec = outer.spec
+
+    def addLoopOutput(
+        self, index: int, tensorId: str, subgraphTensorId: str, overwrite: bool
+    ) -> None:
+        inner = self.operator.callees[0].graph.get_tensor(subgraphTensorId)
+        with raw_ops.found_or_added(self.graph, [tensorId]) as (outer,):
+            raw_ops.check_producible(self, outer)
+            rewiring.add_loop_output(self, index, outer, inner, bool(overwrite))
