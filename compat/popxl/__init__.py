@@ -2,6 +2,7 @@
 
 import xljax
 from popxl import _modules, _private
+from popxl._addons import registry as _registry
 from xljax import *  # noqa: F403
 
 __version__ = xljax.__version__
@@ -9,3 +10,4 @@ __all__ = xljax.__all__
 
 _private.install()
 _modules.install()
+_registry.install()

@@ -1,0 +1,69 @@
+"""The collectives of tensor parallelism and of sharded optimisers."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+from jax import Array
+
+from popxl._addons.bases import WithoutGradient
+from xljax.ir.op import Op
+from xljax.ir.operator import Operator
+from xljax.ops.collectives import lowering
+from xljax.ops.collectives.combining import CollectiveOps
+from xljax.ops.collectives.lowering import Groups
+from xljax.ops.collectives.operators import (
+    ReplicaCollective,
+    ReplicatedAllGather,
+    ReplicatedAllReduce,
+    ReplicatedReduceScatter,
+)
+
+
+@dataclass(frozen=True)
+class ReplicatedAllReduceStrided(ReplicatedAllReduce):
+    """An all-reduce that does nothing if the members' inputs are known to be identical."""
+
+    identical_inputs: bool
+    identical_grad_inputs: bool
+    differentiable = None  # type: ignore[assignment]
+    stops_gradient_unexpectedly = False
+
+    @property
+    def communicates(self) -> bool:
+        return not self.identical_inputs
+
+    def apply(self, x: Array) -> Array:
+        return x if self.identical_inputs else super().apply(x)
+
+    def adjoint(self, op: Op) -> Operator:
+        return dataclasses.replace(
+            self,
+            identical_inputs=self.identical_grad_inputs,
+            identical_grad_inputs=self.identical_inputs,
+            in_place=False,
+        )
+
+
+class ReplicatedAllReduceTp(ReplicatedAllReduceStrided):
+    pass
+
+
+class ReplicatedAllGatherStrided(WithoutGradient, ReplicatedAllGather):
+    pass
+
+
+class ReplicatedReduceScatterStrided(ReplicatedReduceScatter):
+    pass
+
+
+@dataclass(frozen=True)
+class AcrossGroup(ReplicaCollective):
+    """An operator on a tensor of which each member of a group holds some columns."""
+
+    group: Groups
+
+    def reduced(self, x: Array, op: CollectiveOps) -> Array:
+        """Return a value reduced over the group."""
+        return lowering.all_reduce_p.bind(x, op=op, group=self.group, ipu=self.ipu)
