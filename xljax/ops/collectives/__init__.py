@@ -11,6 +11,8 @@ from xljax.ops.collectives.replicated import (
     replicated_all_gather,
     replicated_all_reduce,
     replicated_all_reduce_,
+    replicated_all_reduce_identical_grad_inputs,
+    replicated_all_reduce_identical_inputs,
     replicated_reduce_scatter,
     replicated_slice,
 )
@@ -24,6 +26,8 @@ __all__ = [
     "replicated_all_gather",
     "replicated_all_reduce",
     "replicated_all_reduce_",
+    "replicated_all_reduce_identical_grad_inputs",
+    "replicated_all_reduce_identical_inputs",
     "replicated_reduce_scatter",
     "replicated_slice",
 ]

@@ -21,6 +21,7 @@ from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import require
 from xljax.ops.collectives.combining import (
     CollectiveOps,
+    check_differentiable,
     check_op,
     check_reducible,
     combine,
@@ -66,8 +67,7 @@ class AllReduce(Operator):
         return xs if self.identical_inputs else _all_reduce_p.bind(*xs, op=self.op, ipus=self.ipus)
 
     def adjoint(self, op: Op) -> Operator:
-        if self.op != "add":
-            raise ProgramError(f'{op.describe()} has a gradient only for "add", not {self.op!r}.')
+        check_differentiable(self.op, op)
         return AllReduceGrad(self.op, self.ipus, self.identical_grad_inputs, self.identical_inputs)
 
     def input_placement(self, op: Op, index: int) -> Placement:

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
+from xljax.ir.op import Op
 from xljax.ops.extrema import larger, smaller
 from xljax.ops.precision import as_number
 
@@ -24,6 +25,12 @@ def check_op(op: str) -> None:
     """Raise ValueError unless `op` names a reduction."""
     if op not in get_args(CollectiveOps):
         raise ValueError(f"Not a valid op: {op!r}. Use one of {get_args(CollectiveOps)}.")
+
+
+def check_differentiable(reduction: CollectiveOps, op: Op) -> None:
+    """Raise unless an op's reduction has a gradient."""
+    if reduction != "add":
+        raise ProgramError(f'{op.describe()} has a gradient only for "add", not {reduction!r}.')
 
 
 def check_reducible(op: CollectiveOps, dtype: dtypes.dtype) -> None:

@@ -15,7 +15,12 @@ from xljax.ir.remote_variables import shard_size
 from xljax.ir.spec import Shape, TensorSpec
 from xljax.ops.bases import Elementwise
 from xljax.ops.collectives import lowering
-from xljax.ops.collectives.combining import CollectiveOps, check_op, check_reducible
+from xljax.ops.collectives.combining import (
+    CollectiveOps,
+    check_differentiable,
+    check_op,
+    check_reducible,
+)
 from xljax.ops.collectives.lowering import Groups
 
 
@@ -55,7 +60,7 @@ class ReplicaCollective(Operator):
 @dataclass(frozen=True)
 class ReplicatedAllReduce(ReplicaCollective, Elementwise):
     op: CollectiveOps
-    differentiable = ()
+    differentiable: ClassVar[tuple[int, ...]] = ()
     stops_gradient_unexpectedly = True
 
     def infer(self, t: TensorSpec) -> TensorSpec:
@@ -69,6 +74,36 @@ class ReplicatedAllReduce(ReplicaCollective, Elementwise):
     def apply(self, x: Array) -> Array:
         group = self.groups_among(lowering.replica_count())
         return lowering.all_reduce_p.bind(x, op=self.op, group=group, ipu=self.ipu)
+
+
+class ReplicatedAllReduceIdenticalGradInputs(ReplicatedAllReduce):
+    """A reduction whose result all members use alike, so that each has its whole gradient."""
+
+    differentiable = (0,)
+    stops_gradient_unexpectedly = False
+
+    def adjoint(self, op: Op) -> Operator:
+        check_differentiable(self.op, op)
+        return ReplicatedAllReduceIdenticalInputs(self.group, self.op, ipu=self.ipu)
+
+
+@dataclass(frozen=True)
+class ReplicatedAllReduceIdenticalInputs(ReplicaCollective, Elementwise):
+    """A copy of a value that each member has, and of whose gradient each finds a part."""
+
+    op: CollectiveOps
+    communicates = False
+
+    def infer(self, t: TensorSpec) -> TensorSpec:
+        check_op(self.op)
+        return t
+
+    def apply(self, x: Array) -> Array:
+        return x
+
+    def adjoint(self, op: Op) -> Operator:
+        check_differentiable(self.op, op)
+        return ReplicatedAllReduceIdenticalGradInputs(self.group, self.op, ipu=self.ipu)
 
 
 @dataclass(frozen=True)

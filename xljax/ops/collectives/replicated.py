@@ -15,6 +15,8 @@ from xljax.ops.collectives.lowering import Groups
 from xljax.ops.collectives.operators import (
     ReplicatedAllGather,
     ReplicatedAllReduce,
+    ReplicatedAllReduceIdenticalGradInputs,
+    ReplicatedAllReduceIdenticalInputs,
     ReplicatedReduceScatter,
     ReplicatedSlice,
 )
@@ -40,6 +42,26 @@ def replicated_all_reduce_(
     """Apply `replicated_all_reduce` in place."""
     groups = None if group is None else _groups(group)
     return ReplicatedAllReduce(groups, op, ipu=_ipu(), in_place=True)(t)
+
+
+def replicated_all_reduce_identical_inputs(
+    t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
+) -> Tensor:
+    """Return a copy of `t`, whose gradient is summed over the group. Only `"add"` has a gradient.
+
+    Use it where a value that all members have enters a computation that is split over them.
+    """
+    return ReplicatedAllReduceIdenticalInputs(_groups(group), op, ipu=_ipu())(t)
+
+
+def replicated_all_reduce_identical_grad_inputs(
+    t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
+) -> Tensor:
+    """Do as `replicated_all_reduce`, but for `"add"`, give `t` the gradient of the result.
+
+    Use it where the parts of a split computation meet, and all members go on alike.
+    """
+    return ReplicatedAllReduceIdenticalGradInputs(_groups(group), op, ipu=_ipu())(t)
 
 
 def replicated_reduce_scatter(
