@@ -37,7 +37,9 @@ def test_a_training_step_gives_the_unpipelined_losses_and_weights(tiny_gpt2):
 def test_the_command_prints_each_ipus_memory_and_pytorchs_losses(tiny_gpt2, tmp_path, capsys):
     reference, text = Reference(tiny_gpt2), "Graphs on four IPUs, at once!!!"
     (path := tmp_path / "text").write_text(text)
-    pipeline.main([str(path), "--model", tiny_gpt2, "--steps=1", "--micro-batches=2", "--length=15"])
+    pipeline.main(
+        [str(path), "--model", tiny_gpt2, "--steps=1", "--micro-batches=2", "--length=15"]
+    )
     *memory, step = capsys.readouterr().out.splitlines()
     assert [line.split(":")[0] for line in memory] == ["IPU 0", "IPU 1", "IPU 2", "IPU 3"]
     ids = np.array(pretrained.load(tiny_gpt2)[1].encode(text).ids)
