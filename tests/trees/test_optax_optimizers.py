@@ -22,6 +22,7 @@ TRANSFORMATIONS = {
     "injected": optax.inject_hyperparams(optax.adam)(optax.linear_schedule(0.1, 0.01, 3)),
     "accumulated": optax.MultiSteps(optax.adam(0.1), 2),
     "masked": optax.masked(optax.sgd(0.1, momentum=0.9), {"w": True, "b": False}),
+    "bfloat16 state": optax.sgd(0.1, momentum=0.5, accumulator_dtype=jnp.bfloat16),
     "noisy": optax.chain(optax.add_noise(0.1, 0.5, jax.random.key(1)), optax.sgd(0.1)),
     "extra arguments": optax.polyak_sgd(),
 }
@@ -114,6 +115,16 @@ def test_gradients_are_reduced_over_the_replicas_that_share_a_variable(reduction
     shared, own, count, text = train(build, np.float32([1, 3]))
     assert (shared.dtype, shared, own.tolist()) == (np.float16, -2 * total, [-2, 4])
     assert (count, text) == (7, "text")
+
+
+def test_a_step_needs_no_sequence():
+    ir = xljax.Ir()
+    with ir.main_graph:
+        w = xljax.variable(3.0)
+        trees.Optimizer(optax.sgd(0.25), w).update_(trees.value_and_grad(lambda w: w * w)(w)[1])
+    with xljax.Session(ir) as session:
+        session.run()
+        assert trees.read(session, w) == 1.5
 
 
 def test_the_state_is_named_by_key_path(ir):

@@ -43,7 +43,7 @@ def check_operand(graph: Graph, parameter: str, value: Any) -> None:
         )
     if value.graph is not graph:
         cure = (
-            "Pass it in as an input of the graph."
+            "Pass it in as an input of the graph. `trees.create_graph` takes dicts and models."
             if value.ir is graph.ir
             else "It belongs to another Ir; make it again in this one."
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 from xljax.ir import dtypes
@@ -65,6 +66,8 @@ def as_array(x: HostTensor) -> np.ndarray:
     """Return host data as an array of whatever type and layout it has."""
     if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
         x = x.numpy(force=True)
+    if isinstance(x, jax.core.Tracer):
+        raise TypeError("A traced JAX array has no value, and cannot be combined with a Tensor.")
     array = np.asarray(x)
     if array.dtype.kind in "OSUMm":
         raise TypeError(f"Expected numbers or an array, but got a {type(x).__name__}: {x!r:.60}.")

@@ -126,7 +126,7 @@ def _emit(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
         own, *values = pytrees.wrap_keys(pytrees.with_leaves(trees, xs))
         result = own(*values[: len(args)], **dict(zip(kwargs, values[len(args) :])))
         if captured := pytrees.leaves_of(result):
-            raise TypeError(f"It returns {captured[0].describe()}. Pass that in as an argument.")
+            raise TypeError(f"It returns the Tensor {captured[0].describe()}.")
         returned.append(pytrees.unwrap_keys(result))
         return pytrees.leaves_of(returned, pytrees.is_array)
 
@@ -157,10 +157,12 @@ def _explained(verb: str, use: str) -> Iterator[None]:
             Source(frame.f_code.co_filename, line)
             for frame, line in traceback.walk_tb(error.__traceback__)
             if frame.f_globals.get("__name__", "").partition(".")[0] not in ("xljax", "contextlib")
-            and "site-packages" not in frame.f_code.co_filename
+            and "-packages" not in frame.f_code.co_filename
         ]
         at = f" at {lines[-1]}" if lines else ""
         reason = str(error).strip().partition("\n")[0].removesuffix(".")
+        if "Tensor" in reason or "xljax." in reason:
+            reason += ". Give the op each tensor as an argument, and use only JAX inside it"
         raise ProgramError(
             f"A custom op cannot be {verb}. {type(error).__name__}{at}: {reason}. {use}"
         ) from error

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.sharding import AbstractMesh, use_abstract_mesh
 
 from xljax.errors import ProgramError
 from xljax.ir import pytrees
@@ -96,7 +97,7 @@ def trace_graph(
         return [*map(frame.storage.read, results)]
 
     float64 = needs_float64(schedules)
-    with neutral_arithmetic(float64):
+    with neutral_arithmetic(float64), use_abstract_mesh(AbstractMesh((), ())):
         make_jaxpr = jax.make_jaxpr(function, axis_env=[(REPLICA_AXIS, replicas)])
         jaxpr = make_jaxpr(*(t.spec.as_jax() for t in parameters))
     collectives = (op for op in _all_ops(schedules) if isinstance(op.operator, ReplicaCollective))

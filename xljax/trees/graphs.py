@@ -11,7 +11,7 @@ from xljax.errors import ProgramError
 from xljax.ir import pytrees
 from xljax.ir.aliasing import written_among
 from xljax.ir.builder import check_operand
-from xljax.ir.context import get_current_context, get_ir
+from xljax.ir.context import get_current_context, get_ir, in_sequence
 from xljax.ir.functions import graph_input, graph_output
 from xljax.ir.graph import Graph
 from xljax.ir.spec import TensorSpec
@@ -65,10 +65,10 @@ def value_and_grad(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..
             info = derive(graph, [loss], varied, {}, exact=False)[graph]
             if not info.outputs:
                 raise ProgramError(f"No gradient of {where} reaches its first argument.")
-        site = ops.call_with_info(graph, *arguments)
-        reached = dict(
-            zip(info.outputs, ops.call(info.graph, 1, inputs_dict=info.inputs_dict(site)))
-        )
+        with in_sequence():  # so that an update which takes the gradients follows both calls
+            site = ops.call_with_info(graph, *arguments)
+            dxs = ops.call(info.graph, 1, inputs_dict=info.inputs_dict(site))
+        reached = dict(zip(info.outputs, dxs))
         grads = [reached[t] if t in reached else ops.init(**t.spec) for t in varied]
         return (
             pytrees.with_leaves(result, site.outputs[:count]),

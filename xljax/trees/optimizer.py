@@ -31,6 +31,8 @@ class _Rule(NamedTuple):
     reduction: Reduction | None
     groupings: tuple[ReplicaGrouping | None, ...]
     """For each parameter. None stands for all replicas, however many there will be."""
+    in_bfloat16: tuple[bool, ...]
+    """For each leaf of the state. No tensor has that dtype, so such a leaf is held in float32."""
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -70,9 +72,12 @@ class Optimizer:
         if reduction is not None:
             require_choice("reduction", reduction, Reduction)
         trained = _trained(params, where)
-        self._rule = _Rule(transformation, reduction, tuple(t._grouping for t in trained))
         self.params = params
-        self.state = self._initial_state(trained, name)
+        state, grouping = self._initial_state(transformation, trained)
+        narrow = tuple(getattr(x, "dtype", None) == jnp.bfloat16 for x in jax.tree.leaves(state))
+        self._rule = _Rule(transformation, reduction, tuple(t._grouping for t in trained), narrow)
+        held = _cast(state, narrow, jnp.float32)
+        self.state = variables(held, name, downcast=False, replica_grouping=grouping)
 
     def update_(self, grads: Any, /, **extra_args: Any) -> None:
         """Add one step to the current graph. It overwrites the parameters and the state.
@@ -81,7 +86,7 @@ class Optimizer:
             grads: A pytree like `params`, or a flat sequence, with each parameter's gradient.
             extra_args: Further arguments of the transformation's `update`: tensors or any others.
         """
-        transformation, reduction, groupings = self._rule
+        transformation, reduction, groupings, in_bfloat16 = self._rule
         trained = pytrees.leaves_of(self.params, is_inexact_tensor)
         grads = counterparts(self.params, is_inexact_tensor, grads, "grads")
         ir = get_current_context().graph.ir
@@ -93,7 +98,8 @@ class Optimizer:
 
         @custom_op
         def optimizer_step(params: Any, state: Any, grads: Any, extra_args: Any) -> Any:
-            updates, new_state = transformation.update(grads, state, params, **extra_args)
+            own = _cast(state, in_bfloat16, jnp.bfloat16)
+            updates, new_state = transformation.update(grads, own, params, **extra_args)
             stepped = jax.tree.map(lambda p, u: p if u is None else p + u, params, updates)
             return jax.tree.map(_like, (params, state), (stepped, new_state))
 
@@ -104,10 +110,14 @@ class Optimizer:
     def _as_params(self, leaves: Sequence[Any]) -> Any:
         return pytrees.only_leaves(self.params, leaves, is_inexact_tensor)
 
-    def _initial_state(self, trained: Sequence[Variable], name: str) -> Any:
+    def _initial_state(
+        self, transformation: Any, trained: Sequence[Variable]
+    ) -> tuple[Any, ReplicaGrouping | None]:
+        """Return the state's arrays and, if they have an axis for groups, the grouping."""
+
         def on_replica(replica: int) -> Any:
             values = [jnp.asarray(_initial_value(t, replica)) for t in trained]
-            state = self._rule.transformation.init(self._as_params(values))
+            state = transformation.init(self._as_params(values))
             state = jax.tree.map(
                 lambda x: jnp.asarray(x) if isinstance(x, numbers.Number) else x, state
             )
@@ -116,13 +126,12 @@ class Optimizer:
         groupings = [t.replica_grouping for t in trained if t.replica_grouping.num_groups > 1]
         with jax.enable_x64(any(t.dtype in (dtypes.float64, dtypes.complex128) for t in trained)):
             if not groupings:
-                return variables(on_replica(0), name, downcast=False)
+                return on_replica(0), None
             grouping = groupings[0]
             if any(other != grouping for other in groupings):
                 grouping = grouping.ir.replica_grouping(group_size=1)
             states = [on_replica(grouping.assignment.index(g)) for g in range(grouping.num_groups)]
-        stacked = jax.tree.map(lambda *xs: np.stack(xs), *states)
-        return variables(stacked, name, downcast=False, replica_grouping=grouping)
+        return jax.tree.map(lambda *xs: np.stack(xs), *states), grouping
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], _Rule]:
         """Return the children and the static data, for JAX."""
@@ -165,6 +174,12 @@ def _trained(params: Any, where: str) -> list[Variable]:
 def _initial_value(t: Variable, replica: int) -> np.ndarray:
     grouping = t.replica_grouping
     return t.host_data[grouping.assignment[replica]] if grouping.num_groups > 1 else t.host_data
+
+
+def _cast(state: Any, chosen: Sequence[bool], dtype: Any) -> Any:
+    leaves, structure = jax.tree.flatten(state)
+    cast = [x.astype(dtype) if is_chosen else x for x, is_chosen in zip(leaves, chosen)]
+    return jax.tree.unflatten(structure, cast)
 
 
 def _like(old: Any, new: Any) -> Any:
