@@ -138,6 +138,12 @@ def test_with_recomputation_only_received_inputs_are_stashed():
     assert stashes(chain([0, 1, 2, 3], 20, recompute=True)[1]) == {1: [(5, 2, 3)], 2: [(3, 2, 3)]}
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_recomputation_is_hidden_from_xla_in_a_branch(recompute):
+    traced = equations(chain([0, 1], 3, recompute=recompute)[0].to_jaxpr())
+    assert any(e.primitive.name == "cond" for e in traced) == recompute
+
+
 def test_no_stash_is_deeper_than_the_number_of_micro_batches_or_serves_a_frozen_stage():
     assert stashes(chain([0, 1, 2, 3], 4, frozen=1)[1]) == {1: [(4, 2, 3)] * 3, 2: [(3, 2, 3)] * 3}
 
