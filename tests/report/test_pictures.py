@@ -1,6 +1,7 @@
 """Pictures, read back from what Graphviz renders."""
 
 import re
+from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
@@ -168,6 +169,22 @@ def test_names_stay_text(ir, name, tmp_path):
         assert {f"host_load {shown}s", f"call {shown}_subgraph(0)"} <= set(lines)
 
 
+def test_a_picture_can_flow_to_the_right(ir):
+    ops.sin(ops.exp(ops.relu(vector())))
+    down, right = (render(draw(ir, direction=way).dot) for way in ("down", "right"))
+    assert right.edges == down.edges
+    assert right.width > 2 * down.width
+
+
+def test_the_picture_in_the_manual_is_what_its_code_draws():
+    docs = Path(__file__).parents[2] / "docs"
+    page = (docs / "reports.md").read_text(encoding="utf-8")
+    exec(re.findall(r"```python\n(.*?)```", page, re.S)[0], names := {})
+    stored = ElementTree.parse(docs / "images" / "graph.svg").findall(".//{*}text")
+    drawn = render(draw(names["ir"], direction="right").dot).text.splitlines()
+    assert sorted(text.text for text in stored) == sorted(drawn)
+
+
 def test_each_kind_of_file(ir, tmp_path):
     need_dot()
     ops.relu(vector())
@@ -206,5 +223,7 @@ def test_mistakes_are_named(ir):
         draw(vector())
     with pytest.raises(ValueError, match="positive integer or None"):
         draw(ir, max_nodes=0)
+    with pytest.raises(ValueError, match="direction"):
+        draw(ir, direction="up")
     with pytest.raises(ValueError, match=".svg, .png, .pdf, .dot, but is 'graph'"):
         draw(ir).save("graph")

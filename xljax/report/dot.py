@@ -27,7 +27,7 @@ def as_dot(outline: Outline, sideways: bool = False) -> Digraph:
     dot.attr(ranksep="0.25", nodesep="0.25", newrank="true", nslimit="20", mclimit="0.5")
     dot.attr("node", fontname=_FONT, fontsize="12", fontcolor="black", color=NEUTRAL, height="0.3")
     dot.attr("edge", color=NEUTRAL, arrowsize="0.6")
-    _add_inside(dot, outline, outline.root)
+    _add_inside(dot, outline, outline.root, sideways)
     dot.edges((f"n{tail}", f"n{head}") for tail, head in outline.edges)
     for tail, head in outline.struts:
         dot.edge(f"n{tail}", f"n{head}", style="invis", weight="0")
@@ -38,26 +38,27 @@ def as_dot(outline: Outline, sideways: bool = False) -> Digraph:
     return dot
 
 
-def _add_inside(dot: Digraph, outline: Outline, parent: Part) -> None:
+def _add_inside(dot: Digraph, outline: Outline, parent: Part, sideways: bool) -> None:
     for part in outline.opened.get(parent, ()):
         if part in outline.nodes:
-            _add_node(dot, f"n{outline.nodes[part]}", part, outline.root.ipus != {0})
+            _add_node(dot, f"n{outline.nodes[part]}", part, outline.root.ipus != {0}, sideways)
         elif title := title_of(part):
             frame = Digraph(f"cluster_{outline.frames[part]}")
             style = "rounded,filled" if part.item is not None else "rounded,dashed"
             label = _table([_text(title)], f'bgcolor="{_NO_SINGLE_IPU}"')
             frame.attr(label=label, labeljust="l", fontsize="10", fontcolor="black", margin="10")
             frame.attr(style=style, color=NEUTRAL, fillcolor=f"{NEUTRAL}14")
-            _add_inside(frame, outline, part)
+            _add_inside(frame, outline, part, sideways)
             dot.subgraph(frame)
         else:
-            _add_inside(dot, outline, part)
+            _add_inside(dot, outline, part, sideways)
 
 
-def _add_node(dot: Digraph, name: str, part: Part, names_ipus: bool) -> None:
+def _add_node(dot: Digraph, name: str, part: Part, names_ipus: bool, sideways: bool) -> None:
     shape, title, details, overwrites = label_of(part)
-    small = " · ".join(_text(d) for d in (*details, ipu_names(part.ipus) * names_ipus) if d)
-    rows = [_text(title), *[f'<font point-size="9">{small}</font>'] * bool(small)]
+    small = [_text(d) for d in (*details, ipu_names(part.ipus) * names_ipus) if d]
+    lines = small if sideways or not small else [" · ".join(small)]  # short along the flow
+    rows = [_text(title), *(f'<font point-size="9">{line}</font>' for line in lines)]
     ipu = next(iter(part.ipus)) if len(part.ipus) == 1 else None
     dot.node(
         name,

@@ -29,7 +29,7 @@ def plot_memory(report: Report) -> NotebookFigure:
     figure = NotebookFigure(figsize=(7.5, 3), layout="constrained", facecolor="none")
     axes = figure.add_subplot(facecolor="none")
     peak, capacity = max(usage.peak_bytes for usage in report.ipus), report.target.bytes_per_ipu
-    top = max(peak, capacity) if capacity < 4 * peak else max(peak, 1)
+    top = max(peak, capacity) if capacity < 2 * peak else max(peak, 1)
     unit = format_bytes(top).split()[1]
     scale = 1024 ** "BKMGT".index(unit[0])
 

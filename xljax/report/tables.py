@@ -66,7 +66,8 @@ def _html_table(table: _Table) -> str:
     body = "\n".join(row("td", cells) for cells in table.rows)
     return (
         f'<p style="margin:1em 0 .3em"><b>{table.title}</b></p>'
-        f'<table style="margin:0 0 .8em"><thead>{head}</thead><tbody>{body}</tbody></table>'
+        f'<table style="margin:0 0 .8em;color:inherit">'
+        f"<thead>{head}</thead><tbody>{body}</tbody></table>"
     )
 
 
