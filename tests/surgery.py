@@ -56,7 +56,10 @@ def clone(op, graph, inner):
         source = [op.getSourceIpu(t.id)] if isinstance(op, _ir.op.IpuCopyOp) else []
         new.connectInTensor(index, inner[public(t)].id, *source)
     for index, t in op.getOutputIndexMap().items():
-        new.createAndConnectOutTensor(index, public(t).name)
+        name = public(t).name
+        new.createAndConnectOutTensor(
+            index, graph._create_tensor_id(name) if graph.is_main else name
+        )
     new.setup()
     inner |= {public(t): public(new.outTensor(i)) for i, t in op.getOutputIndexMap().items()}
     return new

@@ -13,7 +13,7 @@ import popart
 import popxl
 from helpers import compile_program, floats, gradients, run, store
 from popxl import ops
-from surgery import move_into_loop, public
+from surgery import clone, erase, move_into_loop, public
 
 STRIDED = "replicated_strided_collectives.replicated_"
 REDUCE = f"{STRIDED}all_reduce_strided_binding.ReplicatedAllReduceStridedOp"
@@ -56,8 +56,12 @@ def custom(path, inputs, *args, outputs=1, **kwargs):
     else:
         op = find(path).createOpInGraph(graph._pb_graph, ins, outs, *args, settings)
     context._op_created(op)
-    assert isinstance(op, find(path))
-    results = [public(op.outTensor(index)) for index in range(outputs)]
+    # Each test runs a clone, which shows that the operator holds all that the op needs.
+    copy = clone(op, graph, {t: t for t in inputs})
+    context._op_created(copy)
+    erase(graph, [op])
+    assert isinstance(copy, find(path))
+    results = [public(copy.outTensor(index)) for index in range(outputs)]
     return results if outputs > 1 else results[0]
 
 
@@ -107,6 +111,23 @@ def test_strided_collectives_and_their_gradients(each_layout, dtype):
     expected = [total / 2, dtotal / 2, x, dtotal, total, dy, x, dy]
     expected += [pieces, total, padded, partners(x).reshape(4, 10)]
     assert_close(run(build, x, dy, replicas=4), expected, dtype)
+
+
+def test_shards_line_up_with_a_sharded_variable_inside_a_moved_graph(each_layout):
+    ir, w, x = popxl.Ir(replication=4), floats(2, 5), floats(4, 5, seed=1)
+    ir.num_host_transfers = 2
+    with ir.main_graph, popxl.in_sequence():
+        grouping, inputs = ir.replica_grouping(2), popxl.h2d_stream((5,), popxl.float32)
+        variable, shard = popxl.replica_sharded_variable(w, replica_grouping=grouping)
+        term = custom(TP, [ops.host_load(inputs)], ADD, group(2), False, False)
+        shard += custom(SCATTER, [term], MEAN, 2, 2, True)
+        stream = store(custom(GATHER, [shard], 2, 2)[:5])
+    move_into_loop(ir.main_graph, 2)
+    with popxl.Session(ir, "ipu_hw") as session:
+        gathered = session.run({inputs: np.stack([x, x])})[stream]
+    expected = w + 2 * (x[:2] + x[2:])
+    actual = [session.get_tensor_data(variable), gathered[1]]
+    assert_close(actual, [expected, np.tile(expected, (2, 1))], np.float32)
 
 
 def test_collectives_on_one_replica_keep_the_values():
@@ -258,7 +279,7 @@ def fp8_params(span):
 
 
 @each_dtype
-def test_the_ops_without_gradients_also_work_as_clones(dtype):
+def test_the_ops_without_gradients_match_numpy(dtype):
     x, words = floats(2, 3).astype(dtype), np.uint16([[[0x0123, 0xFEDC], [0x8000, 0x0009]]])
     scale, bias = dtype([[[0.5], [2]]]), dtype([[[1], [-1]]])
 
@@ -271,13 +292,7 @@ def test_the_ops_without_gradients_also_work_as_clones(dtype):
             custom(f"{SPARSE}Op", [x], params=sparse_params()),
         ]
 
-    ir = popxl.Ir()
-    with ir.main_graph:
-        streams = [store(t) for t in body(*map(popxl.variable, (x, words, scale, bias)))]
-    move_into_loop(ir.main_graph, 1)
-    with popxl.Session(ir) as session:
-        results = session.run()
-    squares, *others = (results[stream] for stream in streams)
+    squares, *others = run(body, x, words, scale, bias)
     values = np.array([[0, 1, 2, 3, 15, 14, 13, 12], [8, 0, 0, 0, 0, 0, 0, 9]])
     dense = np.array([[1, 0, 0, 2], [0, 0, 0, 0], [0, 3, 0, 0]])
     assert (squares.dtype, squares) == (np.float32, 125_000)

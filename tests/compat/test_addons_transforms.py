@@ -143,7 +143,8 @@ def test_a_batch_is_serialised_through_remote_buffers():
     ir.num_host_transfers, steps = len(XS), len(XS)
     ir._pb_ir.getSessionOptions().numIOTiles = 32
     with ir.main_graph, popxl.in_sequence():
-        inputs, outputs = (make(XS.shape[1:], popxl.float32) for make in STREAMS)
+        inputs = popxl.h2d_stream(XS.shape[1:], popxl.float32)
+        outputs = popxl.d2h_stream(XS.shape[1:], popxl.float32)
         w, b, state = popxl.variable(W), popxl.variable(B), accumulators()
         forward = ir.create_graph(layer, inputs.spec, w, b)
         info = differentiated(forward)
@@ -177,9 +178,6 @@ def test_a_batch_is_serialised_through_remote_buffers():
     with popxl.Session(ir, "ipu_hw") as session:
         dxs = session.run({inputs: XS})[outputs]
     assert_close([dxs, *map(session.get_tensor_data, state[1:])], true_gradients())
-
-
-STREAMS = popxl.h2d_stream, popxl.d2h_stream
 
 
 def test_a_seed_that_is_loaded_with_the_weights_advances_as_a_variable_does(each_layout):

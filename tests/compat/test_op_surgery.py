@@ -185,6 +185,7 @@ def test_a_loop_gains_a_carried_value(way):
         inner = route(wrapper.inputs[k + 2], body, [])
         with body:
             body._pb_graph.markAsOutput((inner * 2).id)
+        call.setup()
         call.createAndConnectOutTensor(len(call.getOutputIndexMap()), "doubled")
         call.setup()
 

@@ -43,6 +43,7 @@ def graph():
 def test_raw_ops_compute_what_their_classes_say():
     def build(x, y):
         two, labels = popxl.constant(2.0), popxl.constant([2, 0])
+        start = popxl.constant([1], popxl.uint32)
         callee = popxl.gir().create_graph(lambda t: -t, x)
         cases[:] = [
             (raw("SubtractOp", [x, y]), X - Y),
@@ -69,6 +70,17 @@ def test_raw_ops_compute_what_their_classes_say():
             (raw("IncrementModOp", [labels], 1, 3), [0, 1]),
             (raw("NllOp", [x, labels], None, _ir.ReductionType.Sum, True), -X[0, 2] - X[1, 0]),
             (raw("InitOp", [], INFO, _ir.TensorType.ActGrad, _ir.InitType.Zero), 0 * X),
+            (raw("MinOp", [x, y]), np.minimum(X, Y)),
+            (raw("DynamicSliceOp", [x, start], [1], [2], True), X[:, 1:]),
+            (
+                raw("DynamicUpdateOp", [x, start, y[:, 1:]], axes_=[1], sizes_=[2], noOverlap_=1),
+                np.hstack([X[:, :1], Y[:, 1:]]),
+            ),
+            (raw("DropoutOp", [x, popxl.constant(popxl.create_seeds(0))], ratio_=0), X),
+            (
+                raw("GroupNormOp", [x, y[0], y[1]], num_groups_=1, epsilon_=0),
+                (X - X.mean(1, keepdims=True)) / X.std(1, keepdims=True) * Y[0] + Y[1],
+            ),
             (raw("IpuCopyOp", [x], 0, 1), X),
             (raw("CallOp", [x], callee._pb_graph), -X),
             (raw("CopyVarUpdateOp", [x, y]), Y),
@@ -88,7 +100,7 @@ def test_raw_ops_compute_what_their_classes_say():
 
 def test_an_op_without_attributes_is_an_instance_of_the_class_that_it_was_created_as(graph):
     names = [name for name, make in constructors().items() if getattr(make, "__closure__", None)]
-    plain = [name for name in names if not name.startswith("Reduce")]
+    plain = [name for name in names if not name.startswith(("Reduce", "Dynamic"))]
     assert len(plain) > 30
     for name in [*plain, "AddLhsInplaceOp", "ReluInplaceOp", "DetachInplaceOp"]:
         op = getattr(graph, f"createOp_{name}")(opid=OPID, settings=_ir.Settings(graph, name))

@@ -21,11 +21,14 @@ from xljax.ops import (
     assembly,
     casts,
     copies,
+    dynamic,
     extrema,
     indexing,
     linalg,
     losses,
+    normalisation,
     ordering,
+    random,
     reductions,
     shapes,
     slicing,
@@ -84,6 +87,10 @@ def _reduction(kind: type[reductions.Reduction]) -> Constructor:
     return lambda axes, keepdims: kind(as_shape(axes) if axes else None, bool(keepdims))
 
 
+def _windowed(kind: type[dynamic.Windowed]) -> Constructor:
+    return lambda axes, sizes, noOverlap: kind(as_shape(axes), as_shape(sizes), bool(noOverlap))
+
+
 # By the operator's name. The forms that are in place take the same arguments.
 _WITH_ATTRIBUTES: dict[str, Constructor] = {
     "add_n": lambda: AddN(UNSET),
@@ -93,12 +100,17 @@ _WITH_ATTRIBUTES: dict[str, Constructor] = {
     "cast": lambda to: casts.Cast(dtype.as_dtype(to.value)),
     "clip": lambda min, max: extrema.Clip(float(min), float(max)),
     "concat": lambda axis: assembly.Concat(axis),
+    "dropout": lambda ratio: random.Dropout(float(ratio)),
+    "dynamic_slice": _windowed(dynamic.DynamicSlice),
+    "dynamic_update": _windowed(dynamic.DynamicUpdate),
     "gather": lambda axis: indexing.Gather(axis),
+    "group_norm": lambda num_groups, epsilon: normalisation.GroupNorm(num_groups, epsilon),
     "increment_mod": lambda increment, modulus: arithmetic.IncrementMod(increment, modulus),
     "init": _init,
     "ipu_copy": lambda sourceIpu, destIpu: copies.IpuCopy(Placement(sourceIpu), Placement(destIpu)),
     "matmul": _matmul,
     "maximum": lambda: extrema.Maximum(0),
+    "minimum": lambda: extrema.Minimum(0),
     "nll_loss": _nll,
     "reshape": _reshape,
     "scaled_add": lambda scale_0, scale_1: arithmetic.ScaledAdd(float(scale_0), float(scale_1)),

@@ -19,7 +19,7 @@ from xljax.ir.inference import infer_outputs
 from xljax.ir.moving import clone_op
 from xljax.ir.op import Op
 from xljax.ir.source import user_source
-from xljax.ops.control_flow.operators import Calling, Repeat
+from xljax.ops.control_flow.operators import Call, Calling, Repeat
 
 
 class NumInputs:
@@ -187,7 +187,8 @@ def _index(op: Op, index: int) -> int:
 def set_up(op: Op) -> None:
     """Overwrite the outputs' info with what follows from the inputs', or from the called graph."""
     if isinstance(op.operator, Calling):  # whose inputs may be incomplete until it is compiled
-        op.graph.set_result_specs(op, op.operator.result_specs())
+        count = len(op.outputs) if isinstance(op.operator, Call) else None
+        op.graph.set_result_specs(op, op.operator.result_specs()[:count])
     else:
         _infer(op)
 
