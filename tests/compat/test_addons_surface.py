@@ -52,6 +52,12 @@ def test_objects_and_their_views_are_keys_by_identity(ir):
     assert grouping and grouping.const_rg is grouping == ir.replica_grouping(1, 1)
 
 
+def test_a_low_level_grouping_has_the_groupings_figures():
+    low_level = popxl.Ir(replication=24).replica_grouping(2, 4)._pb_replica_grouping
+    getters = ("getNumReplicas", "getStride", "getGroupSize", "getNumGroups")
+    assert [getattr(low_level, name)() for name in getters] == [24, 2, 4, 6]
+
+
 def test_a_graphs_inputs_and_outputs_are_found_by_index_and_id(ir):
     x = popxl.variable(1.0)
     graph = ir.create_graph(lambda a, b: (a + b, a - b, b), x, x)

@@ -115,6 +115,7 @@ def test_a_hand_built_gradient_is_used_for_each_call_of_its_graph():
         info = hand_built(square, surrogate, [(y, FWD), (y, FWD_GRAD)], [(t, FWD_GRAD)])
         assert (info.graph, info.inputs, info.outputs) == (surrogate, (y, y), (t,))
 
+        assert info._pb_bwd_info.expectedOutputs == [_ir.ExpectedConnection(t.id, FWD_GRAD)]
         outer = ir.create_graph(lambda t: ops.call(square, *ops.call(square, t)), x)
         with pytest.raises(popart.popart_exception, match="unsafe to autodiff"):
             autodiff(outer)

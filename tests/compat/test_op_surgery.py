@@ -259,6 +259,20 @@ def test_erasing_ops_keeps_the_rest_of_their_sequence_in_order():
     assert run(build, np.int32(1)) == 3
 
 
+def test_order_is_added_by_hand_and_passes_to_the_loop_that_replaces_an_op(ir):
+    x = popxl.variable(1.0)
+    first, moved, last = (ops.relu(x)._pb_tensor.getProducer() for _ in range(3))
+    body = ir.create_empty_graph()
+    loop, order = ops.repeat_with_info(body, 2)._op, ir.main_graph._pb_graph.topoCons()
+    order.insert(first, moved)
+    order.insert(moved, last)
+    order.transferToSubgraph(loop, {moved: [moved.cloneIntoGraph(body._pb_graph)]}, True)
+    assert (order.getBefores(loop), order.getAfters(loop)) == ([first], [last])
+    erase(ir.main_graph, [moved])
+    assert ir.main_graph._pb_graph.getOpSchedule() == [first, loop, last]
+    assert (loop.opOutToSubgraphOutIndex(0), loop.subgraphOutToOpOutIndex(1)) == (1, 0)
+
+
 def test_a_clone_keeps_its_attributes_and_placement_and_reaches_hooks_only_once_asked(ir):
     x = popxl.variable(floats(2, 2))
     with popxl.ipu(3):

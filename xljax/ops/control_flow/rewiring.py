@@ -10,10 +10,10 @@ from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import LOOP_HEADER, Calling, Repeat
 
 
-def set_modified(op: Op, index: int, modified: bool = True) -> None:
-    """Say whether an input is copied back when the called graph ends."""
+def set_modified(op: Op, index: int) -> None:
+    """Have an input copied back when the called graph ends."""
     assert isinstance(op.operator, Calling)
-    indices = {*op.operator.modified} - {index} | ({index} if modified else set())
+    indices = {*op.operator.modified, index}
     op.operator = dataclasses.replace(op.operator, modified=tuple(sorted(indices)))
 
 

@@ -70,9 +70,6 @@ class Graph(View[xljax.Graph]):
     def getInputId(self, idx: int) -> str:
         return self.getInputTensor(idx).id
 
-    def hasInputId(self, id: str) -> bool:
-        return id in self.getInputIds()
-
     def getInputIndex(self, id: str) -> int:
         return self._index(self.getInputIds(), id, "input")
 
@@ -84,9 +81,6 @@ class Graph(View[xljax.Graph]):
 
     def getOutputId(self, idx: int) -> str:
         return self.getOutputTensor(idx).id
-
-    def hasOutputId(self, id: str) -> bool:
-        return id in self.getOutputIds()
 
     def getOutputIndex(self, id: str) -> int:
         return self._index(self.getOutputIds(), id, "output")

@@ -21,9 +21,6 @@ class TopoCons:
                 raise ProgramError(f"{op.describe()} is not in {self._graph.describe()}.")
         self._graph.order(before, after)
 
-    def contains(self, before: Op, after: Op) -> bool:
-        return before in after.after
-
     def getBefores(self, op: Op) -> list[Op]:
         return list(op.after)
 

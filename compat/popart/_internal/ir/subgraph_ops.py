@@ -36,9 +36,6 @@ class SubgraphOp(Op):
         if not all(region.isEmpty() for region in regions):
             rewiring.set_modified(self, inIndex)
 
-    def removeModified(self, inIndex: int) -> None:
-        rewiring.set_modified(self, inIndex, False)
-
 
 class CallOp(SubgraphOp):
     pass
@@ -50,9 +47,6 @@ class LoopOp(SubgraphOp):
 
     def getNumExplicitInputs(self: Any) -> int:
         return LOOP_HEADER + self.operator.carried
-
-    def getNumImplicitInputs(self: Any) -> int:
-        return len(self.operator.graph.inputs) - self.getNumExplicitInputs()
 
     def addLoopInput(
         self, index: int, tensorId: str, subgraphTensorId: str, overwrite: bool

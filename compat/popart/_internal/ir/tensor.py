@@ -101,9 +101,6 @@ class Consumers:
     def getOps(self) -> list[Op]:
         return sorted(self._tensor.consumers, key=lambda op: op.id)
 
-    def getTotal(self) -> int:
-        return sum(self._tensor.consumers.values())
-
 
 class Tensor(View[xljax.Tensor]):
     @property
