@@ -259,6 +259,22 @@ def test_erasing_ops_keeps_the_rest_of_their_sequence_in_order():
     assert run(build, np.int32(1)) == 3
 
 
+def test_clones_that_write_in_place_run_in_the_order_of_cloning():
+    def build(x):
+        before = x * 10
+        x += 1
+        after = x * 10
+        graph = popxl.gcg()
+        originals, inner = graph._pb_graph.getOps()[-3:], {t: t for t in graph.tensors}
+        clones = [clone(op, graph, inner) for op in originals]
+        erase(graph, originals)
+        for op in (clones[0], clones[2]):
+            get_current_context()._add_in_sequence_topocons(op)
+        return inner[before], inner[after]
+
+    assert run(build, np.int32(1)) == [10, 20]
+
+
 def test_order_is_added_by_hand_and_passes_to_the_loop_that_replaces_an_op(ir):
     x = popxl.variable(1.0)
     first, moved, last = (ops.relu(x)._pb_tensor.getProducer() for _ in range(3))

@@ -59,7 +59,7 @@ def check_unambiguous(ops: Sequence[Op]) -> None:
 
 
 def _accesses(op: Op, aliases: Aliases) -> Iterator[_Access]:
-    if op.outputs and view_operator(op.results[0]):
+    if op.is_clone or (op.outputs and view_operator(op.results[0])):
         return
     # As in PopXL, a call that takes a tensor by reference counts only as reading it.
     targets = op.operator.aliases.values()

@@ -19,7 +19,7 @@ def clone_op(op: Op, graph: Graph) -> Op:
         raise ProgramError(f"{op.describe()} cannot be cloned into a graph of another Ir.")
     phase = op.phase if graph.is_main else ExecutionContext.Normal
     clone = graph.add_op(op.operator, op.settings._replace(phase=phase))
-    clone.inputs = [None] * len(op.inputs)
+    clone.inputs, clone.is_clone = [None] * len(op.inputs), True
     return clone
 
 

@@ -31,6 +31,8 @@ class Op:
         """The ops that have this one in `after`."""
         self.in_sequence = False
         """Whether it has joined an `in_sequence` block."""
+        self.is_clone = False
+        """If so, program order is its order: the edges of its original may have stayed behind."""
         self.announced = False
         """Whether its graph's hooks have seen it."""
 
