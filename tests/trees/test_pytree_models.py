@@ -145,3 +145,17 @@ def test_only_a_scalar_of_tensors_is_differentiated(ir):
     with pytest.raises(xljax.errors.ProgramError, match="No gradient"):
         trees.value_and_grad(ops.detach)(xljax.variable(1.0))
     assert (len(ir.graphs), ir.main_graph.ops) == (1, ())
+
+
+def test_buffers_and_streams_in_a_calls_arguments_take_no_input(ir):
+    def copy(source, offset_and_buffer, streams):
+        offset, buffer = offset_and_buffer
+        ops.host_store(streams[0], ops.remote_load(source, 0) + ops.remote_load(buffer, offset))
+
+    buffer, stream = xljax.remote_buffer((), xljax.int32, 2), xljax.d2h_stream((), xljax.int32)
+    for offset, value in enumerate((10, 3)):
+        xljax.remote_variable(value, buffer, offset)
+    arguments = buffer, (xljax.constant(1), buffer), [stream]
+    ops.call(trees.create_graph(copy, *arguments), *arguments)
+    with xljax.Session(ir) as session:
+        assert session.run()[stream] == 13

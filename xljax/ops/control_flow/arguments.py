@@ -12,6 +12,8 @@ from xljax.ir import pytrees
 from xljax.ir.builder import check_operand
 from xljax.ir.context import get_current_context, get_current_graph
 from xljax.ir.graph import Graph
+from xljax.ir.remote import RemoteBuffer
+from xljax.ir.streams import Stream
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import constant
 
@@ -84,6 +86,8 @@ def _flattened(item: Any) -> Iterable[Any]:
 
 def _is_tree(item: Any) -> bool:
     """Return whether an argument stands for the tensors among its leaves, as a model does."""
+    if pytrees.leaves_of(item, lambda leaf: isinstance(leaf, RemoteBuffer | Stream)):
+        return True  # graphs use those without an input
     if isinstance(item, list | tuple):
         return any(not isinstance(part, Tensor) and pytrees.leaves_of(part) for part in item)
     if isinstance(item, dict):
