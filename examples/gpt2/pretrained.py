@@ -1,7 +1,9 @@
 """Reading a GPT-2 model from a folder, or by name from Hugging Face."""
 
+import contextlib
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,33 +30,39 @@ class Weights(NamedTuple):
 
 def load(name: str) -> tuple[GPT2, Tokenizer]:
     """Return the parts of a model that are quick to read."""
-    config = json.loads(fetch(name, "config.json").read_bytes())
-    if (kind := config.get("model_type")) != "gpt2":
-        sys.exit(f"The model {name} is of the type {kind}, not gpt2.")
-    model = GPT2(*(config[size] for size in _SIZES.split()))
-    return model, Tokenizer.from_file(str(fetch(name, "tokenizer.json")))
+    with _fetched(name, "config.json") as path:
+        config = json.loads(path.read_bytes())
+        if (kind := config["model_type"]) != "gpt2":
+            sys.exit(f"The model {name} is of the type {kind}, not gpt2.")
+        model = GPT2(*(config[size] for size in _SIZES.split()))
+    with _fetched(name, "tokenizer.json") as path:
+        return model, Tokenizer.from_file(str(path))
 
 
 def load_weights(name: str, model: GPT2) -> Weights:
     """Return the weights of a model."""
-    stored = safetensors.numpy.load_file(fetch(name, "model.safetensors"))
-    arrays = {key.removeprefix("transformer."): array for key, array in stored.items()}
 
     def pairs(*layers: str) -> list[np.ndarray]:
         return [arrays[f"{layer}.{kind}"] for layer in layers for kind in ("weight", "bias")]
 
-    blocks = [pairs(*(f"h.{i}.{part}" for part in _BLOCK.split())) for i in range(model.layers)]
-    return Weights([arrays["wte.weight"], arrays["wpe.weight"]], blocks, pairs("ln_f"))
+    with _fetched(name, "model.safetensors") as path:
+        stored = safetensors.numpy.load_file(path)
+        arrays = {key.removeprefix("transformer."): array for key, array in stored.items()}
+        blocks = [pairs(*(f"h.{i}.{part}" for part in _BLOCK.split())) for i in range(model.layers)]
+        return Weights([arrays["wte.weight"], arrays["wpe.weight"]], blocks, pairs("ln_f"))
 
 
-def fetch(name: str, file: str) -> Path:
-    """Return the path of one of a model's files, which is downloaded only once."""
-    if Path(name).is_dir():
-        if not (path := Path(name, file)).is_file():
-            sys.exit(f"The folder {name} is no model: it has no {file}.")
-        return path
+@contextlib.contextmanager
+def _fetched(name: str, file: str) -> Iterator[Path]:
+    """Give the path of a model's file, which is downloaded once. Exit if it cannot be read."""
+    path = Path(name, file)
+    if not path.parent.is_dir():
+        try:
+            path = Path(huggingface_hub.hf_hub_download(name, file))
+        except Exception as error:  # those of the hub, of HTTP and of files share no other base
+            reason = type(error).__name__
+            sys.exit(f"{name} is not a folder, and Hugging Face gave no {file} for it ({reason}).")
     try:
-        return Path(huggingface_hub.hf_hub_download(name, file))
-    except (OSError, ValueError, huggingface_hub.errors.EntryNotFoundError) as error:
-        reason = type(error).__name__
-        sys.exit(f"{name} is not a folder, and Hugging Face gave no {file} for it ({reason}).")
+        yield path
+    except Exception as error:  # `tokenizers` raises just that
+        sys.exit(f"Cannot read a GPT-2 model from {path}: {error!r}")

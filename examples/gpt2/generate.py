@@ -1,0 +1,122 @@
+"""Continue a text with GPT-2's likeliest tokens, on one replica or tensor parallel on several.
+
+One run of one program reads the prompt in one pass, and then loops on the device for each token.
+"""
+
+import argparse
+import dataclasses
+import sys
+import time
+
+import numpy as np
+
+import pretrained
+import xljax
+from model import GPT2, Cache
+from pretrained import Weights
+from xljax import Tensor, ops, trees
+
+SPLIT_AXES = (None, None, 1, 0, 0, None, None, None, 1, 0, 0, None)
+"""For each weight of a block, the axis that is split over the replicas."""
+
+
+def distribute(weights: Weights, dtype: xljax.dtype) -> Weights:
+    """Return variables that give each replica its heads, hidden units and rows of tokens."""
+    parts, each = xljax.gir().replication_factor, xljax.gir().replica_grouping(group_size=1)
+
+    def place(array: np.ndarray, axis: int | None = None) -> Tensor:
+        if axis is None or parts == 1:
+            return xljax.variable(array, dtype)
+        return xljax.variable(np.stack(np.split(array, parts, axis)), dtype, replica_grouping=each)
+
+    def by_part(qkv: np.ndarray) -> np.ndarray:
+        """Bring each part's queries, keys and values together."""
+        return qkv.reshape(*qkv.shape[:-1], 3, parts, -1).swapaxes(-3, -2).reshape(qkv.shape)
+
+    table, positions = weights.embedding
+    table = np.pad(table, [(0, -len(table) % parts), (0, 0)])
+    blocks = ([*w[:2], *map(by_part, w[2:4]), *w[4:]] for w in weights.blocks)
+    return Weights(
+        [place(table, 0), place(positions)],
+        [[*map(place, block, SPLIT_AXES)] for block in blocks],
+        [*map(place, weights.norm)],
+    )
+
+
+class Generator:
+    """A program that streams the `count` tokens after a prompt and, if asked, their logits."""
+
+    def __init__(
+        self,
+        model: GPT2,
+        weights: Weights,
+        prompt: list[int],
+        count: int,
+        replicas: int = 1,
+        dtype: xljax.dtype = xljax.float32,
+        logits: bool = False,
+    ) -> None:
+        self.model = dataclasses.replace(model, parts=replicas)
+        ir = xljax.Ir(replication=replicas)
+        ir.num_host_transfers = count
+        with ir.main_graph, xljax.in_sequence():
+            self.tokens = xljax.d2h_stream((), xljax.int32, "tokens")
+            self.logits = xljax.d2h_stream([model.vocabulary], dtype, "logits") if logits else None
+            shape = (1, model.heads // replicas, len(prompt) + count, model.head_width)
+            caches = [Cache(ops.init(shape, dtype), ops.init(shape, dtype)) for _ in weights.blocks]
+            state = distribute(weights, dtype), caches
+
+            first = self.step(xljax.constant([prompt]), xljax.constant(0), *state)
+            ops.repeat(trees.create_graph(self.step, *first, *state), count - 1, *first, *state)
+        self.session = xljax.Session(ir, "ipu_model", weights_to_host_on_exit=False)
+
+    def step(
+        self, tokens: Tensor, start: Tensor, weights: Weights, caches: list[Cache]
+    ) -> tuple[Tensor, Tensor]:
+        """Read tokens from the position `start` on. Return the next one, and its position."""
+        x = self.model.embed(tokens, *weights.embedding, start=start)
+        for block, cache in zip(weights.blocks, caches):
+            x = self.model.block(x, *block, start=start, cache=cache)
+        logits = self.model.head(x[:, -1:], weights.embedding[0], *weights.norm).flatten()
+        token = ops.argmax(logits)
+        ops.host_store(self.tokens, token)
+        if self.logits is not None:
+            ops.host_store(self.logits, logits)
+        return token.reshape((1, 1)), start + tokens.shape[1]
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompt", nargs="?", default="", help="by default, start a new text")
+    parser.add_argument("--model", default=pretrained.DEFAULT, help="a name or a folder")
+    parser.add_argument("--replicas", type=int, default=1, help="how many share the heads")
+    parser.add_argument("--tokens", type=int, default=32, help="the most to add")
+    parser.add_argument("--dtype", choices=("float32", "float16"), default="float32")
+    options = parser.parse_args(arguments)
+    count, replicas, dtype = options.tokens, options.replicas, getattr(xljax, options.dtype)
+
+    if min(count, replicas) < 1:
+        sys.exit("--tokens and --replicas must be at least 1.")
+    model, tokenizer = pretrained.load(options.model)
+    if model.heads % replicas:
+        sys.exit(f"The model's {model.heads} heads cannot be divided among {replicas} replicas.")
+    prompt = tokenizer.encode(options.prompt).ids or [model.end_of_text]
+    if len(prompt) + count > model.context:
+        sys.exit(
+            f"The prompt's {len(prompt)} tokens and {count} more are beyond the model's context "
+            f"length of {model.context}."
+        )
+
+    weights = pretrained.load_weights(options.model, model)
+    generator = Generator(model, weights, prompt, count, replicas, dtype)
+    with generator.session as session:
+        started = time.perf_counter()
+        streamed = session.run()[generator.tokens]
+        seconds = time.perf_counter() - started
+    tokens = [*streamed.reshape(count, replicas)[:, 0].tolist(), model.end_of_text]
+    print(tokenizer.decode(prompt + tokens[: tokens.index(model.end_of_text)]))
+    print(f"[{count / seconds:.1f} tokens a second]", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()
