@@ -266,10 +266,9 @@ def test_clones_that_write_in_place_run_in_the_order_of_cloning():
         after = x * 10
         graph = popxl.gcg()
         originals, inner = graph._pb_graph.getOps()[-3:], {t: t for t in graph.tensors}
-        clones = [clone(op, graph, inner) for op in originals]
+        for op in originals:
+            clone(op, graph, inner)
         erase(graph, originals)
-        for op in (clones[0], clones[2]):
-            get_current_context()._add_in_sequence_topocons(op)
         return inner[before], inner[after]
 
     assert run(build, np.int32(1)) == [10, 20]
