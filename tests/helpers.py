@@ -17,6 +17,9 @@ except ImportError:
         raise
     torch = None
 
+on_purpose = pytest.mark.filterwarnings("ignore::xljax.errors.ProgramWarning")
+"""Marks a test whose program makes a legal mistake, to show what comes of it."""
+
 
 def need_torch():
     if torch is None:

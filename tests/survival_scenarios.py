@@ -233,6 +233,30 @@ def threads_can_share_a_session():
 
 
 @scenario
+def threads_can_build_and_run_programs_at_once():
+    def train(number):
+        ir = xljax.Ir(replication=2)
+        ir.options.replica_layout = ["spread", "packed"][number % 2]
+        with ir.main_graph, xljax.in_sequence(), xljax.name_scope(f"s{number}"), xljax.ipu(number):
+            w = xljax.variable(0.0, name="w")
+            for _ in range(10):
+                together.wait()  # so that the threads' ops interleave
+                ops.add_(w, ops.collectives.replicated_all_reduce(xljax.constant(number + 1.0)))
+        assert {(op.scope, op.placement.ipu) for op in ir.main_graph.ops} == {
+            ((f"s{number}",), number)
+        }
+        with xljax.Session(ir, "ipu_model") as session:
+            together.wait()
+            for _ in range(100):
+                session.run()
+        return session.get_tensor_data(w)
+
+    together = threading.Barrier(4, timeout=300)
+    with ThreadPoolExecutor(4) as pool:
+        assert [*pool.map(train, range(4))] == [2000, 4000, 6000, 8000]
+
+
+@scenario
 def the_users_jax_settings_change_nothing():
     for setting in [
         lambda: jax.set_mesh(jax.make_mesh((1,), ("theirs",))),

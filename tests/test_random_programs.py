@@ -5,10 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import xljax
-from helpers import floats, gradients
+from helpers import floats, gradients, on_purpose
 from random_programs.build import Builder, check_against_jax, check_against_numpy
 from random_programs.generate import pure_programs, stateful_programs
 from xljax import transforms
+
+pytestmark = on_purpose
 
 
 @settings(max_examples=settings().max_examples // 2)

@@ -5,6 +5,7 @@ __all__ = [
     "DeviceError",
     "InternalError",
     "ProgramError",
+    "ProgramWarning",
     "RunError",
     "TargetError",
     "UndefinedValue",
@@ -13,6 +14,10 @@ __all__ = [
 
 class ProgramError(Exception):
     """The program cannot be built or compiled as it is written."""
+
+
+class ProgramWarning(UserWarning):
+    """The program is legal, but probably does not do what was meant."""
 
 
 class RunError(ProgramError):

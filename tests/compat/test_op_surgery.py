@@ -8,7 +8,7 @@ from popxl.context import _execution_context, get_current_context
 import popart
 import popart._internal.ir as _ir
 import popxl
-from helpers import floats, run, store
+from helpers import floats, on_purpose, run, store
 from op_table import ROWS
 from popxl import ops
 from random_programs.build import check_against_numpy
@@ -129,6 +129,7 @@ def test_a_main_graph_with_phases_views_and_merged_transfers_moves_into_a_loop(i
 
 @settings(max_examples=settings().max_examples // 10)
 @given(stateful_programs)
+@on_purpose
 def test_a_random_program_computes_the_same_inside_a_loop(program):
     check_against_numpy(program, lambda ir: move_into_loop(ir.main_graph, 1))
 

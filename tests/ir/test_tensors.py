@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import xljax
-from helpers import floats, op_names, run
+from helpers import floats, on_purpose, op_names, run
 from xljax import ops
 
 
+@on_purpose
 def test_a_tensor_is_an_object_and_not_an_array(ir):
     w = xljax.variable([[1, 2, 3]], name="w")
     assert repr(w) == "Variable[w popxl.dtypes.int32 (1, 3)]"
@@ -71,10 +72,12 @@ def test_a_host_operand_takes_the_dtype_of_the_tensor(ir):
     assert (xljax.variable(1, xljax.float16) * np.float64(2)).dtype is xljax.float16
 
 
+@on_purpose
 def test_an_integer_times_a_half_is_zero():
     assert run(lambda t: t * 0.5, np.int32(8)) == 0
 
 
+@on_purpose
 def test_only_plus_equals_is_in_place(ir):
     w = same = other = xljax.variable(1.0)
     same += 1

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import xljax
-from helpers import equations, run, store
+from helpers import equations, on_purpose, run, store
 from xljax import TensorByRef, TensorSpec, ops
 from xljax.errors import ProgramError
 from xljax.ops.bases import Unary
@@ -42,6 +42,7 @@ class TestCall:
 
         assert numbers(build, 1) == [1, 12, 2, 1]
 
+    @on_purpose
     def test_a_reference_gets_the_inputs_final_value_through_each_marked_level(self):
         def marked(x: TensorByRef):
             ops.repeat(graph_of(bump_reference, x), 3, x.reshape_(()))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import xljax
-from helpers import store
+from helpers import on_purpose, store
 from programs import accumulator
 from xljax import ops
 from xljax.device import Device, Target
@@ -144,6 +144,7 @@ def test_phases_run_on_upload_and_download_and_not_in_runs(ir):
     assert list(values) == [1, 20, 1]
 
 
+@on_purpose
 def test_the_ir_is_frozen_and_later_ops_do_not_run():
     ir, w, x, y = accumulator()
     session = xljax.Session(ir)

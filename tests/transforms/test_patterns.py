@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import xljax
-from helpers import gradients, op_names, run, store
+from helpers import gradients, on_purpose, op_names, run, store
 from xljax import ExecutionContext, ops, transforms
 from xljax.errors import ProgramError, RunError
 
@@ -76,6 +76,7 @@ def test_a_producer_takes_over_a_copy_that_is_an_output_or_is_written():
     check(function, ["drop_copy_into_producer"], "add mul mul add_", X + Y, X * Y)
 
 
+@on_purpose
 def test_a_copy_stays_if_either_side_is_written_later():
     def function(x, y):
         before, scratch = ops.identity(x), ops.identity(y)
@@ -122,6 +123,7 @@ def test_transposes_that_cancel_become_an_identity_or_a_reshape():
     check(function, ["transposes_to_reshape"], "reshape identity reshape", X, Y[None])
 
 
+@on_purpose
 def test_transposes_do_not_cancel_across_a_write():
     def function(x, y):
         first = x.T

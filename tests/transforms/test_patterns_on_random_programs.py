@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import popart
 import xljax
-from helpers import floats, gradients
+from helpers import floats, gradients, on_purpose
 from random_programs.build import Builder, check_against_jax, check_against_numpy
 from random_programs.evaluate import ramp
 from random_programs.generate import redundant_pure_programs, redundant_stateful_programs
@@ -22,6 +22,8 @@ from xljax.transforms.merging import merge_exchanges
 
 EXAMPLES = settings().max_examples
 COMMON = {"fold_constants", "drop_copy", "no_op_to_identity", "split_to_slices"}
+
+pytestmark = on_purpose
 
 
 def level(name):

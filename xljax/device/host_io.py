@@ -137,8 +137,23 @@ def _check_streams(what: str, expected: Collection[Stream], given: Mapping[Any, 
         raise ValueError(
             f"Unexpected/Missing {what} ({user_source()}). They must be exactly the streams that "
             f"the program uses.\n  Unexpected: {', '.join(unexpected) or 'none'}"
-            f"\n  Missing: {', '.join(missing) or 'none'}"
+            f"\n  Missing: {', '.join(missing) or 'none'}" + _likely_cause(expected, given)
         )
+
+
+def _likely_cause(expected: Collection[Stream], given: Collection[Any]) -> str:
+    """Return a last line for the message, if the streams tell how they came to differ."""
+    streams = [key for key in given if isinstance(key, Stream)]
+    if len(streams) < len(given):
+        return "\nThe keys are the streams themselves, not names or tensors."
+    if len({stream.ir for stream in (*expected, *streams)}) > 1:
+        return "\nSome belong to another Ir. If you built the program again, make a new Session."
+    lines = {stream.tensor.source for stream in streams}
+    if any(stream not in given and stream.tensor.source in lines for stream in expected):
+        return "\nOne line made several of these. If a cell ran twice, start from a new Ir."
+    if any(stream not in expected for stream in streams):
+        return "\nA stream counts only if the main graph, or a graph that it calls, uses it."
+    return ""
 
 
 def _convert(stream: Stream, data: HostTensor, downcast: bool) -> np.ndarray:

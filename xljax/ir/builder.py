@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from xljax.ir.context import get_current_context
 from xljax.ir.placement import placement_of
+from xljax.ir.streams import Stream
 from xljax.ir.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -39,18 +40,34 @@ def check_operand(graph: Graph, parameter: str, value: Any) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(
             f"`{parameter}` must be a Tensor, but is of type {type(value).__name__} "
-            f"({get_current_context().source()}). Wrap host data with `constant`."
+            f"({get_current_context().source()}). {_how_to_make_a_tensor(value)}"
         )
     if value.graph is not graph:
-        cure = (
-            "Pass it in as an input of the graph. `trees.create_graph` takes dicts and models."
-            if value.ir is graph.ir
-            else "It belongs to another Ir; make it again in this one."
-        )
+        if value.ir is not graph.ir:
+            cure = "It belongs to another Ir; make it again in this one."
+        elif value.graph.is_main or not graph.is_main:
+            cure = "Pass it in as an input of the graph, or in a pytree to `trees.create_graph`."
+        else:
+            cure = "Return it from that graph, and use the result of `ops.call`."
         raise ValueError(
             f"{parameter} {value.describe()} is not in the current Graph {graph.describe()} "
             f"({get_current_context().source()}), but in {value.graph.describe()}. {cure}"
         )
+
+
+def holds_tensors(value: Any) -> bool:
+    """Return whether a value is a sequence of tensors, as a call returns."""
+    return isinstance(value, tuple | list) and bool(value) and isinstance(value[0], Tensor)
+
+
+def _how_to_make_a_tensor(value: Any) -> str:
+    if isinstance(value, Stream):
+        return "Read a stream with `ops.host_load`."
+    if holds_tensors(value):
+        return "A call returns a tuple even for one output. Unpack it: `(y,) = ops.call(...)`."
+    if value is None:
+        return "Did a function forget to return its result?"
+    return "Wrap host data with `constant`."
 
 
 def check_together(operands: Iterable[tuple[str, Tensor]], of_op: str = "") -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from xljax.errors import InternalError, ProgramError
@@ -44,6 +46,7 @@ class Graph:
     _by_ref_inputs: set[Tensor]
     _hooks: dict[int, Callable[[Op], Any]]
     _hook_handles: Iterator[int]
+    _entered_by: dict[Source, CodeType]
 
     def __init__(self) -> None:
         raise TypeError("A Graph cannot be constructed. Use `ir.main_graph` or `ir.create_graph`.")
@@ -54,6 +57,7 @@ class Graph:
         self.ir, self.id, self.call_sites, self.safe_to_differentiate = ir, graph_id, {}, True
         self._ops, self._tensors, self._inputs, self._outputs = {}, {}, [], []
         self._by_ref_inputs, self._hooks, self._hook_handles = set(), {}, itertools.count()
+        self._entered_by = {}
         return self
 
     # Looking
@@ -172,11 +176,25 @@ class Graph:
             raise RuntimeError(
                 f"A graph of {self.ir!r} cannot be entered while one of {entered[-1].ir!r} is."
             )
+        self._warn_if_cell_runs_again(sys._getframe(1))
         entered.append(self)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         get_current_context().graphs.pop()
+
+    def _warn_if_cell_runs_again(self, frame: FrameType) -> None:
+        """A cell, unlike the body of a loop, is compiled anew each time that it runs."""
+        code = frame.f_code
+        if code.co_name == "<module>":
+            source = Source(code.co_filename, frame.f_lineno)
+            first = self._entered_by.setdefault(source, code)
+            if first is not code and first == code and self._ops:
+                self.ir._warn(
+                    f"This code has run before, so {self.describe()} will hold its ops twice. "
+                    "Make a new Ir first, best in the same cell.",
+                    source,
+                )
 
     def register_op_created_hook(self, fn: Callable[[Op], Any]) -> int:
         """Call `fn(op)` whenever an op function adds an op here. Returns a handle to remove it."""

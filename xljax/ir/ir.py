@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import numbers
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
-from xljax.errors import ProgramError
+from xljax.errors import ProgramError, ProgramWarning
 from xljax.ir.context import get_current_context
 from xljax.ir.functions import build_graph
 from xljax.ir.graph import Graph
@@ -18,6 +19,7 @@ from xljax.ir.module import Module
 from xljax.ir.options import Options, check_replica_count, share_replicas
 from xljax.ir.schedule import reachable_graphs
 from xljax.ir.settings import ExecutionContext, Placement
+from xljax.ir.source import Source
 from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
 from xljax.ir.tensor import Tensor
 
@@ -51,6 +53,7 @@ class Ir:
         # While all ops share one placement, none needs to compare those of its operands.
         self._placements: set[Placement] = set()
         self._prepared = False
+        self._warned: set[Source] = set()
         # Sessions share the variables' host copies, and tell by these whose values are there.
         self._host_in_sync = True
         self._host_version = 0
@@ -182,6 +185,12 @@ class Ir:
         from xljax.report.picture import write_checkpoint
 
         write_checkpoint(self, check, save_dir)
+
+    def _warn(self, message: str, source: Source | None = None) -> None:
+        """Warn of a line of the program, by default the running one, unless that was done."""
+        if (source := source or get_current_context().source()) not in self._warned:
+            warnings.warn_explicit(message, ProgramWarning, *source)
+            self._warned.add(source)
 
     def _new_op_id(self) -> int:
         self._last_op_id += 1

@@ -18,7 +18,14 @@ class Source(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
+        return f"{_cell_name(self.file) or os.path.basename(self.file)}:{self.line}"
+
+
+def _cell_name(file: str) -> str | None:
+    """Return a name such as `In[3]` if the file is a cell of a running IPython."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    kind_and_name = shell.compile.format_code_name(file) if shell else None
+    return kind_and_name[1] if kind_and_name else None
 
 
 def user_source(skip: int = 0) -> Source:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from xljax.errors import UndefinedValue
 from xljax.ir import dtypes
@@ -12,6 +12,7 @@ from xljax.ir.placement import Uses, placement_of
 from xljax.ir.settings import Placement
 from xljax.ir.source import Source
 from xljax.ir.spec import Shape, TensorSpec
+from xljax.ir.tensor_misuse import TensorMisuse
 from xljax.ir.tensor_syntax import TensorSyntax
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from xljax.ir.op import Op
 
 
-class Tensor(TensorSyntax):
+class Tensor(TensorSyntax, TensorMisuse):
     """A name for storage in a graph. Ops, `variable`, `constant` and `graph_input` make them.
 
     Tensors compare and hash by identity, never element by element.
@@ -111,6 +112,11 @@ class Tensor(TensorSyntax):
         """The tile set that holds the tensor. Raises `UndefinedValue` if no op places it yet."""
         return self._placement().tile_set
 
+    @property
+    def _keeps_writes(self) -> bool:
+        """Whether what is written to the tensor outlasts its graph's ops."""
+        return self in self.graph._by_ref_inputs
+
     def _placement(self) -> Placement:
         if (placement := placement_of(self)) is None:
             raise UndefinedValue(f"No op places {self.describe()} on an IPU and tile set yet.")
@@ -129,12 +135,6 @@ class Tensor(TensorSyntax):
         if not self.shape:
             raise ValueError(f"The scalar {self.describe()} has no length.")
         return self.shape[0]
-
-    def __array__(self, *args: Any, **kwargs: Any) -> Any:
-        raise TypeError(
-            f"{self.describe()} has no value while the program is being built. Send it to the host "
-            "with `ops.host_store`, or read a variable with `Session.get_tensor_data`."
-        )
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}[{self.id} {self.dtype} {self.shape}]"

@@ -26,6 +26,18 @@ def _binary(name: str, *, reflected: bool = False) -> Callable[[Any, Any], Tenso
     return method
 
 
+def _rebinding(name: str, symbol: str) -> Callable[[Any, Any], Tensor]:
+    def method(self: Tensor, value: Any) -> Tensor:
+        if self._keeps_writes:
+            self.ir._warn(
+                f"`{symbol}=` makes a new tensor, and leaves {self.describe()} as it is. Only `+=` "
+                "and the ops whose names end in `_` update in place."
+            )
+        return _binary(name)(self, value)
+
+    return method
+
+
 class TensorSyntax:
     """Python's operators as ops. An operand that is no tensor becomes a constant of our dtype."""
 
@@ -42,6 +54,9 @@ class TensorSyntax:
     __matmul__, __rmatmul__ = _binary("matmul"), _binary("matmul", reflected=True)
     __and__, __rand__ = _binary("logical_and"), _binary("logical_and", reflected=True)
     __or__, __ror__ = _binary("logical_or"), _binary("logical_or", reflected=True)
+
+    __isub__, __imul__ = _rebinding("sub", "-"), _rebinding("mul", "*")
+    __itruediv__ = _rebinding("div", "/")
 
     def __iadd__(self, value: Any) -> Tensor:
         """Add in place. The other augmented assignments make a new tensor."""

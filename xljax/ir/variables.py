@@ -55,6 +55,7 @@ class Variable(DataTensor):
     replica_data: np.ndarray | None = None
     """For `"all_replicas"`, each replica's value as it was last read back, if that is current."""
     _grouping: ReplicaGrouping | None = None
+    _keeps_writes = True
 
     @property
     def replica_grouping(self) -> ReplicaGrouping:

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from xljax.ir.builder import check_operand, check_together
+import numpy as np
+
+from xljax.ir.builder import check_operand, check_together, holds_tensors
 from xljax.ir.graph import Graph
+from xljax.ir.host_data import as_array
+from xljax.ir.streams import Stream
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import constant, provisional_constants
 from xljax.ops.casts import cast_if_needed
@@ -41,11 +45,22 @@ def ensure_tensor(value: Any, like: Tensor) -> Tensor:
     """Return a tensor as it is, and host data as a new constant with the dtype of `like`."""
     if isinstance(value, Tensor):
         return value
+    if isinstance(value, Stream) or holds_tensors(value):
+        check_operand(like.graph, "operand", value)
     with provisional_constants():
         tensor = constant(value, like.dtype)
         if not tensor.nelms:
             raise ValueError(f"The operand ({tensor.source}) for {like.describe()} is empty.")
+        if like.dtype.is_int and _has_fraction(as_array(value)):
+            like.ir._warn(
+                f"The operand {value!r:.40} loses its fraction, as it takes the dtype of "
+                f"{like.describe()}. Convert that first with `ops.cast`."
+            )
     return tensor
+
+
+def _has_fraction(array: np.ndarray) -> bool:
+    return array.dtype.kind == "f" and bool(np.any(array != np.trunc(array)))
 
 
 def _refuse_positional(args: tuple[Any, ...]) -> None:

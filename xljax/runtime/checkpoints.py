@@ -7,7 +7,6 @@ import json
 import os
 import re
 import tempfile
-import warnings
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -106,12 +105,10 @@ def _warn_if_replicas_differ(variable: Variable) -> None:
     if each is not None and any(
         each[r].tobytes() != each[g[0]].tobytes() for g in groups for r in g
     ):
-        warnings.warn_explicit(
+        variable.ir._warn(
             f"The replicas of {variable.describe()} differ within a group, and a checkpoint holds "
             "only the first. To save each, make it with "
-            "`replica_grouping=ir.replica_grouping(group_size=1)`.",
-            UserWarning,
-            *user_source(),
+            "`replica_grouping=ir.replica_grouping(group_size=1)`."
         )
 
 

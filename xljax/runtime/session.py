@@ -64,6 +64,7 @@ class Session:
         )
         writable = all(v.host_data.flags.writeable for v in ir.main_graph.variables)
         self.weights_to_host_on_exit = weights_to_host_on_exit and writable
+        self._last_op_id = ir._last_op_id
         self._was_attached_stack: list[bool] = []
         self._uploading_only: Collection[Variable] | None = None
         if self.is_attached:
@@ -95,6 +96,11 @@ class Session:
         return self._engine.watched
 
     def __enter__(self) -> Self:
+        if added := self._ir.main_graph.ops_after(self._last_op_id):
+            self._ir._warn(
+                f"This session will not run {added[0].describe()}, which was added after it was "
+                "made. Make a new Session."
+            )
         was_attached = self.is_attached
         if not was_attached:
             self._device.attach()

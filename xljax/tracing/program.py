@@ -16,6 +16,7 @@ from xljax.errors import ProgramError
 from xljax.ir import dtypes
 from xljax.ir.graph import Graph
 from xljax.ir.ir import Ir
+from xljax.ir.lost_writes import warn_of_lost_writes
 from xljax.ir.op import Op
 from xljax.ir.remote import RemoteBuffer
 from xljax.ir.settings import ExecutionContext
@@ -93,6 +94,7 @@ def trace(
     try:
         schedules = validate(ir)
         check_sharding(schedules)
+        warn_of_lost_writes(schedules)
         tracer = Tracer(schedules, ir.num_host_transfers, probes)
         float64 = needs_float64(schedules)
         with neutral_config(float64, precision):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
@@ -74,11 +73,10 @@ class Backward:
         if not reached:
             return
         if op.operator.stops_gradient_unexpectedly and active.intersection(op.operands):
-            warnings.warn_explicit(
+            op.graph.ir._warn(
                 f"No gradient flows back through {op.describe()}, as in PopXL. "
                 "Detach its operand if that is what you mean.",
-                UserWarning,
-                *op.source,
+                op.source,
             )
         wanted = dict.fromkeys(i for i in differentiable_inputs(op) if op.inputs[i] in active)
         if not wanted:
