@@ -42,6 +42,7 @@ class Graph:
     _ops: dict[int, Op]
     _tensors: dict[str, Tensor]
     _inputs: list[Tensor]
+    _input_indices: dict[Tensor, int]
     _outputs: list[Tensor]
     _by_ref_inputs: set[Tensor]
     _hooks: dict[int, Callable[[Op], Any]]
@@ -57,7 +58,7 @@ class Graph:
         self.ir, self.id, self.call_sites, self.safe_to_differentiate = ir, graph_id, {}, True
         self._ops, self._tensors, self._inputs, self._outputs = {}, {}, [], []
         self._by_ref_inputs, self._hooks, self._hook_handles = set(), {}, itertools.count()
-        self._entered_by = {}
+        self._input_indices, self._entered_by = {}, {}
         return self
 
     # Looking
@@ -255,6 +256,10 @@ class Graph:
     def mark_input(self, tensor: Tensor, index: int | None = None, replace: bool = False) -> None:
         """Make a tensor that has no producer an input: the last, or the one at `index`."""
         _place(self._inputs, tensor, index, replace)
+        if index is None:
+            self._input_indices.setdefault(tensor, len(self._inputs) - 1)
+        else:
+            self._input_indices = {t: i for i, t in reversed([*enumerate(self._inputs)])}
 
     def mark_output(self, tensor: Tensor, index: int | None = None, replace: bool = False) -> None:
         """Make a tensor an output: the last, or the one at `index`. Call sites stay as they are."""

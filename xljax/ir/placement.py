@@ -44,10 +44,10 @@ def _of_producer(tensor: Tensor) -> Placement | None:
 def _arguments_for(tensor: Tensor) -> Iterator[Tensor]:
     """Yield what each call site passes for a graph input."""
     graph = tensor.graph
-    if graph.call_sites and tensor in (inputs := graph.inputs):
+    if (index := graph._input_indices.get(tensor)) is not None:
         for site in graph.call_sites:
             for callee in site.operator.callees:
-                argument = site.input_at(callee.first_input + inputs.index(tensor))
+                argument = site.input_at(callee.first_input + index)
                 if callee.graph is graph and argument is not None:
                     yield argument
 
