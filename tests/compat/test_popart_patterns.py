@@ -111,7 +111,7 @@ def test_each_level_rewrites_a_program_as_far_as_it_should(ir, level, expected):
 
 
 def test_the_manual_lists_each_pattern_with_its_level_and_its_rewrite():
-    page = (Path(__file__).parents[2] / "docs" / "patterns.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "popart.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| `([A-Z]\w+)` \| (\w+) \| (?:`(\w+)`|none: .+) \|$", page, re.M)
 
     def row(name):

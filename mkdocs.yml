@@ -1,0 +1,70 @@
+site_name: xljax
+strict: true
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+  palette:
+    - { media: "(prefers-color-scheme: light)", scheme: default }
+    - { media: "(prefers-color-scheme: dark)", scheme: slate }
+
+markdown_extensions: [admonition, pymdownx.highlight, pymdownx.superfences]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            filters: public
+            heading_level: 1
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+
+nav:
+  - index.md
+  - Programs:
+      - programs.md
+      - ops.md
+      - autodiff.md
+      - sessions.md
+      - replication.md
+      - remote.md
+      - patterns.md
+      - pipelines.md
+      - devices.md
+  - Tools:
+      - jax.md
+      - debugging.md
+      - reports.md
+      - checkpoints.md
+      - gpt2.md
+  - PopXL:
+      - porting.md
+      - popart.md
+  - Size and speed:
+      - scaling.md
+      - performance.md
+      - limits.md
+  - Reference:
+      - xljax: reference/xljax.md
+      - ops: reference/ops.md
+      - ops.collectives: reference/collectives.md
+      - ops.var_updates: reference/var_updates.md
+      - transforms: reference/transforms.md
+      - trees: reference/trees.md
+      - report: reference/report.md
+      - testing: reference/testing.md
+      - device: reference/device.md
+      - errors: reference/errors.md
+      - Utilities: reference/utilities.md
+  - architecture.md
