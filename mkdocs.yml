@@ -6,14 +6,12 @@ validation:
   anchors: warn
 
 theme:
-  name: material
-  font: false
-  features: [navigation.sections, content.code.copy]
-  palette:
-    - { media: "(prefers-color-scheme: light)", scheme: default }
-    - { media: "(prefers-color-scheme: dark)", scheme: slate }
+  name: readthedocs
+  highlightjs: false
 
-markdown_extensions: [admonition, pymdownx.highlight, pymdownx.superfences]
+markdown_extensions:
+  - pymdownx.highlight: { noclasses: true }
+  - pymdownx.superfences
 
 plugins:
   - search
@@ -23,9 +21,12 @@ plugins:
           options:
             filters: public
             heading_level: 1
+            inherited_members: true
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_if_no_docstring: true
+            show_labels: false
             show_root_heading: true
             show_signature_annotations: true
             show_source: false
