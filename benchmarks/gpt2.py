@@ -50,7 +50,7 @@ class Comparison:
             generator = self.ours(replicas, logits=True)
             with generator.session as session:
                 outputs = session.run()
-            same = (outputs[generator.tokens].reshape(TOKENS, replicas).T == tokens).all(0).sum()
+            same = (tokens == outputs[generator.tokens].reshape(TOKENS, replicas).T).all(0).sum()
             error = np.abs(outputs[generator.logits].reshape(TOKENS, replicas, -1) - logits.numpy())
             yield {"Replicas": replicas, "Same tokens": same, "Largest error": f"{error.max():.1e}"}
             if same < TOKENS or not error.max() <= TOLERANCE:
