@@ -7,10 +7,10 @@ import argparse
 import itertools
 import sys
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
 
+import corpus
 import pretrained
 import xljax
 from model import GPT2
@@ -95,15 +95,10 @@ def main(arguments: list[str] | None = None) -> None:
     if min(options.steps, *shape) < 1:
         sys.exit("--steps, --micro-batches, --batch and --length must be at least 1.")
     if options.length > model.context:
-        sys.exit(f"--length is beyond the model's context of {model.context} tokens.")
+        sys.exit(f"--length is beyond the model's context length of {model.context}.")
     if not 2 <= options.ipus <= model.layers:
         sys.exit(f"--ipus must be from 2 to the model's {model.layers} layers.")
-    try:
-        text = options.text.read_text("utf-8") if options.text else "".join(topics.values())
-    except (OSError, UnicodeDecodeError) as error:
-        sys.exit(f"Cannot read {options.text}: {error}")
-    if len(tokens := np.array(tokenizer.encode(text).ids, np.int32)) < 2:
-        sys.exit(f"{options.text} has too little text.")
+    tokens = corpus.read(options.text, tokenizer, least=options.length + 1)
 
     weights = pretrained.load_weights(options.model, model)
     learning_rate = options.learning_rate if options.train else None

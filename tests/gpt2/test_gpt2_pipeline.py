@@ -52,7 +52,7 @@ def test_the_command_prints_each_ipus_memory_and_pytorchs_losses(tiny_gpt2, tmp_
 @pytest.mark.parametrize(
     ("argument", "message"),
     [
-        ("--length=49", "context of 48"),
+        ("--length=49", "context length of 48"),
         ("--ipus=5", "4 layers"),
         ("--ipus=1", "from 2"),
         ("--micro-batches=0", "at least 1"),
