@@ -85,6 +85,11 @@ class TestCall:
         with pytest.raises(ProgramError, match="twice"):
             site.set_parent_input_modified(x)
 
+    def test_arguments_may_come_from_an_iterator_or_the_values_of_a_dict(self, ir):
+        x, y = xljax.variable(1.0), xljax.variable(2.0)
+        graph = ir.create_graph(lambda x, y: x + y, x, y)
+        assert ops.call_with_info(graph, iter([x]), {"y": y}.values()).inputs == (x, y)
+
     def test_arguments_may_be_lists_host_data_and_a_dict(self):
         def build(x):
             graph = graph_of(

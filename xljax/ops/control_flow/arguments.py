@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
 from typing import Any, TypeAlias
 
 import jax
@@ -86,6 +86,8 @@ def _flattened(item: Any) -> Iterable[Any]:
 
 def _is_tree(item: Any) -> bool:
     """Return whether an argument stands for the tensors among its leaves, as a model does."""
+    if isinstance(item, Iterator | ValuesView):
+        return False  # JAX warns if it is asked about these
     if pytrees.leaves_of(item, lambda leaf: isinstance(leaf, RemoteBuffer | Stream)):
         return True  # graphs use those without an input
     if isinstance(item, list | tuple):
