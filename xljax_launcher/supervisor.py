@@ -29,9 +29,10 @@ _INQUIRY = 2.0
 _TICK = 0.02
 _PR_SET_CHILD_SUBREAPER = 36
 # What Gloo prints as it connects, from threads whose words get mixed up.
-_CHATTER = re.compile(
-    r"\d*((\[Gloo\] Rank | is connected to | peer ranks\. Expected number [a-z ]+: )\d*)+\n"
+_GLOO_WORDS = (
+    r"\[Gloo\] Rank | is connected to | peer ranks\. |Expected number of connected peer ranks is : "
 )
+_CHATTER = re.compile(rf"\d*(({_GLOO_WORDS})\d*)+\n")
 _output_lock = threading.Lock()
 
 

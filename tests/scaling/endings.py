@@ -17,7 +17,7 @@ how, is_second = sys.argv[1], popdist.getInstanceIndex() == 1
 ir = xljax.Ir("popdist")
 with ir.main_graph:
     first, second = (xljax.variable(np.zeros(100_000, np.float32), name=n) for n in "ab")
-    one = ops.collectives.replicated_all_reduce(xljax.constant(1.0), "mean")
+    one = ops.collectives.replicated_all_reduce(xljax.variable(1.0), "mean")
     for variable in first, second:
         variable += one
 

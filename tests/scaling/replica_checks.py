@@ -246,10 +246,11 @@ def checkpoints(on):
             session.load(f"by_{number}.safetensors")
         assert not np.allclose(session.get_tensor_data(w), normal(FEATURES, TARGETS))
         session.load("by_0.safetensors")
-    with on.session(ir) as cached:
+    assert not Path("cache").exists()
+    with on.session(ir) as resumed:
         for batch in batches(on.count):
-            cached.run(dict(zip(streams, map(on.own, batch))))
-    assert_allclose(cached.get_tensor_data(w), trained_by_numpy(on.count)[0], atol=1e-5)
+            resumed.run(dict(zip(streams, map(on.own, batch))))
+    assert_allclose(resumed.get_tensor_data(w), trained_by_numpy(on.count)[0], atol=1e-5)
 
 
 def main(replication, platform, *names):

@@ -12,6 +12,7 @@ from jax import Array, lax
 from xljax.device import cluster
 from xljax.device.boundary import Boundary, Function
 from xljax.device.mapping import Place
+from xljax.device.merging import merge
 from xljax.device.replicas import Compiled, Replicas
 from xljax.ir.streams import Stream
 from xljax.primitives import REPLICA_AXIS
@@ -92,7 +93,7 @@ class ReplicasInBlocks(Replicas):
                 device, row = divmod(replica - self.first, self.per_device)
                 rows[index] = blocks[device][:, part][0 if key in self.shared else row]
         if self.spans_instances:
-            cluster.merge(rows)
+            merge(rows)
         return rows
 
     @property

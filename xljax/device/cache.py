@@ -37,6 +37,16 @@ def compile_cached(lowered: jax.stages.Lowered, directory: str) -> jax.stages.Co
     return compiled
 
 
+def compile_afresh(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """Compile a function that spans processes, even if the user has turned JAX's cache on.
+
+    Only the first process would find it there, and what it loads can deadlock with what the
+    others compile.
+    """
+    with _lock, _configured({"jax_enable_compilation_cache": False}):
+        return lowered.compile()
+
+
 def _rename(lowered: jax.stages.Lowered) -> str:
     """Give the module a name of its own, with which that of its file in the cache will start."""
     module: Any = lowered.compiler_ir()
@@ -47,8 +57,7 @@ def _rename(lowered: jax.stages.Lowered) -> str:
     return name
 
 
-@contextlib.contextmanager
-def _cache_in(directory: str) -> Iterator[None]:
+def _cache_in(directory: str) -> contextlib.AbstractContextManager[None]:
     """Point JAX's cache, of which a process has only one, at a directory, and then back."""
     ours = {
         "jax_enable_compilation_cache": True,
@@ -58,6 +67,11 @@ def _cache_in(directory: str) -> Iterator[None]:
         "jax_persistent_cache_min_entry_size_bytes": -1,
         "jax_raise_persistent_cache_errors": True,
     }
+    return _configured(ours)
+
+
+@contextlib.contextmanager
+def _configured(ours: dict[str, object]) -> Iterator[None]:
     theirs = {option: jax.config.values[option] for option in ours}
     try:
         _configure(ours)

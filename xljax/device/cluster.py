@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import functools
 import json
 import threading
 import time
@@ -19,18 +18,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from xljax import errors, tracing
+from xljax import errors
 from xljax.errors import ProgramError, RunError
 from xljax.ir.source import user_source
 from xljax_launcher.instances import Instance
 
 _ENDS, _RUNS, _FAILED = "has ended", "runs a program", "xljax/failed/"
 _WATCH_PERIOD = 0.5
-_SMALLEST_MESSAGE, _LARGEST_MESSAGE = 2**12, 2**24
-"""In bytes. Each power of two between them is compiled for once."""
 
 
 class OutOfStep(RunError):
@@ -181,25 +176,3 @@ def abandon() -> None:
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             _cluster.client.key_value_set(_FAILED + number, number)
         time.sleep(2 * _WATCH_PERIOD)  # for them to read it, in case we are the coordinator
-
-
-def merge(array: np.ndarray) -> None:
-    """Fill in each instance's array with what the others have where it has zeros."""
-    data = array.reshape(-1).view(np.uint8)
-    for start in range(0, data.size, _LARGEST_MESSAGE):
-        part = data[start : start + _LARGEST_MESSAGE]
-        message = np.zeros(max(1 << (part.size - 1).bit_length(), _SMALLEST_MESSAGE), np.uint8)
-        message[: part.size] = part
-        rows, add = _adder()
-        with tracing.neutral_config(False):
-            words = jax.make_array_from_process_local_data(rows, message.view(np.uint32)[None])
-            part[:] = np.asarray(add(words).addressable_data(0)).view(np.uint8)[: part.size]
-
-
-@functools.cache
-def _adder() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
-    """Return the sharding of an array with a row in each instance, and a function to sum those."""
-    firsts = [jax.local_devices(n, "cpu")[0] for n in range(require().instance.total)]
-    mesh = Mesh(np.array(firsts), ("instance",))
-    add = jax.jit(lambda rows: rows.sum(0), out_shardings=NamedSharding(mesh, PartitionSpec()))
-    return NamedSharding(mesh, PartitionSpec("instance")), add

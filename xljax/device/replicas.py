@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from xljax.device.boundary import Boundary, Function
-from xljax.device.cache import compile_cached
+from xljax.device.cache import compile_afresh, compile_cached
 from xljax.device.mapping import Place, map_over
 from xljax.primitives import REPLICA_AXIS
 from xljax.tracing import Program
@@ -126,6 +126,8 @@ class Replicas:
         )
         lowered = mapped.lower(self.token, *types)
         lent.clear()
+        if self._mesh.is_multi_process:
+            return compile_afresh(lowered)
         return lowered.compile() if cache is None else compile_cached(lowered, cache)
 
     def holders(self, key: Key) -> int:
