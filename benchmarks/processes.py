@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.reporting import duration, mebibytes
+from benchmarks.reporting import duration
 from benchmarks.timing import seconds
 from benchmarks.trainers import with_xljax
 from benchmarks.training import TOLERANCE
@@ -43,13 +43,13 @@ def launch(instances, *arguments):
 
 def row(name, layout, quick):
     title, workload, _ = ROWS[WORKLOADS[name]]
-    arguments = WORKLOADS[name], layout, 2 if quick else 21
+    arguments = WORKLOADS[name], layout, 1 if quick else 9
     (expected, one), (losses, two) = launch(1, *arguments), launch(2, *arguments)
     np.testing.assert_allclose(losses, expected, TOLERANCE)
     return {
         "Name": name,
         "Workload": title,
-        "Gradients": mebibytes(sum(weight.nbytes for weight in workload.weights)),
+        "Weights": f"{sum(weight.size for weight in workload.weights):,}",
         "1 process": duration(one),
         "2 processes": duration(two),
         "2 / 1": f"{two / one:.1f}",

@@ -18,6 +18,7 @@ from jax._src import distributed, xla_bridge
 from jax.extend.backend import register_backend_factory
 from jaxlib import _jax
 
+from xljax.ir.options import check_replica_count
 from xljax_launcher.instances import Instance
 
 PATIENCE = 7 * 24 * 3600
@@ -26,6 +27,7 @@ PATIENCE = 7 * 24 * 3600
 
 def connect(instance: Instance) -> Any:
     """Start JAX as one of several processes, and return the client of their coordinator."""
+    check_replica_count(instance.all_replicas)
     jax.config.update("jax_enable_preemption_service", False)  # which would swallow SIGTERM
     jax.config.update(
         "jax_num_cpu_devices", max(instance.replicas, jax.config.values["jax_num_cpu_devices"])

@@ -30,7 +30,7 @@ def cpu_devices(count: int, asynchronous: bool = True) -> tuple[Any, ...]:
     """Return the devices of a CPU client of our own.
 
     JAX fixes its number of CPU devices when it starts, and that number is the user's to choose.
-    This is the only use of an API that JAX does not make public.
+    Outside `xljax run`, this is the only use of an API that JAX does not make public.
     """
     from jaxlib import xla_client
 
