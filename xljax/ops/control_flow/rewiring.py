@@ -25,7 +25,7 @@ def add_loop_input(op: Op, index: int, outer: Tensor, inner: Tensor, replace: bo
     """
     loop = _loop(op)
     _check_index(op, "input", index, LOOP_HEADER, len(loop.graph.inputs))
-    loop.graph.mark_input(inner, index, replace)
+    loop.graph._insert_input(inner, index, replace)
     arguments = [outer, *op.inputs[index + replace :]]
     for old in range(index, len(op.inputs)):
         op.graph.disconnect(op, old)
@@ -49,7 +49,7 @@ def add_loop_output(
     _check_index(op, "output", index, 0, loop.carried)
     if outer.producer is not None and not (replace and outer is op.output_at(index)):
         raise InternalError(f"{outer.describe()} already has a producer.")
-    loop.graph.mark_output(inner, 1 + index, replace)
+    loop.graph._insert_output(inner, 1 + index, replace)
     results = [*op.outputs[:index], *[None] * (index - len(op.outputs)), outer]
     results += op.outputs[index + replace :]
     op.graph.disconnect_outputs(op)

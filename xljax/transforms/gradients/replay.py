@@ -48,7 +48,7 @@ class Replay:
 
     def _compute(self, t: Tensor, _: list[Tensor]) -> Tensor:
         if isinstance(t, Constant):
-            return self._graph.add_like(t)
+            return self._graph._add_like(t)
         if self._is_given(t) or (op := t.producer) is None:
             return self._given(t)
         if op not in self._copies:

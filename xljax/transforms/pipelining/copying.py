@@ -30,7 +30,7 @@ class _Copier:
 
     def tensor(self, t: Tensor) -> Tensor:
         if t not in self.copies:
-            self.copies[t] = self.graph.add_like(t)
+            self.copies[t] = self.graph._add_like(t)
         return self.copies[t]
 
     def inputs(self, original: Graph) -> list[Tensor]:

@@ -124,9 +124,9 @@ class _Draft:
         graph = self._graph.ir.add_derived_graph(self.stage.graph, "bwd")
         seeds: dict[Tensor, Tensor] = {}
         kept: dict[Tensor, Tensor] = {}
-        replay = Replay(graph, given.__contains__, lambda t: kept.setdefault(t, graph.add_like(t)))
+        replay = Replay(graph, given.__contains__, lambda t: kept.setdefault(t, graph._add_like(t)))
         arguments = [
-            seeds.setdefault(c.fwd_tensor, graph.add_like(parameter))
+            seeds.setdefault(c.fwd_tensor, graph._add_like(parameter))
             if c.is_gradient
             else replay.value(c.fwd_tensor)
             for c, parameter in zip(info.expected_inputs, info.graph.inputs)

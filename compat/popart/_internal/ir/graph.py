@@ -49,7 +49,7 @@ class Graph(View[xljax.Graph]):
         return Tensor.of(self.target.get_tensor(tensor_id))
 
     def getOp(self, opId: int) -> Op:
-        return self.target.get_op(opId)
+        return self.target._get_op(opId)
 
     def eraseOp(self, opid: int) -> None:
         """The ops around it in a sequence keep their order."""
@@ -92,8 +92,10 @@ class Graph(View[xljax.Graph]):
             loop = site.operator
             if isinstance(loop, Repeat) and 1 + loop.carried == len(graph.outputs):
                 site.operator = dataclasses.replace(loop, carried=loop.carried + 1)
-        only_called = all(isinstance(site.operator, Call) for site in graph.call_sites)
-        (graph.mark_output if only_called else graph.add_output)(tensor)
+        if all(isinstance(site.operator, Call) for site in graph.call_sites):
+            graph._insert_output(tensor, len(graph.outputs))
+        else:
+            graph.add_output(tensor)
 
     def removeOutput(self, idx: int | str) -> None:
         """Remove an output by index or id. An index past the end stands for the last output."""

@@ -154,7 +154,7 @@ def connect_output(op: Op, index: int, tensor_id: str) -> None:
     if operator.callees and old is not None and not old.consumers and tensor.producer is None:
         if isinstance(operator, Repeat) and index == operator.carried:
             op.operator = dataclasses.replace(operator, carried=index + 1)
-        op.graph.disconnect_output(op, index)
+        op.graph._disconnect_output(op, index)
     op.graph.connect_output(op, index, tensor)
     if (spec := op.operator.result_spec(index)) is not None:
         tensor.spec = spec
@@ -188,7 +188,7 @@ def set_up(op: Op) -> None:
     """Overwrite the outputs' info with what follows from the inputs', or from the called graph."""
     if isinstance(op.operator, Calling):  # whose inputs may be incomplete until it is compiled
         count = len(op.outputs) if isinstance(op.operator, Call) else None
-        op.graph.set_result_specs(op, op.operator.result_specs()[:count])
+        op.graph._set_result_specs(op, op.operator.result_specs()[:count])
     else:
         _infer(op)
 

@@ -139,7 +139,7 @@ class Tensor(View[xljax.Tensor]):
     def modifiedRegionsByOps(self, ops: Iterable[Op | int]) -> list[Region]:
         """Return the whole tensor if one of the ops, or op ids, writes to any of it."""
         graph = self.target.graph
-        found = (op if isinstance(op, Op) else graph.get_op(op) for op in ops)
+        found = (op if isinstance(op, Op) else graph._get_op(op) for op in ops)
         return [Region.getFull(self.target.shape)] if is_written_by(self.target, found) else []
 
     def tensorType(self) -> TensorType:

@@ -1,0 +1,252 @@
+"""The few verbs that edit a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeVar, cast
+
+from xljax.errors import InternalError, ProgramError
+from xljax.ir.inference import infer_outputs
+from xljax.ir.op import Op
+from xljax.ir.settings import Settings
+from xljax.ir.source import Source
+from xljax.ir.spec import TensorSpec
+from xljax.ir.tensor import Tensor
+from xljax.ir.variables import Constant
+
+if TYPE_CHECKING:
+    from xljax.ir.graph import Graph
+    from xljax.ir.ir import Ir
+    from xljax.ir.operator import Operator
+
+T = TypeVar("T", bound=Tensor)
+
+
+class GraphEditing:
+    """The ops and tensors of a Graph. Each edit keeps producers, consumers and call sites right."""
+
+    ir: Ir
+    id: str
+    """Unique in the Ir. The main graph's is empty."""
+    call_sites: dict[Op, None]
+    """The ops that call this graph."""
+
+    _ops: dict[int, Op]
+    _tensors: dict[str, Tensor]
+    _inputs: list[Tensor]
+    _input_indices: dict[Tensor, int]
+    _outputs: list[Tensor]
+
+    def __init__(self, ir: Ir, graph_id: str) -> None:
+        self.ir, self.id, self.call_sites = ir, graph_id, {}
+        self._ops, self._tensors, self._inputs, self._outputs = {}, {}, [], []
+        self._input_indices = {}
+
+    def describe(self) -> str:
+        """Return the graph's name, as error messages give it."""
+        return f"`{self.id or 'main'}`"
+
+    # Tensors
+
+    def fresh_tensor_id(self, name: str | None, scope: Sequence[str] = ()) -> str:
+        """Return an id, made of the name scopes and the name, that no tensor here has."""
+        wanted = "/".join(filter(None, (self.id, *scope, name or "t")))
+        tensor_id = wanted
+        while tensor_id in self._tensors:
+            tensor_id = f"{wanted}__t{next(self.ir._tensor_suffixes)}"
+        return tensor_id
+
+    def add_tensor(self, kind: type[T], tensor_id: str, spec: TensorSpec, source: Source) -> T:
+        """Add a tensor without a producer."""
+        if tensor_id in self._tensors:
+            raise InternalError(f"{self.describe()} already has a tensor {tensor_id!r}.")
+        tensor = self._tensors[tensor_id] = kind._create(
+            cast("Graph", self), tensor_id, spec, source
+        )
+        return tensor
+
+    def _add_like(self, t: Tensor) -> Tensor:
+        """Add a tensor without a producer that is like another. A constant keeps its value."""
+        tensor_id = self.fresh_tensor_id(t.name)
+        if not isinstance(t, Constant):
+            return self.add_tensor(Tensor, tensor_id, t.spec, t.source)
+        copy = self.add_tensor(Constant, tensor_id, t.spec, t.source)
+        copy.host_data = t.host_data
+        return copy
+
+    def remove_tensor(self, tensor: Tensor) -> None:
+        """Remove a tensor that no op produces or takes."""
+        if tensor.producer is not None or tensor.consumers:
+            raise InternalError(f"{tensor.describe()} cannot be removed: it is still connected.")
+        del self._tensors[tensor.id]
+
+    def add_input(
+        self, name: str | None, spec: TensorSpec, source: Source, scope: Sequence[str] = ()
+    ) -> Tensor:
+        """Append an input. Existing call sites must then be given a tensor for it."""
+        tensor = self.add_tensor(Tensor, self.fresh_tensor_id(name, scope), spec, source)
+        self.mark_input(tensor)
+        return tensor
+
+    def mark_input(self, tensor: Tensor) -> None:
+        """Append a tensor that has no producer to the inputs."""
+        self._input_indices.setdefault(tensor, len(self._inputs))
+        self._inputs.append(tensor)
+
+    def _insert_input(self, tensor: Tensor, index: int, replace: bool) -> None:
+        self._inputs[index : index + replace] = [tensor]
+        self._input_indices = {t: i for i, t in reversed([*enumerate(self._inputs)])}
+
+    def _insert_output(self, tensor: Tensor, index: int, replace: bool = False) -> None:
+        """Unlike `add_output`, leave the call sites as they are."""
+        if not 0 <= index <= len(self._outputs):
+            raise ProgramError(
+                f"{tensor.describe()} cannot take the index {index} of {self.describe()}, "
+                f"where the next free one is {len(self._outputs)}."
+            )
+        self._outputs[index : index + replace] = [tensor]
+
+    def add_output(self, tensor: Tensor) -> None:
+        """Append an output. Existing call sites gain it too."""
+        self._outputs.append(tensor)
+        for site in self.call_sites:
+            while (spec := site.operator.result_spec(len(site.outputs))) is not None:
+                site.graph._add_result(site, len(site.outputs), spec, None)
+
+    def remove_output(self, index: int) -> None:
+        """Remove an output, from existing call sites too. Later outputs move down."""
+        index = range(len(self._outputs))[index]
+        del self._outputs[index]
+        for site in self.call_sites:
+            if site.operator.result_spec(len(site.outputs) - 1) is not None:
+                continue  # a conditional, which has dropped it for its other branch
+            at = index - site.operator.callees[0].first_output
+            if 0 <= at < len(site.outputs) and (removed := site.outputs.pop(at)) is not None:
+                removed.producer = None
+                if not removed.consumers and removed not in site.graph._outputs:
+                    site.graph.remove_tensor(removed)
+                for later in filter(lambda t: t is not None, site.results[at:]):
+                    later.output_index -= 1
+
+    # Ops
+
+    def add_op(self, operator: Operator, settings: Settings) -> Op:
+        """Add an op that is not connected yet."""
+        op = Op(cast("Graph", self), self.ir._new_op_id(), operator, settings)
+        self._ops[op.id] = op
+        for callee in operator.callees:
+            callee.graph.call_sites[op] = None
+        return op
+
+    def connect(self, op: Op, index: int, tensor: Tensor) -> None:
+        """Make a tensor an input of an op."""
+        _fill(op, op.inputs, index, tensor)
+        tensor.consumers[op] = tensor.consumers.get(op, 0) + 1
+        self.ir._placements.add(op.operator.input_placement(op, index))
+
+    def connect_output(self, op: Op, index: int, tensor: Tensor) -> None:
+        """Make a tensor that has no producer an output of an op."""
+        if tensor.producer is not None:
+            raise InternalError(f"{tensor.describe()} already has a producer.")
+        _fill(op, op.outputs, index, tensor)
+        tensor.producer, tensor.output_index = op, index
+        self.ir._placements.add(op.operator.output_placement(op, index))
+
+    def disconnect(self, op: Op, index: int) -> None:
+        """Leave a gap in an op's inputs."""
+        if (tensor := op.input_at(index)) is not None:
+            op.inputs[index] = tensor._uses = None
+            tensor.consumers[op] -= 1
+            if not tensor.consumers[op]:
+                del tensor.consumers[op]
+
+    def _disconnect_output(self, op: Op, index: int) -> None:
+        """Leave a gap in an op's outputs, and the tensor without a producer."""
+        if (tensor := op.output_at(index)) is not None:
+            op.outputs[index] = tensor.producer = None
+
+    def disconnect_outputs(self, op: Op) -> None:
+        """Leave an op's outputs without a producer."""
+        for tensor in op.outputs:
+            if tensor is not None:
+                tensor.producer = None
+        op.outputs = []
+
+    def replace_uses(self, old: Tensor, new: Tensor) -> None:
+        """Give every op that takes one tensor another instead. The graph's outputs stay."""
+        for op, count in list(old.consumers.items()):
+            index = -1
+            for _ in range(count):
+                index = op.inputs.index(old, index + 1)
+                self.disconnect(op, index)
+                self.connect(op, index, new)
+
+    def replace_result(self, old: Tensor, new: Tensor) -> None:
+        """Let the producer of one tensor make another instead, which has no producer yet."""
+        if (op := old.producer) is None or new.producer is not None:
+            raise InternalError(f"{new.describe()} cannot take the producer of {old.describe()}.")
+        self._disconnect_output(op, old.output_index)
+        self.connect_output(op, old.output_index, new)
+
+    def order(self, first: Op, second: Op) -> None:
+        """Require that one op runs before another."""
+        first.before[second] = second.after[first] = None
+
+    def infer(self, op: Op) -> None:
+        """Set the specs of an op's outputs from its inputs, and make the outputs that it lacks."""
+        self._set_result_specs(op, infer_outputs(op.operator, op.inputs, op.source))
+
+    def _set_result_specs(self, op: Op, specs: Sequence[TensorSpec]) -> None:
+        """Give an op's outputs these specs, and make the outputs that it lacks."""
+        for index, spec in enumerate(specs):
+            if (tensor := op.output_at(index)) is not None:
+                tensor.spec = spec
+            else:
+                self._add_result(op, index, spec, None)
+
+    def append(
+        self,
+        operator: Operator,
+        inputs: Sequence[Tensor | None],
+        settings: Settings,
+        names: Sequence[str | None] = (),
+    ) -> Op:
+        """Add an op with its inputs and new outputs. If they do not fit, nothing is added."""
+        specs = infer_outputs(operator, inputs, settings.source)
+        op = self.add_op(operator, settings)
+        op.inputs = [None] * len(inputs)
+        for index, tensor in enumerate(inputs):
+            if tensor is not None:
+                self.connect(op, index, tensor)
+        for index, spec in enumerate(specs):
+            self._add_result(op, index, spec, names[index] if index < len(names) else None)
+        return op
+
+    def erase(self, op: Op, successor: Op | None = None) -> None:
+        """Remove an op, but not its tensors. Its ordering edges move to `successor` or vanish."""
+        for index in range(len(op.inputs)):
+            self.disconnect(op, index)
+        self.disconnect_outputs(op)
+        for earlier in op.after:
+            del earlier.before[op]
+            if successor is not None and successor is not earlier:
+                self.order(earlier, successor)
+        for later in op.before:
+            del later.after[op]
+            if successor is not None and successor is not later:
+                self.order(successor, later)
+        for callee in op.operator.callees:
+            callee.graph.call_sites.pop(op, None)
+        del self._ops[op.id]
+
+    def _add_result(self, op: Op, index: int, spec: TensorSpec, name: str | None) -> None:
+        name = name or op.operator.output_name(index, op.inputs)
+        tensor = self.add_tensor(Tensor, self.fresh_tensor_id(name, op.scope), spec, op.source)
+        self.connect_output(op, index, tensor)
+
+
+def _fill(op: Op, slots: list[Tensor | None], index: int, tensor: Tensor) -> None:
+    slots.extend([None] * (index + 1 - len(slots)))
+    if slots[index] is not None:
+        raise InternalError(f"Index {index} of {op.describe()} is already connected.")
+    slots[index] = tensor
