@@ -1,6 +1,7 @@
 """One transfer costs one entry: the compiled program never holds a second copy of a buffer."""
 
 import re
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -158,3 +159,19 @@ def test_a_buffer_stays_at_one_address_through_runs_and_downloads(replicas):
             shards = session._engine._state.arrays[buffer].addressable_shards
             addresses.add(tuple(shard.data.unsafe_buffer_pointer() for shard in shards))
     assert len(addresses) == 1
+
+
+def test_an_upload_copies_shards_straight_into_their_buffer(ir):
+    ir.replication_factor = 4
+    rows = np.arange(8 * 2**16, dtype=np.float32).reshape(8, -1)
+    buffer = xljax.replica_sharded_buffer(rows.shape[1:], xljax.float32, entries=len(rows))
+    for offset, row in enumerate(rows):
+        xljax.remote_replica_sharded_variable(row, buffer, offset)
+    stream = store(ops.remote_load(buffer, 5))
+    session = xljax.Session(ir, "ipu_model")
+    tracemalloc.start()
+    with session:
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        np.testing.assert_array_equal(session.run()[stream].ravel(), rows[5])
+    assert rows.nbytes <= peak < 1.5 * rows.nbytes

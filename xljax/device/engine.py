@@ -184,7 +184,8 @@ class Engine:
             value = values.pop(layout)
             layout.variable.replica_data = None
             if (slot := layout.slot) is None:
-                new[layout.variable] = value
+                # The device may keep the very memory that it is given.
+                new[layout.variable] = value if value.flags.owndata else value.copy()
             else:
                 if slot.buffer not in new:
                     new[slot.buffer] = state.read(slot.buffer)

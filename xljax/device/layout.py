@@ -63,7 +63,7 @@ class Layout:
         return self._grouping.num_groups == self.shard_count == 1
 
     def spread(self, replicas: int, first: int = 0) -> np.ndarray:
-        """Return a fresh array with the values of consecutive replicas, from the host's copy."""
+        """Return the values of consecutive replicas, which may be a view of the host's copy."""
         variable, grouping = self.variable, self._grouping
         try:
             host = to_device_type(np.asarray(variable.host_data), variable.dtype)
@@ -72,10 +72,11 @@ class Layout:
         flat = host.reshape(grouping.num_groups, variable.nelms)
         if padding := -variable.nelms % self.shard_count:
             flat = np.concatenate([flat, np.zeros((len(flat), padding), flat.dtype)], axis=1)
-        pieces = flat.reshape(len(flat), self.shard_count, *self._shape)
+        pieces = flat.reshape(len(flat) * self.shard_count, *self._shape)
         held = np.remainder(grouping.const_rg.ranks(), self.shard_count)
-        chosen = slice(first, first + replicas)
-        return pieces[grouping.assignment[chosen], held[chosen]]
+        chosen = (np.multiply(grouping.assignment, self.shard_count) + held)[first:][:replicas]
+        is_run = (np.diff(chosen) == 1).all()
+        return pieces[chosen[0] : chosen[-1] + 1] if is_run else pieces[chosen]
 
     def gather(self, read: Callable[[Sequence[int]], np.ndarray]) -> None:
         """Update the host's copy in place, given a way to read some replicas' values."""
