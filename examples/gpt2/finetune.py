@@ -37,7 +37,9 @@ def loop(count: int, body: Callable[..., None], *state: Any) -> None:
     ops.repeat(trees.create_graph(iteration, *inputs), count, *inputs)
 
 
-def pull_back(layer: Callable[..., Tensor], dy: Tensor, seed: Tensor, *inputs: Tensor) -> tuple:
+def pull_back(
+    layer: Callable[..., Tensor], dy: Tensor, seed: Tensor, *inputs: Tensor
+) -> tuple[Tensor, ...]:
     """Return the gradients of a layer's floating-point inputs, from those inputs alone."""
     graph = xljax.gir().create_graph(layer, *inputs, seed=seed)
     floats = [t for t in graph.inputs if t.dtype.is_floating_point]
@@ -63,7 +65,7 @@ class Batch(NamedTuple):
 
 
 class Trainer:
-    """A program that takes one step, on tokens of the shape `(replicas, micro_batches, ...)`."""
+    """A program for one step, on tokens of the `shape` (replicas, micro-batches, batch, length)."""
 
     def __init__(
         self,
@@ -94,17 +96,18 @@ class Trainer:
             self.step(batch, ends, blocks)
 
     def step(self, batch: Batch, ends: list[Parameter], blocks: list[Parameter]) -> None:
+        """Go forward and back. `ends` are the weights before and after the blocks."""
         table, positions, *norm = ends
-        d_table, d_positions, *d_norm = totals = [*map(tables.zero_gradient, ends)]
+        d_table, _, *d_norm = totals = [*map(tables.zero_gradient, ends)]
         count, loss = self.micro_batches, ops.init((), xljax.float32)
-        row = xljax.constant(0)
+        row = xljax.constant(0)  # the only one that the ends have
         embedding = functools.partial(tables.weights, [table, positions], row)
 
         loop(count, self.embed, batch, embedding())
         loop(self.model.layers, self.forward, batch, blocks)
         loop(count, self.head, batch, tables.weights([table, *norm], row), [d_table, *d_norm], loss)
         loop(self.model.layers, self.backward, batch, blocks, self.steps)
-        loop(count, self.unembed, batch, embedding(), [d_table, d_positions])
+        loop(count, self.embed_back, batch, embedding(), totals[:2])
         tables.update(ends, row, totals, self.steps, self.rate)
 
         ops.host_store(self.loss, ops.collectives.replicated_all_reduce(loss, "mean"))
@@ -151,7 +154,9 @@ class Trainer:
         loop(self.micro_batches, micro_batch, layer, batch, tables.weights(blocks, layer), totals)
         tables.update(blocks, layer, totals, steps, self.rate)
 
-    def unembed(self, i: Tensor, batch: Batch, weights: list[Tensor], totals: list[Tensor]) -> None:
+    def embed_back(
+        self, i: Tensor, batch: Batch, weights: list[Tensor], totals: list[Tensor]
+    ) -> None:
         (dy,), tokens = tables.load((batch.activations, i)), batch.tokens[i][:, :-1]
         gradients = pull_back(self.model.embed, dy, batch.seed_for(i), tokens, *weights)
         tables.accumulate(totals, gradients)

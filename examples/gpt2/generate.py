@@ -103,8 +103,8 @@ def main(arguments: list[str] | None = None) -> None:
     prompt = tokenizer.encode(options.prompt).ids or [model.end_of_text]
     if len(prompt) + count > model.context:
         sys.exit(
-            f"The prompt's {len(prompt)} tokens and {count} more are beyond the model's context "
-            f"length of {model.context}."
+            f"The prompt's length of {len(prompt)} and {count} more tokens are beyond the model's "
+            f"context length of {model.context}."
         )
 
     weights = pretrained.load_weights(options.model, model)

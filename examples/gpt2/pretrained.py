@@ -36,7 +36,9 @@ def load(name: str) -> tuple[GPT2, Tokenizer]:
             sys.exit(f"The model {name} is of the type {kind}, not gpt2.")
         model = GPT2(*(config[size] for size in _SIZES.split()))
     with _fetched(name, "tokenizer.json") as path:
-        return model, Tokenizer.from_file(str(path))
+        tokenizer = Tokenizer.from_file(str(path))
+        # From version 1 of `tokenizers`, only a compiled one can encode.
+        return model, tokenizer if hasattr(tokenizer, "encode") else tokenizer.compile()
 
 
 def load_weights(name: str, model: GPT2) -> Weights:

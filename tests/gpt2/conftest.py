@@ -3,7 +3,6 @@ import json
 import numpy as np
 import pytest
 import safetensors.numpy
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCABULARY, CONTEXT, WIDTH, HEADS, LAYERS = 257, 48, 16, 4, 4
 
@@ -24,12 +23,19 @@ def tiny_gpt2(tmp_path_factory):
     }
     (folder / "config.json").write_text(json.dumps(config))
 
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|endoftext|>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    # Written as a file, because versions of `tokenizers` build one in different ways.
+    letters = map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])
+    vocabulary = {token: i for i, token in enumerate([*letters, "<|endoftext|>"])}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [{"id": 256, "content": "<|endoftext|>", "special": True, **flags}],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
     block = {
         "ln_1": (WIDTH,),

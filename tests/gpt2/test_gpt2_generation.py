@@ -5,6 +5,7 @@ from unittest import mock
 import huggingface_hub
 import numpy as np
 import pytest
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 import generate
 import pretrained
@@ -86,7 +87,7 @@ def test_the_text_stops_at_its_end(tiny_gpt2, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["x" * 17], "17 tokens and 32 more are beyond the model's context length of 48"),
+        (["x" * 17], "17 and 32 more tokens are beyond the model's context length of 48"),
         (["--replicas", "3"], "4 heads cannot be divided among 3 replicas"),
         (["--replicas", "0"], "at least 1"),
         (["--tokens", "0"], "at least 1"),
@@ -99,7 +100,7 @@ def test_a_mistake_gives_one_line(tiny_gpt2, arguments, message):
 
 
 def test_a_name_that_cannot_be_downloaded_gives_one_line(monkeypatch):
-    error = huggingface_hub.errors.LocalEntryNotFoundError("Several\nlines")
+    error = LocalEntryNotFoundError("Several\nlines")
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", mock.Mock(side_effect=error))
     with pytest.raises(SystemExit, match=r"\Anobody/nothing is not a folder, and Hugging Face.*\Z"):
         generate.main(["--model", "nobody/nothing"])
