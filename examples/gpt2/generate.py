@@ -97,6 +97,8 @@ def main(arguments: list[str] | None = None) -> None:
 
     if min(count, replicas) < 1:
         sys.exit("--tokens and --replicas must be at least 1.")
+    if any("\ud800" <= character <= "\udfff" for character in options.prompt):
+        sys.exit("The prompt has bytes that are not text in this terminal's encoding.")
     model, tokenizer = pretrained.load(options.model)
     if model.heads % replicas:
         sys.exit(f"The model's {model.heads} heads cannot be divided among {replicas} replicas.")

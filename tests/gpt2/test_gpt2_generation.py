@@ -91,6 +91,7 @@ def test_the_text_stops_at_its_end(tiny_gpt2, tmp_path, capsys):
         (["--replicas", "3"], "4 heads cannot be divided among 3 replicas"),
         (["--replicas", "0"], "at least 1"),
         (["--tokens", "0"], "at least 1"),
+        (["caf\udce9"], "bytes that are not text"),
         (["--model", "./no/such/folder"], "./no/such/folder is not a folder"),
     ],
 )
