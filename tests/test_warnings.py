@@ -98,6 +98,18 @@ def test_what_warns_still_does_what_it_does_in_popxl(ir):
         assert (session.run()[result], session.get_tensor_data(w)) == (2, 3)
 
 
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_second_variable_in_one_entry_of_a_buffer_warns(ir, sharded):
+    ir.replication_factor = 2
+    make = xljax.remote_replica_sharded_variable if sharded else xljax.remote_variable
+    buffer = xljax.remote_buffer((2 if sharded else 4,), xljax.float32, 2)
+    make(np.ones(4), buffer, 0, name="a")
+    make(np.ones(4), buffer, 1, name="b")
+    with pytest.warns(ProgramWarning, match="`c` .* shares entry 1 .* with `b`") as caught:
+        make(np.ones(4), buffer, np.int32(1), name="c")
+    assert [w.filename for w in caught] == [__file__]
+
+
 def test_entering_a_session_that_predates_an_op_warns(ir):
     w = xljax.variable(1.0)
     store(w)

@@ -29,6 +29,7 @@ class RemoteBuffer:
         self.spec = declared_spec(tensor_shape, tensor_dtype)
         self.entries = entries
         self._id = next(self.ir._buffer_ids)
+        self._residents: dict[int, Tensor] = {}
 
     @property
     def remote_buffer_id(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Iterable
 
 from xljax.ir import dtypes
@@ -35,7 +36,7 @@ def remote_variable(
     t = variable(
         data, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
     )
-    t.remote_slot = RemoteSlot(remote_buffer, offset, sharded=False)
+    _move_in(t, RemoteSlot(remote_buffer, offset, sharded=False))
     return t
 
 
@@ -68,7 +69,7 @@ def remote_replica_sharded_variable(
             f"{t.describe()} does not have the meta shape of the {remote_buffer.describe()}."
         )
     remote_buffer.meta_shape = t.shape
-    t.remote_slot = RemoteSlot(remote_buffer, offset, sharded=True)
+    _move_in(t, RemoteSlot(remote_buffer, offset, sharded=True))
     return t
 
 
@@ -100,6 +101,17 @@ def replica_sharded_buffer(
     buffer = RemoteBuffer((shard_size(math.prod(whole), count),), dtype, entries)
     buffer.meta_shape, buffer.shard_count = whole, count
     return buffer
+
+
+def _move_in(t: Variable, slot: RemoteSlot) -> None:
+    t.remote_slot = slot
+    if isinstance(slot.offset, numbers.Integral):  # compiling reports any other
+        resident = slot.buffer._residents.setdefault(slot.offset, t)
+        if resident is not t:
+            t.ir._warn(
+                f"{t.describe()} shares entry {slot.offset} of the {slot.buffer.describe()} with "
+                f"{resident.describe()}, so one value will be lost. Give each its own `offset`."
+            )
 
 
 def _check_buffer(buffer: RemoteBuffer) -> None:
