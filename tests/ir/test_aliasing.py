@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -5,6 +7,7 @@ import xljax
 from helpers import run, store
 from xljax import TensorByRef, ops
 from xljax.errors import ProgramError
+from xljax.ir.validation import validate
 from xljax.ops.var_updates import copy_var_update_
 
 FOUR = np.float32([1, 2, 3, 4])
@@ -155,3 +158,25 @@ def test_a_write_to_a_view_that_is_partly_constant_changes_the_rest_and_has_no_r
     assert (c.tolist(), changed.tolist()) == (list(FOUR), [6])
     with pytest.raises(ProgramError, match="the constant `fixed`"):
         run(lambda x: build(x, True), x)
+
+
+def test_unordered_writes_are_ambiguous_just_where_numpys_views_overlap():
+    generator, outcomes = np.random.default_rng(0), set()
+    for _ in range(200):
+        ir, writes = xljax.Ir(), np.zeros((2, 12), int)
+        with ir.main_graph:
+            rows = [xljax.variable(np.ones((1, 12))) for _ in writes]
+            joined = ops.concat_(rows).reshape_((4, 6))
+            for _ in range(3):
+                if generator.random() < 0.15:
+                    view, counts = rows[1], writes[1]
+                else:
+                    starts, steps = generator.integers(1, 5, (2, 2)).tolist()
+                    view = ops.slice_(joined, starts, step=steps).T_
+                    counts = writes.reshape(4, 6)[starts[0] :: steps[0], starts[1] :: steps[1]]
+                ops.relu_(view)
+                counts += 1
+        outcomes.add(is_ambiguous := writes.max() > 1)
+        with pytest.raises(ProgramError, match="ambiguity") if is_ambiguous else nullcontext():
+            validate(ir)
+    assert outcomes == {False, True}

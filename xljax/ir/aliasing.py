@@ -31,6 +31,11 @@ def view_operator(t: Tensor) -> View | None:
     return operator if isinstance(operator, View) and operator.in_place else None
 
 
+def is_view(op: Op) -> bool:
+    """Return whether an op's result is just another name for elements of its inputs."""
+    return (result := op.output_at(0)) is not None and view_operator(result) is not None
+
+
 def viewed(t: Tensor) -> Sequence[Tensor]:
     """Return the tensors whose elements `t` names directly."""
     if (op := t.producer) is None:
@@ -103,15 +108,36 @@ class Aliases:
                 return True
         return False
 
+    def cells(self, tensors: Iterable[Tensor], root: Tensor) -> dict[Tensor, list[int]]:
+        """Cut `root` into cells that none of its aliases `tensors` splits, and return each one's.
+
+        Two overlap there if they have a cell in common. This spares comparing all pairs.
+        """
+        tensors = dict.fromkeys(tensors)
+        known: dict[Tensor, np.ndarray] = {}
+        parts = {t: self._elements(t, root, known) for t in tensors if not self._of(t).whole}
+        parts = {t: indices[indices >= 0] for t, indices in parts.items()}
+        labels, count = np.zeros(root.nelms, int), 1
+        for indices in parts.values():
+            split = np.unique(old := labels[indices])
+            labels[indices] = count + np.searchsorted(split, old)
+            count += len(split)
+        cells = {t: np.unique(labels[indices]).tolist() for t, indices in parts.items()}
+        everything = list({0}.union(*cells.values())) if root.nelms else []
+        return {t: cells.get(t, everything) for t in tensors}
+
     def elements(self, t: Tensor, root: Tensor) -> np.ndarray:
         """Return, for each element of `t`, its flat index in `root`, or -1 if it lies elsewhere."""
+        return self._elements(t, root, {})
 
+    def _elements(self, t: Tensor, root: Tensor, known: dict[Tensor, np.ndarray]) -> np.ndarray:
         def select(view: Tensor, parents: list[np.ndarray]) -> np.ndarray:
+            if view is root:
+                return np.arange(root.nelms).reshape(root.shape)
             operator = view_operator(view)
             return operator.select(*parents) if operator else np.broadcast_to(-1, view.shape)
 
-        indices = {root: np.arange(root.nelms).reshape(root.shape)}
-        return fold(self.base(t), indices, self.parents, select)
+        return fold(self.base(t), known, self.parents, select)
 
     def parents(self, base: Tensor) -> list[Tensor]:
         """Return the bases of the tensors that a view is cut from. A root has none."""
@@ -149,18 +175,18 @@ def is_written_by(t: Tensor, ops: Iterable[Op]) -> bool:
 
 def is_written(parameter: Tensor) -> bool:
     """Return whether an op writes to a graph's input, through any name and any depth of calls."""
-    aliases = Aliases()
     seen, pending = {parameter}, [parameter]
     while pending:
         t = pending.pop()
-        for op in t.graph.ops:
-            for index in op.operator.writes:
-                if t in aliases.roots(op.operand(index)):
-                    inner = op.parameter_at(index)
-                    if inner is None or op.operator.feeds_back(index):
+        names = {op.results[0] for op in t.consumers if is_view(op)}
+        for op in t.consumers:
+            for index in op.indices_of(t):
+                if index in op.operator.writes:
+                    if (inner := op.parameter_at(index)) is None or op.operator.feeds_back(index):
                         return True
-                    pending += {inner} - seen
-                    seen.add(inner)
+                    names.add(inner)
+        pending += names - seen
+        seen |= names
     return False
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from xljax.errors import ProgramError
-from xljax.ir.aliasing import Aliases, view_operator
+from xljax.ir.aliasing import Aliases, is_view
 from xljax.ir.op import Op
 from xljax.ir.tensor import Tensor
 
@@ -18,37 +20,45 @@ class _Access(NamedTuple):
     writes: bool
 
 
+class _Conflict(NamedTuple):
+    """An access to a root, and the earlier ones that it must not overlap, as it may run first."""
+
+    access: int
+    rivals: int
+
+
 def check_unambiguous(ops: Sequence[Op]) -> None:
     """Raise if a write and another use of its elements have no path of edges between them.
 
     `ops` are those of one phase of a graph, in schedule order.
     """
     aliases = Aliases()
-    accesses = {op: list(_accesses(op, aliases)) for op in ops}
-    written = {
-        root
-        for own in accesses.values()
-        for a in own
-        if a.writes
-        for root in aliases.roots(a.tensor)
-    }
-    if not written:
-        return
+    accesses, conflicts = _unordered(ops, aliases)
+    clashes = (_first_clash(root, own, accesses, aliases) for root, own in conflicts.items())
+    if clash := min(filter(None, clashes), default=None):
+        raise ProgramError(
+            _message(accesses[clash.rivals.bit_length() - 1], accesses[clash.access])
+        )
 
-    # Sets of accesses are bitsets, in which bit i stands for `seen[i]`.
+
+def _unordered(
+    ops: Sequence[Op], aliases: Aliases
+) -> tuple[list[_Access], dict[Tensor, list[_Conflict]]]:
+    """Number the accesses to written roots, and find each root's conflicts. Sets are bitsets."""
+    accesses = {op: list(_accesses(op, aliases)) for op in ops}
+    targets = (access.tensor for own in accesses.values() for access in own if access.writes)
+    written = {root for t in targets for root in aliases.roots(t)}
     seen: list[_Access] = []
+    conflicts: dict[Tensor, list[_Conflict]] = defaultdict(list)
     ordered_before: dict[Op, int] = {}
     uses: dict[Tensor, int] = defaultdict(int)
     writes: dict[Tensor, int] = defaultdict(int)
-    for op in ops:
-        known = 0
-        for predecessor in op.predecessors():
-            known |= ordered_before.get(predecessor, 0)
+    for op in ops if written else ():
+        known = _union(ordered_before.get(predecessor, 0) for predecessor in op.predecessors())
         for access in accesses[op]:
-            for root in written.intersection(aliases.roots(access.tensor)):
-                for rival in _members((uses if access.writes else writes)[root] & ~known):
-                    if aliases.overlap(seen[rival].tensor, access.tensor):
-                        raise ProgramError(_message(seen[rival], access))
+            for root in filter(written.__contains__, aliases.roots(access.tensor)):
+                if rivals := (uses if access.writes else writes)[root] & ~known:
+                    conflicts[root].append(_Conflict(len(seen), rivals))
                 bit = 1 << len(seen)
                 seen.append(access)
                 known |= bit
@@ -56,10 +66,27 @@ def check_unambiguous(ops: Sequence[Op]) -> None:
                 if access.writes:
                     writes[root] |= bit
         ordered_before[op] = known
+    return seen, conflicts
+
+
+def _first_clash(
+    root: Tensor, conflicts: Sequence[_Conflict], accesses: Sequence[_Access], aliases: Aliases
+) -> _Conflict | None:
+    """Return the first conflict with rivals that share an element of `root`, and just those."""
+    involved = [*_members(_union(1 << access | rivals for access, rivals in conflicts))]
+    cells = aliases.cells((accesses[index].tensor for index in involved), root)
+    in_cell: dict[int, int] = defaultdict(int)
+    for index in involved:
+        for cell in cells[accesses[index].tensor]:
+            in_cell[cell] |= 1 << index
+    for access, rivals in conflicts:
+        if overlapping := rivals & _union(in_cell[cell] for cell in cells[accesses[access].tensor]):
+            return _Conflict(access, overlapping)
+    return None
 
 
 def _accesses(op: Op, aliases: Aliases) -> Iterator[_Access]:
-    if op.is_clone or (op.outputs and view_operator(op.results[0])):
+    if op.is_clone or is_view(op):
         return
     # As in PopXL, a call that takes a tensor by reference counts only as reading it.
     targets = op.operator.aliases.values()
@@ -68,6 +95,10 @@ def _accesses(op: Op, aliases: Aliases) -> Iterator[_Access]:
             continue
         if index in targets or not op.operator.only_target_is_ordered:
             yield _Access(op, t, index in targets)
+
+
+def _union(bitsets: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, bitsets, 0)
 
 
 def _members(bitset: int) -> Iterator[int]:

@@ -96,6 +96,7 @@ class GraphEditing:
     def _insert_input(self, tensor: Tensor, index: int, replace: bool) -> None:
         self._inputs[index : index + replace] = [tensor]
         self._input_indices = {t: i for i, t in reversed([*enumerate(self._inputs)])}
+        self.ir._arguments.clear()
 
     def _insert_output(self, tensor: Tensor, index: int, replace: bool = False) -> None:
         """Unlike `add_output`, leave the call sites as they are."""
@@ -117,6 +118,7 @@ class GraphEditing:
         """Remove an output, from existing call sites too. Later outputs move down."""
         index = range(len(self._outputs))[index]
         del self._outputs[index]
+        self.ir._arguments.clear()
         for site in self.call_sites:
             if site.operator.result_spec(len(site.outputs) - 1) is not None:
                 continue  # a conditional, which has dropped it for its other branch
@@ -141,7 +143,8 @@ class GraphEditing:
     def connect(self, op: Op, index: int, tensor: Tensor) -> None:
         """Make a tensor an input of an op."""
         _fill(op, op.inputs, index, tensor)
-        tensor.consumers[op] = tensor.consumers.get(op, 0) + 1
+        op._indices.setdefault(tensor, set()).add(index)
+        tensor.consumers[op] = len(op._indices[tensor])
         self.ir._placements.add(op.operator.input_placement(op, index))
 
     def connect_output(self, op: Op, index: int, tensor: Tensor) -> None:
@@ -156,14 +159,17 @@ class GraphEditing:
         """Leave a gap in an op's inputs."""
         if (tensor := op.input_at(index)) is not None:
             op.inputs[index] = tensor._uses = None
+            op._indices[tensor].remove(index)
             tensor.consumers[op] -= 1
             if not tensor.consumers[op]:
-                del tensor.consumers[op]
+                del tensor.consumers[op], op._indices[tensor]
+            self.ir._arguments.clear()
 
     def _disconnect_output(self, op: Op, index: int) -> None:
         """Leave a gap in an op's outputs, and the tensor without a producer."""
         if (tensor := op.output_at(index)) is not None:
             op.outputs[index] = tensor.producer = None
+            self.ir._arguments.clear()
 
     def disconnect_outputs(self, op: Op) -> None:
         """Leave an op's outputs without a producer."""
@@ -171,13 +177,12 @@ class GraphEditing:
             if tensor is not None:
                 tensor.producer = None
         op.outputs = []
+        self.ir._arguments.clear()
 
     def replace_uses(self, old: Tensor, new: Tensor) -> None:
         """Give every op that takes one tensor another instead. The graph's outputs stay."""
-        for op, count in list(old.consumers.items()):
-            index = -1
-            for _ in range(count):
-                index = op.inputs.index(old, index + 1)
+        for op in list(old.consumers):
+            for index in op.indices_of(old):
                 self.disconnect(op, index)
                 self.connect(op, index, new)
 

@@ -17,6 +17,7 @@ from xljax.ir.graph import Graph
 from xljax.ir.grouping import ReplicaGrouping
 from xljax.ir.module import Module
 from xljax.ir.options import Options, check_replica_count, share_replicas
+from xljax.ir.placement import Arguments
 from xljax.ir.schedule import reachable_graphs
 from xljax.ir.settings import ExecutionContext, Placement
 from xljax.ir.source import Source
@@ -52,6 +53,8 @@ class Ir:
         self._last_op_id = 99
         # While all ops share one placement, none needs to compare those of its operands.
         self._placements: set[Placement] = set()
+        # What placement has learnt of the graphs' inputs. Any edit that only adds keeps it true.
+        self._arguments: dict[Tensor, Arguments] = {}
         self._prepared = False
         self._warned: set[Source] = set()
         # Sessions share the variables' host copies, and tell by these whose values are there.

@@ -35,6 +35,7 @@ class Op:
         """If so, program order is its order: the edges of its original may have stayed behind."""
         self.announced = False
         """Whether its graph's hooks have seen it."""
+        self._indices: dict[Tensor, set[int]] = {}
 
     @property
     def settings(self) -> Settings:
@@ -67,7 +68,7 @@ class Op:
 
     def indices_of(self, tensor: Tensor) -> list[int]:
         """Return the indices at which a tensor is an input."""
-        return [index for index, t in enumerate(self.inputs) if t is tensor]
+        return sorted(self._indices.get(tensor, ()))
 
     def parameter_at(self, index: int) -> Tensor | None:
         """Return the input of a called graph that an input of the op feeds, if any."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -41,15 +41,36 @@ def _of_producer(tensor: Tensor) -> Placement | None:
     return next(filter(None, (_of_consumers(t) for t in origins if t is not tensor)), None)
 
 
-def _arguments_for(tensor: Tensor) -> Iterator[Tensor]:
-    """Yield what each call site passes for a graph input."""
-    graph = tensor.graph
-    if (index := graph._input_indices.get(tensor)) is not None:
-        for site in graph.call_sites:
-            for callee in site.operator.callees:
-                argument = site.input_at(callee.first_input + index)
-                if callee.graph is graph and argument is not None:
-                    yield argument
+@dataclass
+class Arguments:
+    """What the first `count` call sites pass for a graph input: one tensor for each source."""
+
+    count: int = 0
+    by_source: dict[Hashable, Tensor] = field(default_factory=dict)
+
+
+def _arguments_for(parameter: Tensor) -> Iterator[Tensor]:
+    """Look only at the new call sites, or a chain of calls would cost quadratic time."""
+    graph = parameter.graph
+    if (index := graph._input_indices.get(parameter)) is None:
+        return
+    known = graph.ir._arguments.setdefault(parameter, Arguments())
+    yield from known.by_source.values()
+    for site in itertools.islice(graph.call_sites, known.count, None):
+        firsts = (callee.first_input for callee in site.operator.callees if callee.graph is graph)
+        for argument in (site.input_at(first + index) for first in firsts):
+            if argument is None:  # it may yet be connected
+                graph.ir._arguments.pop(parameter, None)
+            else:
+                yield known.by_source.setdefault(_source(argument), argument)
+        known.count += 1
+
+
+def _source(t: Tensor) -> Hashable:
+    """Return a key that all calls of one graph share for one of its outputs."""
+    if t.producer is None or not (callees := t.producer.operator.callees):
+        return t
+    return callees[0].graph, callees[0].first_output + t.output_index
 
 
 def _of_consumers(tensor: Tensor) -> Placement | None:

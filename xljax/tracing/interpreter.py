@@ -9,7 +9,7 @@ import jax
 from jax import Array, lax
 
 from xljax.errors import ProgramError
-from xljax.ir.aliasing import Aliases, view_operator
+from xljax.ir.aliasing import Aliases, is_view
 from xljax.ir.graph import Graph
 from xljax.ir.inference import describe_use
 from xljax.ir.op import Op
@@ -87,7 +87,7 @@ class Frame:
     def run(self, ops: Sequence[Op]) -> None:
         """Trace ops in order, with their IPUs and name scopes in the name stack."""
         for op in ops:
-            if not (op.outputs and view_operator(op.results[0])):  # a view is read when it is used
+            if not is_view(op):  # a view is read when it is used
                 io = ("io_tiles",) * (op.placement.tile_set == "io")
                 with jax.named_scope("/".join((f"ipu{op.placement.ipu}", *io, *op.scope))):
                     self._execute(op)

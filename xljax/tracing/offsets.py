@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from xljax.ir.aliasing import Aliases, view_operator
+from xljax.ir.aliasing import Aliases, is_view
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator, View
@@ -76,7 +76,7 @@ class _Rehearsal:
                 values.update(dict.fromkeys(roots, value if is_certain else None))
 
     def _matters(self, op: Op) -> bool:
-        if op.outputs and view_operator(op.results[0]):
+        if is_view(op):
             return False
         roots = (root for t in _targets(op) for root in self._aliases.roots(t))
         return bool(op.operator.callees or _uses(op)) or any(map(_is_counter, roots))

@@ -14,7 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from xljax.errors import ProgramError
-from xljax.ir.aliasing import Aliases, view_operator
+from xljax.ir.aliasing import Aliases, is_view
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.remote import RemoteBuffer
@@ -77,7 +77,7 @@ class _Flow:
             written = [(op.operand(index), final[index]) for index in operator.modified]
             for t, origins in [*zip(op.results, outputs), *written]:
                 self._write(t, origins)
-        elif not (op.outputs and view_operator(op.results[0])):
+        elif not is_view(op):
             origins = self._compute(op)
             for index in operator.writes:
                 self._write(op.operand(index), {})

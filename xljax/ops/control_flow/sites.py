@@ -132,7 +132,7 @@ class LoopSiteInfo(CallSiteInfo):
         self, parent_tensor: Tensor, infer_modified_regions: bool = False
     ) -> None:
         parameter = self.parent_to_graph(parent_tensor)
-        if self._op.inputs.count(parent_tensor) == 1:
+        if len(self._op.indices_of(parent_tensor)) == 1:
             self._body.set_parent_input_modified(parameter, infer_modified_regions)
         super().set_parent_input_modified(parent_tensor, infer_modified_regions)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from xljax.ir.context import get_current_context
 from xljax.ir.placement import placement_of
 from xljax.ir.settings import ExecutionContext, Placement, Settings
@@ -35,7 +37,7 @@ def recompute(grad_info: GradGraphInfo) -> GradGraphInfo:
         arguments = [
             replay.value(saved[t]) if t in saved else inner.capture(t) for t in gradient.inputs
         ]
-        by_ref = [t for t in gradient.inputs if t in gradient._by_ref_inputs and t not in saved]
+        by_ref = gradient._by_ref_inputs.difference(saved)
         _call(inner, Call(gradient, modified=_indices(by_ref, gradient.inputs)), arguments)
 
         # XLA would merge the replay with the forward pass, so it runs in an isolated call.
@@ -45,7 +47,7 @@ def recompute(grad_info: GradGraphInfo) -> GradGraphInfo:
         for t in (*seeds, *kept, *gradient.inputs[len(connections) :]):
             outer.capture(t)
         outer.graph._by_ref_inputs.update(outer.capture(t) for t in by_ref)
-        isolated = Call(inner.graph, True, modified=_indices(by_ref, tuple(inner.captured)))
+        isolated = Call(inner.graph, True, modified=_indices(by_ref, inner.captured))
         _call(outer, isolated, [outer.capture(t) for t in inner.captured])
 
     inputs = [connections[t] for t in seeds] + values_of(kept)
@@ -57,5 +59,5 @@ def _call(writer: Writer, operator: Call, arguments: list[Tensor]) -> None:
         writer.graph.add_output(result)
 
 
-def _indices(tensors: list[Tensor], among: tuple[Tensor, ...]) -> tuple[int, ...]:
-    return tuple(map(among.index, tensors))
+def _indices(tensors: set[Tensor], among: Iterable[Tensor]) -> tuple[int, ...]:
+    return tuple(index for index, t in enumerate(among) if t in tensors)

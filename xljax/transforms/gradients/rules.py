@@ -186,7 +186,7 @@ def _repeat(request: Request, loop: Repeat) -> dict[int, Tensor]:
     """
     op, writer, graph = request.op, request.writer, loop.graph
     parameters = graph.inputs
-    carried = [i for i in differentiable_inputs(op) if i < LOOP_HEADER + loop.carried]
+    carried = dict.fromkeys(filter(loop.feeds_back, differentiable_inputs(op)))
     initial = {i: _at(request.dys, i - LOOP_HEADER) for i in carried}
     if not loop.count:
         return {i: writer.total(initial.get(i, []), op.operand(i).spec) for i in request.wanted}

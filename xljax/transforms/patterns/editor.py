@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from xljax.ir.aliasing import Aliases, view_operator
+from xljax.ir.aliasing import Aliases, is_view
 from xljax.ir.context import get_current_context
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
@@ -83,7 +83,7 @@ class Editor:
             self.graph.has_op(op)
             and not (operator.writes or operator.has_effects or operator.callees)
             and bool(op.operands and op.outputs)
-            and None not in op.outputs
+            and all(t is not None for t in op.outputs)
         )
 
     def is_value(self, t: Tensor) -> bool:
@@ -102,7 +102,7 @@ class Editor:
 
     def is_transparent(self, op: Op) -> bool:
         """Return whether an op would give what its results hold, at any time that they are read."""
-        return view_operator(op.results[0]) is not None or (
+        return is_view(op) or (
             all(map(self.is_value, op.results)) and all(self.is_settled(t, op) for t in op.operands)
         )
 
@@ -160,10 +160,11 @@ class Editor:
             chain.replace(old, new, ordered=False)
             self._open_ends[new] = chain
 
-        for feeder in filter(self.may_edit, feeders):
-            used = (t.consumers or t in self.outputs for t in feeder.results)
-            if len(feeder.outputs) == 1 and not any(used) and self.may_remove(feeder):
-                self.remove(feeder)
+        for feeder in feeders:
+            if len(feeder.outputs) == 1 and self.may_edit(feeder) and self.may_remove(feeder):
+                (result,) = feeder.results
+                if not result.consumers and result not in self.outputs:
+                    self.remove(feeder)
         return True
 
     def rewrite(self, op: Op, operator: Operator, *inputs: Tensor) -> bool:
