@@ -1,5 +1,6 @@
 """What the op table does not show: the corners of gradients, dtypes and NaN."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -99,6 +100,32 @@ def test_booleans_compute_as_in_c():
     a, b = np.array([[0, 0, 1, 1], [0, 1, 0, 1]], bool)
     results = run(lambda a, b: [a + b, a - b, a * b, ops.maximum(a, b), ops.clip(a)], a, b)
     np.testing.assert_array_equal(results, [a | b, a ^ b, a & b, a | b, a])
+
+
+def test_large_unsigned_numbers_compare_with_narrower_types_as_in_numpy():
+    large = np.uint32([3_000_000_000, 1, 0])
+    others = [np.ones(3, dtype) for dtype in (np.uint8, np.uint16, bool, np.float16)]
+    pairs = {ops.greater: np.greater, ops.less: np.less, ops.equal: np.equal}
+    results = run(lambda x, *ys: [f(x, y) for f in pairs for y in ys], large, *others)
+    np.testing.assert_array_equal(results, [f(large, y) for f in pairs.values() for y in others])
+
+
+def test_whole_factors_scale_integers_exactly_and_wrap_around():
+    def build(unsigned, small, one):
+        return [
+            ops.scaled_add(unsigned, unsigned, 3, -1),
+            ops.scaled_add(small, small, 128, 0),
+            ops.scaled_add(one, one, 2**24 + 1, 2**32 + 2),
+            ops.var_updates.accumulate_(unsigned, unsigned, -1),
+        ]
+
+    assert run(build, np.uint32(10), np.int8(-1), np.int32(1)) == [20, -128, 2**24 + 3, 0]
+
+
+def test_complex_magnitudes_have_the_gradient_that_jax_gives_them():
+    z = np.complex64([3 + 4j, -5 + 12j])
+    expected = jax.grad(lambda z: abs(z).sum())(z)
+    np.testing.assert_allclose(gradients_of([(ops.abs, z), (ops.l1, z)]), [expected] * 2, rtol=1e-6)
 
 
 def test_the_mean_of_more_integers_than_their_type_can_count_truncates():

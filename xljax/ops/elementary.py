@@ -35,7 +35,12 @@ class Abs(Unary):
         return jnp.abs(x)
 
     def grad(self, dy: Array, x: Array) -> Array:
-        return dy * jnp.sign(x)
+        return abs_grad(dy, x)
+
+
+def abs_grad(dy: Array, x: Array) -> Array:
+    """Return the gradient of `abs`. For complex numbers it is JAX's, as that of all other ops."""
+    return jnp.real(dy) * jnp.conj(jnp.sign(x))
 
 
 def abs(t: Tensor) -> Tensor:

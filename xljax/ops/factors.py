@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, SupportsFloat, TypeAlias
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from xljax.ir.spec import TensorSpec
@@ -36,6 +37,9 @@ def check_given(parameter: str, number: float | None, tensor: TensorSpec | None)
 
 def join_factor(number: float | None, value: Array | None, like: Array) -> Array:
     """Undo `split_factor` while tracing: return a scalar with the dtype of `like`."""
+    if number is not None and is_integer(like):
+        # It must wrap around. What a float out of range converts to depends on the processor.
+        return jnp.asarray(np.uint32(int(number) % 2**32).astype(like.dtype))
     return jnp.asarray(number if value is None else value.reshape(())).astype(like.dtype)
 
 

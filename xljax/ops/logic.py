@@ -19,7 +19,7 @@ from xljax.ops.arguments import require
 from xljax.ops.bases import Elementwise, broadcast, check_same_dtype
 from xljax.ops.casts import cast_if_needed
 from xljax.ops.copies import identity
-from xljax.ops.precision import as_number
+from xljax.ops.precision import widened
 
 __all__ = [
     "equal",
@@ -60,7 +60,7 @@ class Equal(Comparison):
     operands = ("lhs", "rhs")
 
     def apply(self, lhs: Array, rhs: Array) -> Array:
-        return as_number(lhs) == as_number(rhs)
+        return widened(lhs) == widened(rhs)
 
 
 def equal(lhs: Tensor, rhs: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ def equal(lhs: Tensor, rhs: Tensor) -> Tensor:
 
 class Greater(Comparison):
     def apply(self, lhs: Array, rhs: Array) -> Array:
-        return as_number(lhs) > as_number(rhs)
+        return widened(lhs) > widened(rhs)
 
 
 def greater(input: Tensor, other: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ def greater(input: Tensor, other: Tensor) -> Tensor:
 
 class Less(Comparison):
     def apply(self, lhs: Array, rhs: Array) -> Array:
-        return as_number(lhs) < as_number(rhs)
+        return widened(lhs) < widened(rhs)
 
 
 def less(input: Tensor, other: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ def isnan(t: Tensor) -> Tensor:
 
 class Isinf(Predicate):
     def apply(self, x: Array) -> Array:
-        return jnp.isinf(as_number(x))
+        return jnp.isinf(widened(x))
 
 
 def isinf(t: Tensor) -> Tensor:

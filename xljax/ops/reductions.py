@@ -18,6 +18,7 @@ from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import as_integers, as_operand
 from xljax.ops.bases import resolve_axis
+from xljax.ops.elementary import abs_grad
 from xljax.ops.precision import as_float, as_number, is_inexact, widened
 
 __all__ = [
@@ -151,7 +152,7 @@ class L1(Reduction):
         return self.total(jnp.abs(x))
 
     def grad(self, dy: Array, x: Array) -> Array:
-        return self.spread(dy, x) * jnp.sign(as_number(x))
+        return abs_grad(self.spread(dy, x), as_number(x))
 
 
 def l1(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
