@@ -87,10 +87,23 @@ def test_updates_that_have_an_effect_do_not_warn():
         assert run(build, np.float32(1)) == -14
 
 
+def test_a_counter_that_a_loop_advances_by_reference_does_not_warn():
+    def step(total, counter: TensorByRef):
+        counter += 1
+        return total + counter
+
+    def count_from(start):
+        return ops.repeat(xljax.gir().create_graph(step, start, start), 3, start * 0, start)
+
+    with warnings.catch_warnings(action="error"):
+        assert run(lambda x: ops.call(graph_of(count_from, x), x)[0], np.int32(1)) == 2 + 3 + 4
+
+
 def test_what_warns_still_does_what_it_does_in_popxl(ir):
     w = xljax.variable([3.0])
     with pytest.warns(ProgramWarning):
         assert (bool(w), bool(w[:0]), w == 3.0, w != 3.0) == (True, False, False, True)
+        assert bool(xljax.constant(0.0))
         lowered = w
         lowered -= 1.0
     result = store(lowered)

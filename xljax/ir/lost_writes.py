@@ -23,9 +23,14 @@ def warn_of_lost_writes(schedules: Mapping[Graph, Sequence[Op]]) -> None:
             for index in op.operator.writes:
                 for t in aliases.roots(op.operand(index)):
                     inner = op.parameter_at(index)
-                    if t in unread and (inner is None or is_written(inner)):
+                    if t in unread and (inner is None or _is_meant_for_caller(inner)):
                         graph.ir._warn(_message(op, t), op.source)
             unread.difference_update(*map(aliases.roots, op.operands))
+
+
+def _is_meant_for_caller(parameter: Tensor) -> bool:
+    """A counter or a seed is passed by reference to advance it from one iteration to the next."""
+    return not parameter.dtype.is_int and is_written(parameter)
 
 
 def _message(op: Op, t: Tensor) -> str:
