@@ -1,7 +1,7 @@
 """PopART's names for xljax's exceptions and devices, and for the internals that programs use."""
 
 import xljax
-from popart import _devices, _internal, _session
+from popart import _devices, _extensions, _internal, _session
 from popart._devices import (
     DeviceConnectionType,
     DeviceInfo,
@@ -40,6 +40,7 @@ poplar_application_runtime_error = DeviceError
 poplar_exception = TargetError
 
 _devices.install()
+_extensions.install()
 _session.install()
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from popart import _extensions  # noqa: F401  (scripts import this package first)
 from xljax.device import cluster
 from xljax_launcher.instances import is_launched, this_instance
 

@@ -2,7 +2,6 @@
 
 import xljax
 from popxl import _modules, _private
-from popxl._addons import registry as _registry
 from xljax import *  # noqa: F403
 
 __version__ = xljax.__version__
@@ -10,4 +9,3 @@ __all__ = xljax.__all__
 
 _private.install()
 _modules.install()
-_registry.install()

@@ -39,9 +39,12 @@ FILES = {
     "modelling/rotary_pos_embed/rotary_pos_embed_binding.cpp": "// cppimport\n#error",
 }
 
-POPXL_FIRST = """
-import sys, popxl
-assert not {"popxl_addons", "popxl._addons.bindings", "cppimport", "scipy"} & set(sys.modules)
+POPDIST_FIRST = """
+import sys, popdist
+assert "cppimport" not in sys.modules
+import modelling.rotary_pos_embed
+import popxl
+assert not {"popxl_addons", "popxl._addons.bindings", "scipy"} & set(sys.modules)
 """
 
 USES = """
@@ -63,6 +66,6 @@ def test_each_form_of_import_gets_the_stand_in_whichever_package_comes_first(tmp
     for name, text in FILES.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    for script in (POPXL_FIRST + USES, "import hook" + USES):
+    for script in (POPDIST_FIRST + USES, "import hook" + USES):
         (tmp_path / "main.py").write_text(script)
         subprocess.run([sys.executable, tmp_path / "main.py"], check=True, timeout=120)

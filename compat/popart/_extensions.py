@@ -1,6 +1,7 @@
 """The modules that popxl-addons would compile, entered in `sys.modules` under their full names.
 
-That is the only place which Python consults before the import hook of cppimport.
+That is the only place which Python consults before the import hook of cppimport. `popxl` and
+`popdist` import this package, so the entries are there whichever of the three a script names first.
 """
 
 from __future__ import annotations
@@ -13,8 +14,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-# The modules of each package, with their classes. A class has the name that it has in `bindings`,
-# or the two are given with a colon between.
+# The modules of each package, with their classes. A class has the name that it has in
+# `popxl._addons.bindings`, or the two are given with a colon between.
 _ADDONS = {
     "replicated_strided_collectives": {
         "replicated_all_reduce_strided_binding": "ReplicatedAllReduceStridedOp",
