@@ -1,33 +1,38 @@
 """Graphs that are built through `popart._internal.ir`."""
 
+import contextlib
+import copy
+
 import numpy as np
 import pytest
 from popxl.context import get_current_context
+from popxl.ops.collectives.collectives import to_collective_op
 
 import popart
 import popart._internal.ir as _ir
 import popxl
 from helpers import floats, run
 from popart._internal.ir.constructors import constructors
+from popxl import ops
 
 X, Y = floats(2, 3), floats(2, 3, seed=1)
 INFO = _ir.TensorInfo(_ir.DataType.FLOAT, [2, 3])
 OPID = _ir.OperatorIdentifier("ai.onnx", "Mine", 1)
 
 
-def raw(class_name, inputs, *args, **kwargs):
+def raw(class_name, inputs, *args, outputs=1, **kwargs):
     """Add an op as PopXL's own op functions do."""
     graph = popxl.gcg()
     op = getattr(graph._pb_graph, f"createConnectedOp_{class_name}")(
         {index: t.id for index, t in enumerate(inputs) if t is not None},
-        {0: graph._create_tensor_id("out")},
+        {index: graph._create_tensor_id("out" * (index + 1)) for index in range(outputs)},
         OPID,
         *args,
         **kwargs,
         settings=get_current_context()._get_op_settings("raw"),
     )
     assert op.opType() == "Mine"
-    return popxl.Tensor._from_pb_tensor(op.outTensor(0))
+    return popxl.Tensor._from_pb_tensor(op.outTensor(0)) if outputs else None
 
 
 @pytest.fixture
@@ -44,6 +49,7 @@ def test_raw_ops_compute_what_their_classes_say():
     def build(x, y):
         two, labels = popxl.constant(2.0), popxl.constant([2, 0])
         start = popxl.constant([1], popxl.uint32)
+        window = [1], [0, 0], [2], 1, _ir.AutoPad.NOTSET, _ir.op.MultiConvOptions()
         callee = popxl.gir().create_graph(lambda t: -t, x)
         cases[:] = [
             (raw("SubtractOp", [x, y]), X - Y),
@@ -81,6 +87,13 @@ def test_raw_ops_compute_what_their_classes_say():
                 raw("GroupNormOp", [x, y[0], y[1]], num_groups_=1, epsilon_=0),
                 (X - X.mean(1, keepdims=True)) / X.std(1, keepdims=True) * Y[0] + Y[1],
             ),
+            (raw("TiedGatherOp", [x.T, labels], 0), X.T[[2, 0]]),
+            (raw("HistogramOp", [x], [0], False), [(X < 0).sum(), (X >= 0).sum()]),
+            (raw("AllReduceOp", [x], op_="add", ipus_=[0]), X),
+            (
+                raw("ConvOp", [x.reshape((2, 1, 3)), y[0, :2].reshape((1, 1, 2))], *window),
+                (X[:, :1] * Y[0, 0] + X[:, 2:] * Y[0, 1])[:, None],
+            ),
             (raw("IpuCopyOp", [x], 0, 1), X),
             (raw("CallOp", [x], callee._pb_graph), -X),
             (raw("CopyVarUpdateOp", [x, y]), Y),
@@ -99,12 +112,68 @@ def test_raw_ops_compute_what_their_classes_say():
 
 
 def test_an_op_without_attributes_is_an_instance_of_the_class_that_it_was_created_as(graph):
-    names = [name for name, make in constructors().items() if getattr(make, "__closure__", None)]
-    plain = [name for name in names if not name.startswith(("Reduce", "Dynamic"))]
-    assert len(plain) > 30
-    for name in [*plain, "AddLhsInplaceOp", "ReluInplaceOp", "DetachInplaceOp"]:
-        op = getattr(graph, f"createOp_{name}")(opid=OPID, settings=_ir.Settings(graph, name))
+    made = {}
+    for name in constructors():
+        with contextlib.suppress(TypeError):  # it has attributes
+            made[name] = getattr(graph, f"createOp_{name}")(OPID, _ir.Settings(graph, name))
+    assert len(made) > 30
+    assert {"AddLhsInplaceOp", "ReluInplaceOp", "DetachInplaceOp"} <= made.keys()
+    for name, op in made.items():
         assert isinstance(op, getattr(_ir.op, name))
+
+
+def test_raw_transfers_collectives_and_loops_take_their_resources_by_id_or_view():
+    ir = popxl.Ir(4)
+    pairs = ir.replica_grouping(stride=2, group_size=2)._pb_replica_grouping
+    with ir.main_graph, popxl.in_sequence():
+        source, zero = popxl.h2d_stream((2,), popxl.float32), popxl.constant(0)
+        _, buffer = (popxl.remote_buffer((size,), popxl.float32) for size in (5, 2))
+        x = raw("HostLoadOp", [ops.init((2,), popxl.float32)], source.tensor_id)
+        raw("RemoteStoreOp", [x, zero], rbid_=buffer.remote_buffer_id, outputs=0)
+        y = ops.init((2,), popxl.float32)
+        raw("RemoteLoadInplaceOp", [y, zero], buffer.remote_buffer_id)
+        raw("ReplicatedAllReduceInplaceOp", [y], to_collective_op("add"), pairs)
+        shard = raw("ReplicatedReduceScatterOp", [x], to_collective_op("mean"), pairs, True)
+        assert shard.meta_shape == (2,)
+
+        specs = popxl.TensorSpec((), popxl.int32), popxl.TensorSpec((), popxl.bool), x
+        body = ir.create_graph(lambda i, go_on, t: (go_on, t * 2.0), *specs)
+        doubled = raw("LoopOp", [None, None, x], callee_=body._pb_graph)
+        doubled._pb_tensor.getProducer().setTripCountValue(3)
+
+        results = y, raw("ReplicatedAllGatherOp", [shard], pairs), doubled
+        sinks = [popxl.d2h_stream(t.shape, t.dtype) for t in results]
+        for t, sink in zip(results, sinks):
+            raw("HostStoreOp", [t], sid_=sink.tensor_id, outputs=0)
+        for name, resource in (("HostLoadOp", sinks[0].tensor_id), ("RemoteLoadOp", 3)):
+            with pytest.raises(popart.popart_exception, match="is no "):
+                raw(name, [y, zero], resource)
+
+    data = floats(4, 2)
+    with popxl.Session(ir, "ipu_hw") as session:
+        outputs = session.run({source: data})
+    sums = data + np.roll(data, 2, axis=0)
+    np.testing.assert_allclose([outputs[s] for s in sinks], [sums, sums / 2, 8 * data], rtol=1e-6)
+
+
+def test_raw_distributions_take_their_bounds_in_poparts_order(ir):
+    seed = popxl.constant(popxl.create_seeds(0))
+    drawn = [
+        raw("RandomUniformOp", [seed], [5], None, 3, 2),
+        raw("RandomNormalOp", [seed], [5], _ir.DataType.FLOAT16, 3, 2),
+        raw("ShapedDropoutOp", [popxl.constant(X), seed], 0.25, [3]),
+    ]
+    usual = [
+        ops.random_uniform(seed, (5,), low=2, high=3),
+        ops.random_normal(seed, (5,), mean=3, std=2, dtype=popxl.float16),
+        ops.shaped_dropout(popxl.constant(X), seed, (3,), ratio=0.25),
+    ]
+    assert [t.producer.operator for t in drawn] == [t.producer.operator for t in usual]
+
+
+def test_an_op_can_be_copied(graph):
+    op = graph.createConnectedOp_ReluOp({0: "x"}, {0: "y"}, OPID, _ir.Settings(graph, "relu"))
+    assert copy.copy(op).inId(0) == "x"
 
 
 def test_setup_overwrites_the_info_of_an_output(graph):

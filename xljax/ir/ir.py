@@ -27,6 +27,8 @@ from xljax.ir.tensor import Tensor
 if TYPE_CHECKING:
     from jax.extend.core import ClosedJaxpr
 
+    from xljax.ir.remote import RemoteBuffer
+
 S = TypeVar("S", bound=Stream)
 
 
@@ -47,9 +49,9 @@ class Ir:
         self.options = Options()
         self._graphs: dict[str, Graph] = {}
         self._streams: dict[Tensor, Stream] = {}
+        self._buffers: dict[int, RemoteBuffer] = {}
         self._graph_numbers = itertools.count()
         self._tensor_suffixes = itertools.count()
-        self._buffer_ids = itertools.count(1)
         self._last_op_id = 99
         # While all ops share one placement, none needs to compare those of its operands.
         self._placements: set[Placement] = set()

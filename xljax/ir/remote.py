@@ -28,8 +28,9 @@ class RemoteBuffer:
         self.source = context.source()
         self.spec = declared_spec(tensor_shape, tensor_dtype)
         self.entries = entries
-        self._id = next(self.ir._buffer_ids)
         self._residents: dict[int, Tensor] = {}
+        self._id = len(self.ir._buffers) + 1
+        self.ir._buffers[self._id] = self
 
     @property
     def remote_buffer_id(self) -> int:

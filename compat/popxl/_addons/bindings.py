@@ -12,6 +12,7 @@ import xljax
 from popart._internal.ir import raw_ops
 from popart._internal.ir.op_base import CLASSES
 from popart._internal.ir.op_names import NAMES, OpName
+from popart._internal.ir.sited_constructors import FLAT, Site
 from popxl._addons import collectives, layers, losses, weights
 from xljax.errors import ProgramError
 from xljax.ir.context import get_current_context
@@ -21,33 +22,11 @@ from xljax.ir.settings import Settings
 from xljax.ir.source import user_source
 from xljax.ir.spec import as_shape
 from xljax.ops.collectives.combining import CollectiveOps
-from xljax.ops.collectives.lowering import Groups
-
-
-@dataclass
-class _Site:
-    """Where an op is being made."""
-
-    graph: xljax.Graph
-    inputs: Mapping[int, str]
-    ipu: int | None
-
-    def groups(self, stride: int, size: int) -> Groups:
-        grouping = self.graph.ir.replica_grouping(stride, size)
-        return Groups(grouping.num_replicas, grouping.stride, grouping.group_size)
-
-    def groups_of(self, group: _ir.ReplicaGrouping | None) -> Groups:
-        if group is None:
-            return Groups.whole(self.graph.ir.replication_factor)
-        grouping = _ir.ReplicaGrouping.unwrap(group)
-        if grouping.ir is not self.graph.ir:
-            raise ValueError(f"`group` ({user_source()}) belongs to another Ir.")
-        return self.groups(grouping.stride, grouping.group_size)
 
 
 class _Binding(_ir.Op):
     make: ClassVar[Callable[..., Operator]]
-    """Takes a `_Site`, and the arguments between the outputs and the settings."""
+    """Takes a `Site`, and the arguments between the outputs and the settings."""
 
     def __init_subclass__(cls, name: str) -> None:
         """`name` is that of the operator, whose ops become instances of the class."""
@@ -72,7 +51,7 @@ class _Binding(_ir.Op):
         target = _ir.Graph.unwrap(graph)
         names = {_folded(name): name for name in inspect.signature(cls.make).parameters}
         keywords = {names.get(_folded(name), name): value for name, value in kwargs.items()}
-        operator = cls.make(_Site(target, inputs, settings.placement.ipu), *args, **keywords)
+        operator = cls.make(Site(target.ir, settings.placement.ipu), *args, **keywords)
         op = target.add_op(operator, settings._replace(source=get_current_context().source()))
         return raw_ops.complete(op, inputs, outputs)
 
@@ -98,7 +77,7 @@ def _one_of(op: CollectiveOps, *allowed: str) -> CollectiveOps:
 class ReplicatedAllReduceStridedOp(_Binding, name="replicated_all_reduce_strided"):
     @staticmethod
     def make(
-        site: _Site,
+        site: Site,
         op: CollectiveOps,
         stride: int,
         size: int,
@@ -113,16 +92,14 @@ class ReplicatedAllReduceStridedOp(_Binding, name="replicated_all_reduce_strided
 
 class ReplicatedAllGatherStridedOp(_Binding, name="replicated_all_gather_strided"):
     @staticmethod
-    def make(site: _Site, stride: int, size: int) -> Operator:
-        groups = site.groups(stride, size)
-        length = groups.size * sum(site.graph.get_tensor(i).nelms for i in site.inputs.values())
-        return collectives.ReplicatedAllGatherStrided(groups, (length,), ipu=site.ipu)
+    def make(site: Site, stride: int, size: int) -> Operator:
+        return collectives.ReplicatedAllGatherStrided(site.groups(stride, size), FLAT, ipu=site.ipu)
 
 
 class ReplicatedReduceScatterStridedOp(_Binding, name="replicated_reduce_scatter_strided"):
     @staticmethod
     def make(
-        site: _Site,
+        site: Site,
         op: CollectiveOps,
         stride: int,
         size: int,
@@ -137,7 +114,7 @@ class ReplicatedReduceScatterStridedOp(_Binding, name="replicated_reduce_scatter
 class ReplicatedAllReduceTPOp(_Binding, name="replicated_all_reduce_tp"):
     @staticmethod
     def make(
-        site: _Site,
+        site: Site,
         op: CollectiveOps,
         group: _ir.ReplicaGrouping | None,
         identical_inputs: bool,
@@ -151,20 +128,20 @@ class ReplicatedAllReduceTPOp(_Binding, name="replicated_all_reduce_tp"):
 
 class RotaryPosEmbedOp(_Binding, name="rotary_pos_embed"):
     @staticmethod
-    def make(site: _Site, rotary_dim: int) -> Operator:
+    def make(site: Site, rotary_dim: int) -> Operator:
         return layers.RotaryPosEmbed(*as_shape([rotary_dim]))
 
 
 class RotaryPosEmbedHalvesOp(_Binding, name="rotary_pos_embed_halves"):
     @staticmethod
-    def make(site: _Site, rotary_dim: int) -> Operator:
+    def make(site: Site, rotary_dim: int) -> Operator:
         return layers.RotaryPosEmbedHalves(*as_shape([rotary_dim]))
 
 
 class CrossEntropyShardedOp(_Binding, name="cross_entropy_sharded"):
     @staticmethod
     def make(
-        site: _Site,
+        site: Site,
         group: _ir.ReplicaGrouping | None = None,
         available_memory_proportion: float | None = None,
     ) -> Operator:
@@ -174,25 +151,25 @@ class CrossEntropyShardedOp(_Binding, name="cross_entropy_sharded"):
 
 class CrossEntropyAcrossIpusOp(_Binding, name="cross_entropy_across_ipus"):
     @staticmethod
-    def make(site: _Site, ipus: list[int]) -> Operator:
+    def make(site: Site, ipus: list[int]) -> Operator:
         return losses.CrossEntropyAcrossIpus(as_shape(ipus))
 
 
 class GradReduceSquareAddOp(_Binding, name="grad_reduce_square_add"):
     @staticmethod
-    def make(site: _Site) -> Operator:
+    def make(site: Site) -> Operator:
         return weights.GradReduceSquareAdd()
 
 
 class LayerNormDistributedOp(_Binding, name="layer_norm_distributed"):
     @staticmethod
-    def make(site: _Site, epsilon: float, group: _ir.ReplicaGrouping | None) -> Operator:
+    def make(site: Site, epsilon: float, group: _ir.ReplicaGrouping | None) -> Operator:
         return layers.LayerNormDistributed(site.groups_of(group), float(epsilon), ipu=site.ipu)
 
 
 class GroupQuantizeDecompressOp(_Binding, name="group_quantize_decompress"):
     @staticmethod
-    def make(site: _Site) -> Operator:
+    def make(site: Site) -> Operator:
         return weights.GroupQuantizeDecompress()
 
 
@@ -204,7 +181,7 @@ class LinearLayoutParams:
 
 class LinearLayoutOp(_Binding, name="linear_layout"):
     @staticmethod
-    def make(site: _Site, params: LinearLayoutParams) -> Operator:
+    def make(site: Site, params: LinearLayoutParams) -> Operator:
         return weights.LinearLayout()
 
 
@@ -213,7 +190,7 @@ DenseSparseMatMulParams = weights.SparseMatrix
 
 class DenseSparseMatMulOp(_Binding, name="dense_sparse_matmul"):
     @staticmethod
-    def make(site: _Site, params: DenseSparseMatMulParams) -> Operator:
+    def make(site: Site, params: DenseSparseMatMulParams) -> Operator:
         return weights.DenseSparseMatmul(params)
 
 
@@ -231,7 +208,7 @@ _FLOAT8_BY_SPAN = {18: xljax.float8_143, 33: xljax.float8_152}
 
 class Fp8FindBestScaleOp(_Binding, name="fp8_find_best_scale"):
     @staticmethod
-    def make(site: _Site, params: Fp8ScalingBiasParams) -> Operator:
+    def make(site: Site, params: Fp8ScalingBiasParams) -> Operator:
         if params.format_span not in _FLOAT8_BY_SPAN:
             raise ValueError(
                 f"`format_span` ({user_source()}) is 18 for float8_143 or 33 for float8_152, "

@@ -1,7 +1,7 @@
 """PopART's low-level IR, as live views of xljax's own."""
 
 from popart._internal.ir import op, patterns, view
-from popart._internal.ir.constructors import InitType, ReductionType
+from popart._internal.ir.constructors import AutoPad, InitType, ReductionType
 from popart._internal.ir.gradients import BwdGraphInfo, ExpectedConnection, ExpectedConnectionType
 from popart._internal.ir.graph import Graph, GraphId
 from popart._internal.ir.grouping import ReplicaGrouping
@@ -15,6 +15,7 @@ from popart._internal.ir.tensor import DataType, Tensor, TensorInfo, TensorType
 from xljax import ExecutionContext, TileSet
 
 __all__ = [
+    "AutoPad",
     "BwdGraphInfo",
     "DataType",
     "ExecutionContext",

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from popart._internal.ir.op_names import NAMES
+from popart._internal.ir.sited_constructors import FLAT, SITED, Site
 from popart._internal.ir.tensor import UNSET, DataType, TensorInfo, TensorType
-from xljax import Tensor, dtype
+from xljax import Tensor, TensorSpec, dtype
 from xljax.errors import ProgramError
 from xljax.ir.operator import Operator
 from xljax.ir.settings import Placement
@@ -20,6 +21,7 @@ from xljax.ops import (
     arithmetic,
     assembly,
     casts,
+    convolution,
     copies,
     dynamic,
     extrema,
@@ -33,7 +35,10 @@ from xljax.ops import (
     shapes,
     slicing,
 )
-from xljax.ops.control_flow.operators import Call
+from xljax.ops.collectives.across_ipus import AllReduce
+from xljax.ops.collectives.combining import CollectiveOps
+from xljax.ops.collectives.operators import ReplicatedAllGather
+from xljax.ops.control_flow.operators import Call, Repeat
 from xljax.ops.var_updates.base import Update
 from xljax.transforms.gradients.operators import AddN
 
@@ -49,6 +54,64 @@ class ReductionType(enum.Enum):
     Sum = "sum"
     Mean = "mean"
     NoReduction = "none"
+
+
+class AutoPad(enum.Enum):
+    NOTSET = "not_set"
+    SAME_UPPER = "same_upper"
+    SAME_LOWER = "same_lower"
+    VALID = "valid"
+
+
+@dataclasses.dataclass
+class MultiConvOptions:
+    """Hints, without effect on results."""
+
+    availableMemoryProportions: list[float] = dataclasses.field(default_factory=list)
+    partialsTypes: list[str] = dataclasses.field(default_factory=list)
+    enableConvDithering: list[int] = dataclasses.field(default_factory=list)
+
+
+def _conv(
+    strides: Sequence[int],
+    pads: Sequence[int],
+    dilations: Sequence[int],
+    group: int,
+    padType: AutoPad,
+    convOpts: MultiConvOptions,
+) -> Operator:
+    hints = dataclasses.astuple(convOpts)
+    return convolution.Conv.of((strides, pads, dilations), group, padType.value, hints)
+
+
+def _drawn(shape: Iterable[int], dataType: DataType | None) -> TensorSpec:
+    return TensorSpec(shape, dtype.as_dtype((dataType or DataType.FLOAT).value))
+
+
+def _uniform(shape: Iterable[int], dataType: DataType | None, high: float, low: float) -> Operator:
+    return random.RandomUniform(_drawn(shape, dataType), float(low), float(high))
+
+
+def _normal(shape: Iterable[int], dataType: DataType | None, mean: float, scale: float) -> Operator:
+    return random.RandomNormal(_drawn(shape, dataType), float(mean), float(scale))
+
+
+def _all_reduce(
+    op: CollectiveOps,
+    ipus: Iterable[int],
+    identicalInputs: bool = False,
+    identicalGradInputs: bool = False,
+) -> Operator:
+    return AllReduce(op, as_shape(ipus), bool(identicalInputs), bool(identicalGradInputs))
+
+
+def _loop(callee: Any) -> Operator:
+    """It carries all outputs but the condition, and does not run until it has a trip count."""
+    if not callee.target.outputs:
+        raise ProgramError(
+            f"{callee.target.describe()} lacks a loop's first output, the condition."
+        )
+    return Repeat(callee.target, 0, len(callee.target.outputs) - 1)
 
 
 def _slice(
@@ -94,17 +157,22 @@ def _windowed(kind: type[dynamic.Windowed]) -> Constructor:
 # By the operator's name. The forms that are in place take the same arguments.
 _WITH_ATTRIBUTES: dict[str, Constructor] = {
     "add_n": lambda: AddN(UNSET),
+    "all_reduce": _all_reduce,
     "argmax": lambda axis, keepdims: ordering.Argmax((axis,), bool(keepdims)),
     "argmin": lambda axis, keepdims: ordering.Argmin((axis,), bool(keepdims)),
     "call": lambda callee, modified=(): Call(callee.target, modified=as_shape(modified)),
     "cast": lambda to: casts.Cast(dtype.as_dtype(to.value)),
     "clip": lambda min, max: extrema.Clip(float(min), float(max)),
     "concat": lambda axis: assembly.Concat(axis),
+    "conv": _conv,
     "dropout": lambda ratio: random.Dropout(float(ratio)),
     "dynamic_slice": _windowed(dynamic.DynamicSlice),
     "dynamic_update": _windowed(dynamic.DynamicUpdate),
     "gather": lambda axis: indexing.Gather(axis),
     "group_norm": lambda num_groups, epsilon: normalisation.GroupNorm(num_groups, epsilon),
+    "histogram": lambda levels, absoluteOfInput: ordering.Histogram(
+        tuple(map(float, levels)), bool(absoluteOfInput)
+    ),
     "increment_mod": lambda increment, modulus: arithmetic.IncrementMod(increment, modulus),
     "init": _init,
     "ipu_copy": lambda sourceIpu, destIpu: copies.IpuCopy(Placement(sourceIpu), Placement(destIpu)),
@@ -112,18 +180,27 @@ _WITH_ATTRIBUTES: dict[str, Constructor] = {
     "maximum": lambda: extrema.Maximum(0),
     "minimum": lambda: extrema.Minimum(0),
     "nll_loss": _nll,
+    "random_normal": _normal,
+    "random_uniform": _uniform,
+    "repeat": _loop,
     "reshape": _reshape,
     "scaled_add": lambda scale_0, scale_1: arithmetic.ScaledAdd(float(scale_0), float(scale_1)),
+    "shaped_dropout": lambda ratio, shape: random.ShapedDropout(float(ratio), as_shape(shape)),
     "slice": _slice,
     "softmax": lambda axis: activations.Softmax(axis),
     "split": lambda axis, split: assembly.Split(as_shape(split), axis),
     "subsample": lambda strides: slicing.Subsample(as_shape(strides)),
+    "tied_gather": lambda axis: indexing.TiedGather(axis),
     "transpose": lambda perm=(): shapes.Transpose(as_shape(perm) or None),
 }
 
 
 def _in_place(constructor: Constructor, *args: Any, **kwargs: Any) -> Operator:
     return dataclasses.replace(constructor(*args, **kwargs), in_place=True)
+
+
+def _anywhere(constructor: Constructor, site: Site, /, *args: Any, **kwargs: Any) -> Operator:
+    return constructor(*args, **kwargs)
 
 
 def _plain(operator: Operator) -> Constructor:
@@ -139,7 +216,7 @@ def _built_in(kind: type[Operator]) -> Iterator[type[Operator]]:
 
 @functools.cache
 def constructors() -> dict[str, Constructor]:
-    """Return, by class name, functions of PopART's arguments other than `opid` and `settings`."""
+    """Return, by class name, functions of a `Site` and of the class's own arguments."""
     by_name = dict(_WITH_ATTRIBUTES)
     for kind in _built_in(Operator):
         attributes = [f.name for f in dataclasses.fields(kind) if f.name != "in_place"]
@@ -147,6 +224,7 @@ def constructors() -> dict[str, Constructor]:
             by_name.setdefault(kind().name, _plain(kind(in_place=issubclass(kind, Update))))
         elif attributes == ["axis", "keepdims"] and issubclass(kind, reductions.Reduction):
             by_name.setdefault(kind(None, False).name, _reduction(kind))
+    by_name = {name: functools.partial(_anywhere, c) for name, c in by_name.items()} | SITED
     by_name |= {f"{name}_": functools.partial(_in_place, c) for name, c in by_name.items()}
     return {NAMES[name].path.rpartition(".")[2]: c for name, c in by_name.items() if name in NAMES}
 
@@ -158,6 +236,9 @@ def fitted(operator: Operator, inputs: Sequence[Tensor | None]) -> Operator:
             if not inputs or inputs[0] is None:
                 raise ValueError("There is nothing to sum.")
             return AddN(inputs[0].spec)
+        case ReplicatedAllGather() if operator.shape == FLAT:
+            length = operator.group.size * sum(t.nelms for t in inputs if t is not None)
+            return dataclasses.replace(operator, shape=(length,))
         case extrema.Extremum():
             return dataclasses.replace(operator, count=len(inputs))
         case arithmetic.ScaledAdd():

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from popart._internal.ir import raw_ops
+from popart._internal.ir.constructors import MultiConvOptions
 from popart._internal.ir.op_base import CLASSES, Op
 from popart._internal.ir.op_names import GRADIENT_NAMES, NAMES
 from popart._internal.ir.subgraph_ops import CallOp, LoopOp, SubgraphOp  # noqa: F401
@@ -57,13 +58,6 @@ class GatherOp(_WithMemoryProportion):
 
 class TiedGatherOp(GatherOp):
     pass
-
-
-@dataclasses.dataclass
-class MultiConvOptions:
-    availableMemoryProportions: list[float]
-    partialsTypes: list[str]
-    enableConvDithering: list[int]
 
 
 _CONV_HINTS = ("available_memory_proportions", "partials_types", "enable_conv_dithering")

@@ -7,7 +7,7 @@ the op borrows that class's methods.
 
 from __future__ import annotations
 
-from types import MethodType, SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import xljax.ir.op
@@ -139,8 +139,10 @@ def _index_among(op: Op, tensors: list[xljax.Tensor | None], tensor: Tensor, wha
 
 
 def _borrow(op: xljax.ir.op.Op, name: str) -> Any:
-    method = None if name.startswith("__") else getattr(class_of(op), name, None)
-    if method is None or name == "mro":
+    if "operator" not in vars(op):  # an op that `copy` has yet to fill
+        raise AttributeError(name)
+    method = getattr(class_of(op), name, None)
+    if not isinstance(method, FunctionType) or name.startswith("__"):
         raise AttributeError(f"{op!r} has no attribute {name!r}.")
     return MethodType(method, op)
 

@@ -32,8 +32,10 @@ _FIELDS = {
 
 _HINT_DEFAULTS: dict[str, Any] = {
     "aliasZeroCopy": True,
+    "bufferingDepthMap": {},
     "convolutionOptions": {},
     "decomposeGradSum": True,
+    "defaultBufferingDepth": 1,
     "enableExplicitMainLoops": True,
     "enableFloatingPointChecks": False,
     "enableOutlining": True,
@@ -43,6 +45,7 @@ _HINT_DEFAULTS: dict[str, Any] = {
     "engineOptions": {},
     "explicitRecomputation": True,
     "gclOptions": {},
+    "matmulOptions": {},
     "numIOTiles": 0,
     "rearrangeAnchorsOnHost": True,
     "reportOptions": {},

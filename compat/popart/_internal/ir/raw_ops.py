@@ -11,6 +11,7 @@ from typing import Any, Self
 import xljax
 from popart._internal.ir.constructors import constructors, fitted
 from popart._internal.ir.op_names import name_of
+from popart._internal.ir.sited_constructors import Site
 from popart._internal.ir.tensor import UNSET
 from xljax.errors import InternalError, ProgramError
 from xljax.ir import settings
@@ -126,6 +127,7 @@ def _add(graph: xljax.Graph, class_name: str, args: tuple[Any, ...], kwargs: dic
     if len(where) != 1:
         raise TypeError(f"Creating a {class_name} ({user_source()}) takes one `settings`.")
     operator = constructors()[class_name](
+        Site(graph.ir, where[0].placement.ipu),
         *(value for value in args if not isinstance(value, common)),
         **{k.strip("_"): value for k, value in kwargs.items() if not isinstance(value, common)},
     )

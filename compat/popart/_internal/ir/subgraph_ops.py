@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -44,6 +45,11 @@ class CallOp(SubgraphOp):
 class LoopOp(SubgraphOp):
     def getTripCountValue(self: Any) -> int:
         return self.operator.count
+
+    def setTripCountValue(self: Any, value: int) -> None:
+        if value < 0:
+            raise ProgramError(f"{self.describe()} cannot run {value} times ({user_source()}).")
+        self.operator = dataclasses.replace(self.operator, count=value)
 
     def getNumExplicitInputs(self: Any) -> int:
         return LOOP_HEADER + self.operator.carried
