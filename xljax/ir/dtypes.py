@@ -35,7 +35,9 @@ __all__ = [
 ]
 
 np_dtype_float8_143 = np.dtype([("float8_143", "u1")])
+"""The NumPy type that holds `float8_143` on the host."""
 np_dtype_float8_152 = np.dtype([("float8_152", "u1")])
+"""The NumPy type that holds `float8_152` on the host."""
 
 _BY_NAME: dict[str, dtype] = {}
 _BY_NUMPY: dict[np.dtype, dtype] = {}
@@ -146,12 +148,16 @@ int8 = _define("int8")
 int16 = _define("int16")
 int32 = _define("int32")
 int64 = _define("int64", on_device=np.int32)
+"""It has 32 bits on the device. Host data that does not fit raises ValueError."""
 uint8 = _define("uint8")
 uint16 = _define("uint16")
 uint32 = _define("uint32")
 uint64 = _define("uint64", on_device=np.uint32)
+"""It has 32 bits on the device, as `int64` has."""
 float8_143 = _define("float8_143", np_dtype_float8_143, jnp.float8_e4m3fnuz)
+"""It has 4 bits of exponent and 3 of mantissa, reaches 240, and has no infinity."""
 float8_152 = _define("float8_152", np_dtype_float8_152, jnp.float8_e5m2fnuz)
+"""It has 5 bits of exponent and 2 of mantissa, reaches 57344, and has no infinity."""
 float16 = half = _define("float16")
 float32 = float = _define("float32")
 float64 = double = _define("float64")

@@ -26,6 +26,7 @@ class GraphEditing:
     """The ops and tensors of a Graph. Each edit keeps producers, consumers and call sites right."""
 
     ir: Ir
+    """The Ir that the graph belongs to."""
     id: str
     """Unique in the Ir. The main graph's is empty."""
     call_sites: dict[Op, None]

@@ -15,9 +15,13 @@ if TYPE_CHECKING:
 
 
 class ReplicaGrouping:
-    """A partition of the replicas into equal groups, whose members are ranked by replica index."""
+    """A partition of the replicas into equal groups, whose members are ranked by replica index.
+
+    `Ir.replica_grouping` and `Ir.replica_grouping_from_assignments` make them.
+    """
 
     ir: Ir
+    """The Ir whose replicas are grouped."""
     _assignment: tuple[int, ...]
     groups: tuple[tuple[int, ...], ...]
     """The replicas of each group."""

@@ -47,6 +47,7 @@ class Ir:
         self._id = next(self._ids)
         self._ir_cache[self._id] = self
         self.options = Options()
+        """The settings that a Session compiles the program with."""
         self._graphs: dict[str, Graph] = {}
         self._streams: dict[Tensor, Stream] = {}
         self._buffers: dict[int, RemoteBuffer] = {}

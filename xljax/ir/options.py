@@ -34,6 +34,7 @@ class Options:
     replica_count: int = 1
     """The number of replicas, which counts only if `replicated`. See `Ir.replication_factor`."""
     replicated: bool = False
+    """Whether there is more than one replica. Setting `Ir.replication_factor` turns it on."""
     distributed: bool = False
     """Whether the replicas are one instance's share of more, as in `Ir("popdist")`."""
     global_replica_count: int = 1
@@ -53,6 +54,7 @@ class Options:
     cache_executables: bool = field(default_factory=lambda: bool(_cache_dir()))
     """Whether compiled programs are kept in `cache_path` for later processes."""
     cache_path: str = field(default_factory=lambda: _cache_dir() or "session_cache")
+    """Their directory. `POPXL_CACHE_DIR` in the environment sets it, and turns caching on."""
     hints: dict[str, Any] = field(default_factory=dict)
     """Options for real IPUs. They are stored and have no effect on results."""
 

@@ -12,7 +12,11 @@ from xljax.ir.tensor import Tensor
 
 
 class RemoteBuffer:
-    """`entries` slots of one shape and dtype, which any graph of the Ir can load and store."""
+    """`entries` slots of one shape and dtype, which any graph of the Ir can load and store.
+
+    Each replica has its own. Make one with `remote_buffer` or `replica_sharded_buffer`, and use it
+    with `ops.remote_load` and `ops.remote_store`.
+    """
 
     spec: TensorSpec
     """The type of one entry."""
@@ -25,7 +29,9 @@ class RemoteBuffer:
     ) -> None:
         context = get_current_context()
         self.ir = context.graph.ir
+        """The Ir that the buffer belongs to."""
         self.source = context.source()
+        """The line that made the buffer."""
         self.spec = declared_spec(tensor_shape, tensor_dtype)
         self.entries = entries
         self._residents: dict[int, Tensor] = {}

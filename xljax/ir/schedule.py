@@ -25,6 +25,13 @@ def reachable_graphs(root: Graph) -> list[Graph]:
     return list(_needs_first([root], lambda graph: graph.called_graphs, problem))
 
 
+def ops_called_by(op: Op) -> Iterator[Op]:
+    """Yield the ops of all graphs that an op calls, directly or not."""
+    for callee in op.operator.callees:
+        for graph in reachable_graphs(callee.graph):
+            yield from graph.ops
+
+
 def _in_order(ops: Iterable[Op]) -> list[Op]:
     return sorted(ops, key=lambda op: (op.phase, op.position))
 

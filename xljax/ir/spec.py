@@ -48,8 +48,11 @@ class TensorSpec(Mapping[str, Any]):
         self, shape: Iterable[int], dtype: dtypes.dtype, meta_shape: Iterable[int] = ()
     ) -> None:
         self.shape = as_shape(shape)
+        """The shape on one replica."""
         self.dtype = dtypes.dtype.as_dtype(dtype)
+        """The type of the elements."""
         self.meta_shape = () if meta_shape is None else as_shape(meta_shape)
+        """For a shard, the shape of the whole. Otherwise `()`."""
 
     @property
     def rank(self) -> int:

@@ -24,16 +24,22 @@ if TYPE_CHECKING:
 class Tensor(TensorSyntax, TensorMisuse):
     """A name for storage in a graph. Ops, `variable`, `constant` and `graph_input` make them.
 
+    The operators `+ - * / % ** @ & | ~` and indexing add ops to the current graph. An operand that
+    is no tensor becomes a constant of this one's dtype. Only `+=` updates in place.
+
     Tensors compare and hash by identity, never element by element.
     """
 
     id: str
     """Unique in the Ir: the name, behind the graph's id if that is not the main graph."""
     graph: Graph
+    """The graph whose ops can take the tensor."""
     spec: TensorSpec
+    """The shape, dtype and meta shape together."""
     source: Source
     """The line that made the tensor."""
     producer: Op | None
+    """The op that makes the tensor. A variable, a constant or a graph's input has none."""
     output_index: int
     """Which of its producer's outputs the tensor is."""
     consumers: dict[Op, int]

@@ -36,6 +36,7 @@ class DataTensor(Tensor):
     """A tensor with data on the host."""
 
     host_data: np.ndarray
+    """The host's copy. To read a variable's current value, use `Session.get_tensor_data`."""
 
     def copy_to_ipu(self, dst: int, src: int) -> Tensor:  # type: ignore[override]
         """Return a copy on IPU `dst`. No op produces this tensor, so `src` must be given."""
@@ -52,6 +53,7 @@ class Variable(DataTensor):
     retrieval_mode: RetrievalMode = "one_per_group"
     """Whether `Session.get_tensor_data` gives each group's first member, or every replica."""
     remote_slot: RemoteSlot | None = None
+    """For a remote variable, its buffer and offset."""
     replica_data: np.ndarray | None = None
     """For `"all_replicas"`, each replica's value as it was last read back, if that is current."""
     _grouping: ReplicaGrouping | None = None
@@ -74,6 +76,7 @@ class Variable(DataTensor):
 
     @property
     def location_info(self) -> TensorLocation:
+        """The memory that holds the variable, and whether it is sharded."""
         if self.remote_slot is None:
             return TensorLocation()
         sharding = ReplicatedTensorSharding(int(self.remote_slot.sharded))
@@ -81,6 +84,7 @@ class Variable(DataTensor):
 
     @property
     def in_sync_with_ipu(self) -> bool:
+        """Whether the host's copy is current."""
         return self.ir._host_in_sync
 
 

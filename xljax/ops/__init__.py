@@ -1,6 +1,10 @@
 """What a program can do. Each function adds ops to the current graph.
 
 A name that ends in `_` is in place: it overwrites its first operand, or returns a view of it.
+
+Operands are tensors of that graph, on one IPU and tile set. Those of elementwise ops broadcast as
+in NumPy, but dtypes are never promoted. Images have the shape `(N, C, *spatial)`. Random ops are
+pure functions of a seed, a uint32 tensor of shape `(2,)`, which none of them advances.
 """
 
 from xljax.ops import (

@@ -9,6 +9,7 @@ from typing import Any, get_args
 from xljax.ir import dtypes
 from xljax.ir.builder import check_operand
 from xljax.ir.context import get_current_context, get_current_graph
+from xljax.ir.placement import placement_of
 from xljax.ir.spec import Shape, as_shape
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import constant, provisional_constants
@@ -26,6 +27,16 @@ def as_operand(value: Any, dtype: dtypes.dtype, name: str | None = None) -> Iter
     """Give a tensor as it is, and host data as a constant that is removed if the block raises."""
     with provisional_constants():
         yield value if isinstance(value, Tensor) else constant(value, dtype, name)
+
+
+def known_ipu(t: Tensor, parameter: str) -> int:
+    """Return the IPU of a tensor, as the default of a parameter."""
+    if (placement := placement_of(t)) is None or placement.ipu is None:
+        raise ValueError(
+            f"Could not infer the ipu of {t.describe()}, as no op places it yet. "
+            f"Please specify `{parameter}` ({get_current_context().source()})."
+        )
+    return placement.ipu
 
 
 def is_several(value: Any) -> bool:

@@ -113,7 +113,10 @@ class Div(Binary):
 
 
 def div(lhs: Tensor, rhs: Tensor) -> Tensor:
-    """Return `lhs / rhs`. Integers stay integers, and truncate towards zero."""
+    """Return `lhs / rhs`. Integers stay integers, and truncate towards zero.
+
+    An integer divided by zero gives an unspecified value, and no error.
+    """
     return Div()(lhs, rhs)
 
 

@@ -41,7 +41,10 @@ class Cast(Elementwise):
 
 
 def cast(t: Tensor, data_type: dtypes.dtype) -> Tensor:
-    """Convert as C does: floats truncate towards zero, and anything non-zero is true."""
+    """Convert as C does: floats truncate towards zero, and anything non-zero is true.
+
+    A float that an integer type cannot hold, such as NaN, gives an unspecified value.
+    """
     return Cast(dtypes.dtype.as_dtype(data_type))(t)
 
 

@@ -17,7 +17,7 @@ from xljax.ir.placement import placement_of
 from xljax.ir.settings import Placement
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.arguments import require, require_choice
+from xljax.ops.arguments import known_ipu, require, require_choice
 from xljax.ops.bases import Unary
 
 __all__ = ["detach", "detach_", "identity", "init", "io_tile_copy", "ipu_copy", "rename"]
@@ -71,6 +71,7 @@ def identity(t: Tensor, output_name: str | None = None) -> Tensor:
 
 
 rename = identity
+"""Another name for `identity`."""
 
 
 class Detach(Identity):
@@ -126,15 +127,8 @@ class IpuCopy(Move):
 def ipu_copy(t: Tensor, destination: int, source: int | None = None) -> Tensor:
     """Return a copy on another IPU of the same replica. `source` defaults to the IPU of `t`."""
     require(t=t)
-    context = get_current_context()
-    if source is None:
-        if (placement := placement_of(t)) is None:
-            raise ValueError(
-                f"Could not infer the ipu of {t.describe()}, as no op places it yet. "
-                f"Please specify `source` ({context.source()})."
-            )
-        source = placement.ipu
-    tile_set = context.settings().placement.tile_set
+    source = known_ipu(t, "source") if source is None else source
+    tile_set = get_current_context().settings().placement.tile_set
     return IpuCopy(Placement(source, tile_set), Placement(destination, tile_set))(t)
 
 

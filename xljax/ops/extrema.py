@@ -90,3 +90,4 @@ def clip(t: Tensor, min: float = float("-inf"), max: float = float("inf")) -> Te
 
 
 clamp = clip
+"""Another name for `clip`."""

@@ -128,6 +128,7 @@ def nll_loss(
 ) -> Tensor:
     """Return the negative log-likelihood of probabilities or, with `log_prob`, their logarithms.
 
+    The classes lie along the last axis of `probs`, and the integer `labels` have its other axes.
     Probabilities are clamped from below, so that the loss and its gradient are finite. Items
     labelled `ignore_index` add nothing to either, and the mean does not count them.
     """

@@ -24,7 +24,7 @@ ScatterReduction: TypeAlias = Literal["sum", "min", "max", "none"]
 
 
 @dataclass(frozen=True)
-class Scattering(Operator):
+class IndexedWrite(Operator):
     """An operator that sends the elements of its data along an axis, to where indices say."""
 
     axis: int
@@ -77,7 +77,7 @@ def _fits(part: Shape, whole: Shape) -> bool:
     return len(part) == len(whole) and all(size <= room for size, room in zip(part, whole))
 
 
-class Scatter(Scattering):
+class Scatter(IndexedWrite):
     operands = ("t", "indices", "values")
     differentiable = (0, 2)
     saves = Saves.CONTROLS
@@ -109,15 +109,15 @@ def scatter(
     """Return a copy of `t` in which, for axis 0, `out[indices[i, j], j] = values[i, j]`.
 
     `indices` has the rank of `t` and may be smaller. Of the values with one destination any may
-    win, and each gets its gradient. `available_memory_proportion` is a hint with no effect on
-    results.
+    win, and each gets its gradient. Those whose index is negative or too large are dropped.
+    `available_memory_proportion` is a hint with no effect on results.
     """
     require(t=t, indices=indices, values=values)
     return Scatter(axis, values.shape, available_memory_proportion)(t, indices, values)
 
 
 @dataclass(frozen=True)
-class ScatterReduce(Scattering):
+class ScatterReduce(IndexedWrite):
     reduction: ScatterReduction
     axis_size: int | None
     group_size: int
@@ -226,6 +226,7 @@ def scatter_reduce(
     Args:
         data: The values to send.
         indices: A position for each element, or a vector with one for each slice along `axis`.
+            Values whose position is negative or too large are dropped.
         reduction: How values combine. `"none"` overwrites. With `"min"` and `"max"`, every value
             that equals the result gets its full gradient.
         initial_values: Values that take part too, and give the result its shape and dtype.

@@ -51,6 +51,7 @@ class ShardGroup:
     shape: Shape
     meta_shape: Shape
     shards: list[Tensor] = field(default_factory=list)
+    """The tensors, of any graph, that must all hold the same elements on each replica."""
     remote_variables: list[Variable] = field(default_factory=list)
     """The variables in the remote buffers that the shards are loaded from or stored to."""
     collectives: dict[Op, Ports] = field(default_factory=dict)
@@ -69,6 +70,7 @@ class ShardTracer:
 
     def __init__(self, ir: Ir) -> None:
         self.groups: list[ShardGroup] = []
+        """The groups that have been traced so far, by id."""
         self._group_of: dict[Tensor, ShardGroup] = {}
         self._links: dict[Tensor, list[Tensor]] = defaultdict(list)
         self._edges: dict[Tensor, list[tuple[Op, Ports]]] = defaultdict(list)

@@ -1,4 +1,7 @@
-"""Ops that combine values across replicas, or across the IPUs of one replica."""
+"""Ops that combine values across replicas, or across the IPUs of one replica.
+
+Each `group` defaults to all replicas, and its groups act separately.
+"""
 
 from xljax.ops.collectives.across_ipus import (
     all_reduce,

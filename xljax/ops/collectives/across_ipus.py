@@ -14,11 +14,10 @@ from xljax.errors import ProgramError
 from xljax.ir.context import get_current_context
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves
-from xljax.ir.placement import placement_of
 from xljax.ir.settings import Placement
 from xljax.ir.spec import TensorSpec, as_shape
 from xljax.ir.tensor import Tensor
-from xljax.ops.arguments import require
+from xljax.ops.arguments import known_ipu, require
 from xljax.ops.collectives.combining import (
     CollectiveOps,
     check_differentiable,
@@ -119,15 +118,7 @@ def _emit(
             f"but is {ts.describe()}."
         )
     ts = list(ts)
-    ipus = [_ipu_of(t) for t in ts] if ipus is None else ipus
+    for t in ts:
+        require(ts=t)
+    ipus = [known_ipu(t, "ipus") for t in ts] if ipus is None else ipus
     return list(AllReduce(op, as_shape(ipus), **flags).emit(*ts).results)
-
-
-def _ipu_of(t: Tensor) -> int:
-    require(ts=t)
-    if (placement := placement_of(t)) is None or placement.ipu is None:
-        raise ValueError(
-            f"Could not infer the ipu of {t.describe()}, as no op places it yet. "
-            f"Please specify `ipus` ({get_current_context().source()})."
-        )
-    return placement.ipu

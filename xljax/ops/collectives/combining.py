@@ -15,6 +15,7 @@ from xljax.ops.extrema import larger, smaller
 from xljax.ops.precision import as_number
 
 CollectiveOps: TypeAlias = Literal["add", "mean", "mul", "min", "max", "and", "or", "square_add"]
+"""How a reduction combines values. `"and"` and `"or"` are logical; `"square_add"` sums squares."""
 Fold: TypeAlias = Callable[[Array, Array], Array]
 """Combines two members' values."""
 

@@ -1,4 +1,4 @@
-"""Collectives across replicas. Each `group` defaults to all of them, and groups act separately."""
+"""Collectives across replicas."""
 
 from __future__ import annotations
 

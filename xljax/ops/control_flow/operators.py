@@ -12,7 +12,7 @@ from xljax.ir import dtypes
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.operator import Callee, Operator
-from xljax.ir.schedule import reachable_graphs
+from xljax.ir.schedule import ops_called_by
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.spec import TensorSpec
 from xljax.ir.streams import Stream
@@ -38,8 +38,7 @@ class Calling(Operator):
     def validate(self, op: Op) -> None:
         if op.phase is ExecutionContext.Normal:
             return
-        graphs = (graph for callee in self.callees for graph in reachable_graphs(callee.graph))
-        for inner in (inner for graph in graphs for inner in graph.ops):
+        for inner in ops_called_by(op):
             if any(isinstance(resource, Stream) for resource in inner.operator.resources):
                 raise ProgramError(
                     f"Streams carry data only during a run, but {inner.describe()} "

@@ -158,17 +158,21 @@ class ConditionalSiteInfo(CallSiteInfo):
         return idx < self._op.operator.callees[1].first_input
 
     def graph_to_parent_input_index(self, idx: int, then_branch: bool = True) -> int:
+        """Return the op's input index for one of a branch's."""
         branch, first_input, _ = self._op.operator.callees[not then_branch]
         return first_input + self._within(idx, len(branch.inputs), "branch input")
 
     def parent_to_graph_input_index(self, idx: int) -> int:
+        """Return the index that one of the op's inputs has in the branch that it goes to."""
         in_else_branch = not self.is_parent_index_in_then_branch(idx)
         return idx - self._op.operator.callees[in_else_branch].first_input
 
     def graph_to_parent_output_index(self, idx: int, then_branch: bool = True) -> int:
+        """Return the op's output index for one of a branch's, which is the same."""
         return self._within(idx, len(self.outputs), "output")
 
     def parent_to_graph_output_index(self, idx: int, then_branch: bool = True) -> int:
+        """Return a branch's output index for one of the op's, which is the same."""
         return self._within(idx, len(self.outputs), "output")
 
     def set_parent_input_modified(

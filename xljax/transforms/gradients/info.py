@@ -24,7 +24,9 @@ class ExpectedConnection:
     """One input or output of a gradient graph: a forward tensor's value or gradient."""
 
     connection_type: ExpectedConnectionType
+    """Whether it is the value or the gradient."""
     fwd_tensor: Tensor
+    """The tensor of the forward graph."""
 
     def __init__(self) -> None:
         raise TypeError("An ExpectedConnection cannot be constructed. Use `autodiff`.")

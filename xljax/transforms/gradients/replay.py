@@ -8,7 +8,7 @@ from xljax.errors import ProgramError
 from xljax.ir.aliasing import fold
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
-from xljax.ir.schedule import reachable_graphs
+from xljax.ir.schedule import ops_called_by
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import Constant
 from xljax.ops.control_flow.operators import Call
@@ -75,7 +75,4 @@ class Replay:
 
 def transfers_in(op: Op) -> Iterator[Op]:
     """Yield the ops that use a stream or remote buffer when this one runs."""
-    graphs = (graph for callee in op.operator.callees for graph in reachable_graphs(callee.graph))
-    for candidate in (op, *(inner for graph in graphs for inner in graph.ops)):
-        if candidate.operator.resources:
-            yield candidate
+    return (other for other in (op, *ops_called_by(op)) if other.operator.resources)
