@@ -13,6 +13,9 @@ from xljax.ir.aliasing import Aliases, is_view
 from xljax.ir.op import Op
 from xljax.ir.tensor import Tensor
 
+# Comparing pairs takes quadratic time, but cutting a large tensor into cells has to sort it.
+_MOST_IN_PAIRS = 32
+
 
 class _Access(NamedTuple):
     op: Op
@@ -73,14 +76,21 @@ def _first_clash(
     root: Tensor, conflicts: Sequence[_Conflict], accesses: Sequence[_Access], aliases: Aliases
 ) -> _Conflict | None:
     """Return the first conflict with rivals that share an element of `root`, and just those."""
-    involved = [*_members(_union(1 << access | rivals for access, rivals in conflicts))]
-    cells = aliases.cells((accesses[index].tensor for index in involved), root)
+    involved = _union(1 << access | rivals for access, rivals in conflicts)
+    tensors = {index: accesses[index].tensor for index in _members(involved)}
+    if len(tensors) <= _MOST_IN_PAIRS:
+        for access, rivals in conflicts:
+            for rival in _members(rivals):
+                if aliases.overlap(tensors[rival], tensors[access]):
+                    return _Conflict(access, 1 << rival)
+        return None
+    cells = aliases.cells(tensors.values(), root)
     in_cell: dict[int, int] = defaultdict(int)
-    for index in involved:
-        for cell in cells[accesses[index].tensor]:
+    for index, t in tensors.items():
+        for cell in cells[t]:
             in_cell[cell] |= 1 << index
     for access, rivals in conflicts:
-        if overlapping := rivals & _union(in_cell[cell] for cell in cells[accesses[access].tensor]):
+        if overlapping := rivals & _union(in_cell[cell] for cell in cells[tensors[access]]):
             return _Conflict(access, overlapping)
     return None
 
