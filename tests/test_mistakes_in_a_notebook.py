@@ -25,7 +25,7 @@ TWICE = "with ir.main_graph: ops.relu(w)"
 MISTAKES = [
     ("with fresh(): ops.relu(np.ones(3))", "Wrap host data with `constant`"),
     ("with fresh(): 1 if w else 2", "ProgramWarning.*use `ops.conditional`"),
-    ("with fresh(): 1 if ops.sum(w) else 2", "ProgramWarning.*only that it exists"),
+    ("with fresh(): 1 if ops.sum(w) else 2", "not true or false"),
     ("with fresh(): w > 0", "Use `ops.greater`"),
     ("with fresh(): w == 0", "ProgramWarning.*use `ops.equal`"),
     ("with fresh(): float(w)", "`w` .* has no value"),

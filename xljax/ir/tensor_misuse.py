@@ -47,10 +47,15 @@ class TensorMisuse:
         return _refused(_NO_VALUE)(self) if format_spec else str(self)
 
     def __bool__(self) -> bool:
-        t = cast("Tensor", self)
-        meaning = "it has a length" if t.shape else "it exists"
-        t.ir._warn(f"The truth of {t.describe()} is only that {meaning}. {_NO_BRANCH}")
-        return not t.shape or len(t) > 0
+        t, source = cast("Tensor", self), get_current_context().source()
+        if not t.shape:
+            raise ValueError(
+                f"{t.describe()}, used at {source}, is not true or false. {_NO_BRANCH}"
+            )
+        t.ir._warn(
+            f"The truth of {t.describe()} is only that it has a length. {_NO_BRANCH}", source
+        )
+        return len(t) > 0
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, TensorMisuse) and isinstance(other, numbers.Number | np.ndarray):
