@@ -132,7 +132,9 @@ def test_a_session_is_written_detached_by_hand_and_entered_again(tmp_path):
     assert isinstance(session._device, popart.DeviceInfo)
 
     session.__enter__()
-    session._pb_session.writeWeights(popart.PyWeightsIO({"w": np.float32([10, 20])}))
+    with pytest.raises(ValueError, match="must be of shape"):
+        session._pb_session.writeWeights(popart.PyWeightsIO({"w": np.float32([10])}))
+    session._pb_session.writeWeights(popart.PyWeightsIO({"w": np.float32([[10, 20]])}))
     session._pb_session.weightsFromHost()
     assert session.run()[stream][0, 15].tolist() == [11, 21]
     assert session.get_tensor_data(w) is w._memmap_arr
