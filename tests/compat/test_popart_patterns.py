@@ -111,7 +111,8 @@ def test_each_level_rewrites_a_program_as_far_as_it_should(ir, level, expected):
 
 
 def test_the_manual_lists_each_pattern_with_its_level_and_its_rewrite():
-    page = (Path(__file__).parents[2] / "docs" / "popart.md").read_text(encoding="utf-8")
+    docs = Path(__file__).parents[2] / "docs"
+    page, own = ((docs / name).read_text(encoding="utf-8") for name in ("popart.md", "patterns.md"))
     rows = re.findall(r"^\| `([A-Z]\w+)` \| (\w+) \| (?:`(\w+)`|none: .+) \|$", page, re.M)
 
     def row(name):
@@ -123,6 +124,6 @@ def test_the_manual_lists_each_pattern_with_its_level_and_its_rewrite():
         )
 
     assert rows == [row(name) for name in NAMES]
-    assert re.findall(r"^\| `([a-z_]+)` \|", page, re.M) == transforms.pattern_names()
+    assert re.findall(r"^\| `([a-z_]+)` \|", own, re.M) == transforms.pattern_names()
     assert Patterns(PatternsLevel.All).rewrites() == transforms.pattern_names()
     assert Patterns(PatternsLevel.Minimal).rewrites() == transforms.pattern_names("minimal")
