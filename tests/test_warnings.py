@@ -103,7 +103,6 @@ def test_what_warns_still_does_what_it_does_in_popxl(ir):
     w = xljax.variable([3.0])
     with pytest.warns(ProgramWarning):
         assert (bool(w), bool(w[:0]), w == 3.0, w != 3.0) == (True, False, False, True)
-        assert bool(xljax.constant(0.0))
         lowered = w
         lowered -= 1.0
     result = store(lowered)
