@@ -99,9 +99,10 @@ class _Job:
     def wait(self) -> _Ending | None:
         """Wait for the first failure, or else for all instances to finish."""
         deadline = math.inf
+        failures: dict[_Ending, None] = {}  # in the order in which we learn of them
         while not self.signals:
             self._reap()
-            failures = self._failures()
+            failures |= dict.fromkeys(self._failures())
             all_ended = all(p.returncode is not None for p in self.processes.values())
             if failures:
                 deadline = min(deadline, time.monotonic() + _INQUIRY)

@@ -6,10 +6,9 @@ Without that launcher, a script is the only instance and has one replica.
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
-import jax
-
 from popart import _extensions  # noqa: F401  (scripts import this package first)
-from xljax.device import cluster
+from xljax.device.distributed import meetings
+from xljax.device.distributed.connection import is_connected
 from xljax_launcher.instances import is_launched, this_instance
 
 __all__ = [
@@ -37,7 +36,7 @@ def init() -> None:
 
 def isBackendInitialized() -> bool:
     """Return whether the instances are connected, which one alone always is."""
-    return getNumInstances() == 1 or jax.distributed.is_initialized()
+    return getNumInstances() == 1 or is_connected()
 
 
 def isPopdistEnvSet() -> bool:
@@ -80,7 +79,8 @@ def checkNumIpusPerReplica(expected: int) -> bool:
 def synchronize() -> None:
     """Wait until all instances have called this."""
     if getNumInstances() > 1:
-        cluster.meet("synchronises")
+        meetings.require_connection()
+        meetings.meet("synchronises")
 
 
 def execute_on_instances(
@@ -91,5 +91,5 @@ def execute_on_instances(
         raise ValueError(
             f"There are {getNumInstances()} instances, so none is number {unknown[0]}."
         )
-    with cluster.together("waits for `execute_on_instances`"):
+    with meetings.together("waits for `execute_on_instances`"):
         return function(*args, **kwargs) if getInstanceIndex() in instances else None

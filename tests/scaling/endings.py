@@ -1,4 +1,4 @@
-"""Trains and saves for ever, with a child process. The argument names a way to misbehave."""
+"""Trains and saves for ever, with a child process. If `stubborn`, both ignore SIGTERM."""
 
 import os
 import signal
@@ -7,12 +7,11 @@ import sys
 
 import numpy as np
 
-import popdist
 import xljax
 from xljax import ops
 
 STUBBORN = "import signal, time; signal.signal(15, signal.SIG_IGN); print(); time.sleep(600)"
-how, is_second = sys.argv[1], popdist.getInstanceIndex() == 1
+how = sys.argv[1]
 
 ir = xljax.Ir("popdist")
 with ir.main_graph:
@@ -32,10 +31,6 @@ try:
         session.run()
         session.save("last.safetensors")
         print("ready", os.getpid(), child.pid)
-        if is_second and how == "leaves":
-            sys.exit(0)
-        if is_second and how == "downloads":
-            session.weights_to_host()
         while True:
             session.run()
             session.save("last.safetensors")

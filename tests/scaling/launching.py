@@ -11,10 +11,11 @@ import psutil
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
-TIMEOUT = 300
+TIMEOUT = 200
 ENVIRONMENT = {
     **{k: v for k, v in os.environ.items() if not k.startswith(("SLURM_", "OMPI_"))},
     "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "compat")]),
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # as compiling takes most of these tests' time
 }
 COMMAND = sys.executable, "-c", "from xljax_launcher.command import main; raise SystemExit(main())"
 

@@ -215,8 +215,8 @@ def ordinary(on):
     """Programs that are not shared run in one instance without the other."""
     if popdist.getInstanceIndex() == 1:
         assert jax.numpy.ones(2).sum() == 2
-        for platform in None, "cpu":
-            groups(Setting(2, on.layout, platform))
+        for layout, platform in ("spread", None), ("packed", None), ("spread", "cpu"):
+            groups(Setting(2, layout, platform))
 
 
 def placement(on):
@@ -251,6 +251,24 @@ def checkpoints(on):
         for batch in batches(on.count):
             resumed.run(dict(zip(streams, map(on.own, batch))))
     assert_allclose(resumed.get_tensor_data(w), trained_by_numpy(on.count)[0], atol=1e-5)
+
+
+def disorder(on):
+    """Instances that do different things all raise, before any has done its own."""
+    ir, is_second = on.ir(), popdist.getInstanceIndex() == 1
+    with ir.main_graph:
+        total = xljax.variable(0.0)
+        total += collectives.replicated_all_reduce(xljax.variable(1.0))
+    with on.session(ir, weights_to_host_on_exit=False) as other, on.session(ir) as session:
+        doings = r"(?s)0 runs session \d+ \(replica_checks.py:\d+\).*1 downloads the weights"
+        with pytest.raises(xljax.errors.RunError, match=doings):
+            session.weights_to_host() if is_second else session.run()
+        with pytest.raises(xljax.errors.RunError, match="out of step"):
+            (other if is_second else session).run()
+        with pytest.raises(ValueError, match="seven" * 30):
+            popdist.execute_on_instances({1}, int, "seven" * 30)
+        session.run()
+    assert session.get_tensor_data(total) == on.count
 
 
 def main(replication, platform, *names):

@@ -13,10 +13,10 @@ from replica_checks import Setting
 CHECKS = HERE / "replica_checks.py"
 IN_EACH_LAYOUT = [
     f"{check}:{layout}"
-    for check in ("training", "groups", "state", "faults", "branches", "ordinary")
+    for check in ("training", "groups", "state", "faults", "branches")
     for layout in ("packed", "spread")
 ]
-TWO_BY_TWO = [*IN_EACH_LAYOUT, "checkpoints:auto"]
+TWO_BY_TWO = [*IN_EACH_LAYOUT, "ordinary:auto", "checkpoints:auto", "disorder:auto"]
 ON_TWO_DEVICES = ["training:auto", "groups:auto", "state:auto", "faults:auto", "branches:auto"]
 
 

@@ -76,34 +76,25 @@ def test_ctrl_c_interrupts_each_instance(tmp_path):
     assert living(processes) == []
 
 
-def test_instances_die_with_their_launcher(tmp_path):
-    with training(tmp_path, "stubborn") as (launcher, _, processes):
+def test_an_instance_and_its_children_die_with_their_launcher(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import subprocess; subprocess.run('sleep 600 & echo ready; wait', shell=True, process_group=0)"
+    )
+    with launched(tmp_path, "script.py") as launcher:
+        await_lines(launcher, "ready", 1)
+        processes = descendants(launcher)
         launcher.kill()
         deadline = time.monotonic() + TIMEOUT
         while living(processes) and time.monotonic() < deadline:
             time.sleep(0.1)
-    assert living(processes) == []
-
-
-def test_an_instance_that_ends_while_another_waits_for_it_is_named(tmp_path):
-    job = launch(tmp_path, *TWO, HERE / "endings.py", "leaves")
-    assert job.returncode == 1
-    assert job.stderr.endswith("xljax run: instance 1 ended while the others still needed it\n")
-
-
-def test_a_download_by_one_instance_alone_raises_at_its_line(tmp_path):
-    job = launch(tmp_path, *TWO, HERE / "endings.py", "downloads")
-    assert job.returncode == 1
-    assert "out of step (endings.py:" in job.stderr
-    assert "[1]   Instance 0 runs a program, at run 2." in job.stderr
-    assert "[1]   Instance 1 downloads weights, at run 1." in job.stderr
+    assert len(processes) == 3 and living(processes) == []
 
 
 def test_a_script_runs_as_python_would_run_it_with_its_output_labelled(tmp_path):
     (tmp_path / "code").mkdir()
     (tmp_path / "code/neighbour.py").write_text("")
     (tmp_path / "code/script.py").write_text("""
-import json, sys, time, neighbour, popart, popdist, popxl, pytest
+import json, sys, time, neighbour, popart, popdist, popxl
 options = popxl.Ir("popdist")._pb_ir.getSessionOptions()
 number = popdist.getInstanceIndex()
 print(json.dumps([__name__, sys.argv[1:], popdist.getNumIpusPerReplica(),
@@ -111,11 +102,9 @@ print(json.dumps([__name__, sys.argv[1:], popdist.getNumIpusPerReplica(),
                   options.globalReplicationFactor, options.globalReplicaOffset]))
 assert popdist.isBackendInitialized()
 assert popdist.execute_on_instances({1}, int, "7") == (7 if number else None)
-with pytest.raises(ValueError, match="seven"):
-    popdist.execute_on_instances({1}, int, "seven")
-print("no end of line", end="", file=sys.stderr)
+print("no end of line" * (not number), end="", file=sys.stderr)
 popdist.synchronize()
-sys.exit(3) if number else time.sleep(600)
+1 / 0 if number else time.sleep(600)
 """)
     arguments = ["--num-instances", "a b", "$HOME;*", "--", "-h", ""]
     options = *TWO, "--num-replicas", 6, "--ipus-per-replica", 4
@@ -123,32 +112,36 @@ sys.exit(3) if number else time.sleep(600)
     assert sorted(job.stdout.splitlines()) == [
         f"[{n}] " + json.dumps(["__main__", arguments, 4, True, 3, 6, 3 * n]) for n in range(2)
     ], job.stderr
-    assert {"[0] no end of line", "[1] no end of line"} < {*job.stderr.splitlines()}
-    assert job.stderr.endswith("xljax run: instance 1 exited with status 3\n")
-    assert job.returncode == 3
+    assert "[0] no end of line" in job.stderr.splitlines()
+    assert job.stderr.endswith("xljax run: instance 1 failed with ZeroDivisionError\n")
+    assert "runpy" not in job.stderr
+    assert job.returncode == 1
 
 
-def test_sigterm_stops_the_one_instance_of_python_m_xljax(tmp_path):
-    (tmp_path / "script.py").write_text("import time; print('ready'); time.sleep(600)")
-    with launched(tmp_path, "script.py", command=(sys.executable, "-m", "xljax")) as launcher:
-        await_lines(launcher, "ready", 1)
-        processes = descendants(launcher)
-        launcher.terminate()
-        assert finish(launcher).returncode == 128 + signal.SIGTERM
-    assert living(processes) == []
+def test_python_m_xljax_exits_with_the_status_of_its_one_instance(tmp_path):
+    (tmp_path / "script.py").write_text("raise SystemExit(3)")
+    job = launch(tmp_path, "script.py", command=(sys.executable, "-m", "xljax"))
+    assert (job.returncode, job.stderr) == (3, "xljax run: instance 0 exited with status 3\n")
 
 
-def test_hosts_that_are_given_a_coordinator_work_together_and_fail_together(tmp_path):
-    (tmp_path / "script.py").write_text(
-        SUM + "import time; 1 / popdist.getInstanceIndex(); time.sleep(600)"
-    )
+def test_sigterm_ends_a_host_that_waits_for_a_busy_one_and_then_that_one(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import os, time, popdist
+print("ready", "--xla_cpu_collective_timeout_seconds=604800" in os.environ["XLA_FLAGS"])
+time.sleep(600) if popdist.getInstanceIndex() else popdist.synchronize()
+""")
     options = *TWO, "--coordinator", f"127.0.0.1:{free_port()}", "--instance-index"
-    with launched(tmp_path, *options, 0, "script.py") as other:
-        second, first = launch(tmp_path, *options, 1, "script.py"), finish(other)
-    assert (first.stdout, second.stdout) == ("[0] sum 21\n", "[1] sum 21\n"), first.stderr
-    assert first.stderr.endswith("xljax run: instance 0 failed with ZeroDivisionError\n")
-    assert "runpy" not in first.stderr
-    assert first.returncode == 1 and second.returncode != 0
+    with (
+        launched(tmp_path, *options, 0, "script.py") as waiting,
+        launched(tmp_path, *options, 1, "script.py") as busy,
+    ):
+        assert await_lines(waiting, "ready", 1) == [["[0]", "ready", "True"]]
+        await_lines(busy, "ready", 1)
+        (instance,) = descendants(waiting)
+        instance.terminate()
+        first, second = finish(waiting), finish(busy)
+    assert first.stderr.splitlines()[-1].startswith("xljax run: instance 0 was killed by signal 15")
+    assert second.returncode != 0
 
 
 def slurm_task(number):
@@ -162,14 +155,16 @@ def mpi_task(number):
     return variables | {"OMPI_MCA_orte_hnp_uri": "4096.0;tcp://127.0.0.1:1"}
 
 
-def test_a_task_of_slurm_or_of_open_mpi_is_one_instance(tmp_path):
-    (tmp_path / "script.py").write_text(SUM)
+def test_tasks_of_slurm_and_open_mpi_are_instances_and_both_name_one_that_ends_early(tmp_path):
+    (tmp_path / "script.py").write_text(SUM + "popdist.getInstanceIndex() or popdist.synchronize()")
     port = free_port()
     local = {"JAX_COORDINATOR_PORT": str(port), "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
     with launched(tmp_path, "script.py", environment=slurm_task(0) | local) as other:
         jobs = launch(tmp_path, "script.py", environment=mpi_task(1) | local), finish(other)
     assert [job.stdout for job in jobs] == ["[1] sum 21\n", "[0] sum 21\n"], jobs[0].stderr
-    assert [job.returncode for job in jobs] == [0, 0]
+    for job in jobs:
+        assert job.stderr.endswith("xljax run: instance 1 ended while the others still needed it\n")
+        assert job.returncode == 1
 
 
 @pytest.mark.parametrize(

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, lax
 
-from xljax.device import cluster
+from xljax.device.backend.mapping import Place
 from xljax.device.boundary import Boundary, Function
-from xljax.device.mapping import Place
-from xljax.device.merging import merge
+from xljax.device.distributed import meetings
+from xljax.device.distributed.exchange import merge
 from xljax.device.replicas import Compiled, Replicas
 from xljax.ir.streams import Stream
 from xljax.primitives import REPLICA_AXIS
 from xljax.tracing import Program
 from xljax.tracing.state import Key, Signal
+
+_numbers = itertools.count(1)
 
 
 class ReplicasInBlocks(Replicas):
@@ -101,9 +106,15 @@ class ReplicasInBlocks(Replicas):
         """Whether other processes hold some of the replicas."""
         return self.count < self._total
 
-    def meet(self, what: str) -> None:
-        if self.spans_instances:
-            cluster.meet(what)
+    def in_step(self, what: str) -> AbstractContextManager[None]:
+        if not self.spans_instances:
+            return super().in_step(what)
+        return meetings.in_step(f"{what} session {self._number}")
+
+    @functools.cached_property
+    def _number(self) -> int:
+        """The same in all instances, being given at the first upload, which they make together."""
+        return next(_numbers)
 
     def _place(self, key: Key, axis: int) -> Place:
         if key is Signal.FAULT:
@@ -123,7 +134,6 @@ class _Call:
     ) -> None:
         self._replicas, self._compiled = replicas, compiled
         self._arguments, self._results = arguments, results
-        self._is_new = True
 
     def __call__(self, token: Any, /, *arguments: Any) -> list[Any]:
         replicas, placed = self._replicas, list(arguments)
@@ -132,12 +142,8 @@ class _Call:
             if isinstance(key, Stream):
                 rows = np.expand_dims(placed[index], axis) if alone else placed[index]
                 placed[index] = replicas.put(key, rows, axis)
-        if self._is_new:  # Gloo gives up on a peer that is half a minute late to connect.
-            replicas.meet("starts to run a program")
-            self._is_new = False
-        if replicas.spans_instances:
-            cluster.count_run()
-        results = self._compiled(token, *placed)
+        with replicas.in_step("runs"):
+            results = self._compiled(token, *placed)
         return [
             _OwnRows(result, axis, alone) if isinstance(key, Stream) else result
             for (key, axis), result in zip(self._results.items(), results)

@@ -12,7 +12,6 @@ import numpy as np
 from xljax.device.devices import Device
 from xljax.device.executable import Executable
 from xljax.device.host_io import HostIO
-from xljax.device.interrupts import uninterrupted
 from xljax.device.layout import Layout
 from xljax.device.state import DeviceState
 from xljax.device.watcher import Watcher
@@ -99,8 +98,7 @@ class Engine:
             values = {  # which may refuse one
                 lay: lay.spread(replicas.holders(lay.home), replicas.first) for lay in chosen
             }
-            replicas.meet("uploads weights")
-            with uninterrupted():
+            with replicas.in_step("uploads the weights of"):
                 if (
                     only is not None
                     and ExecutionContext.WeightsFromHostFragment in executable.phases
@@ -123,8 +121,7 @@ class Engine:
                         f"Weights cannot be read back ({user_source()}), as "
                         f"{variable.describe()} is a read-only memmap."
                     )
-            self._executable.replicas.meet("downloads weights")
-            with uninterrupted():
+            with self._executable.replicas.in_step("downloads the weights of"):
                 self._run_if_any(ExecutionContext.WeightsToHostFragment)
                 ir._host_version += 1
                 for layout in layouts.values():

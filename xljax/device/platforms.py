@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from xljax.device import cluster
+from xljax.device.distributed.meetings import require_connection
 from xljax.errors import ProgramError
 from xljax.ir.ir import Ir
 from xljax.ir.options import MAX_REPLICAS
@@ -84,5 +84,5 @@ def _check_share(ir: Ir) -> int:
             'Make it with `Ir("popdist")`, and give the numbers only to `xljax run`.'
         )
     if instance.total > 1:
-        cluster.require()
+        require_connection()
     return instance.total

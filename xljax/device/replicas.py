@@ -3,38 +3,33 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from xljax.device.backend import timeouts
+from xljax.device.backend.cache import compile_afresh, compile_cached
+from xljax.device.backend.cpu_client import make_cpu_client
+from xljax.device.backend.mapping import Place, map_over
 from xljax.device.boundary import Boundary, Function
-from xljax.device.cache import compile_afresh, compile_cached
-from xljax.device.mapping import Place, map_over
+from xljax.device.interrupts import uninterrupted
 from xljax.primitives import REPLICA_AXIS
 from xljax.tracing import Program
 from xljax.tracing.state import Key
 
 # XLA aborts the process when a replica is a minute late to a collective, as on a busy machine.
-# It reads its flags once, when JAX first computes, so this cannot wait until we need it.
-_TIMEOUT_FLAG = "--xla_cpu_collective_call_terminate_timeout_seconds"
-if _TIMEOUT_FLAG not in (_flags := os.environ.get("XLA_FLAGS", "")):
-    os.environ["XLA_FLAGS"] = f"{_flags} {_TIMEOUT_FLAG}={7 * 24 * 3600}".strip()
+# The user's JAX may start before we first compile, so this cannot wait until then.
+timeouts.lift("--xla_cpu_collective_call_terminate_timeout_seconds")
 
 
 @functools.cache
 def cpu_devices(count: int, asynchronous: bool = True) -> tuple[Any, ...]:
-    """Return the devices of a CPU client of our own.
-
-    JAX fixes its number of CPU devices when it starts, and that number is the user's to choose.
-    Outside `xljax run`, this is the only use of an API that JAX does not make public.
-    """
-    from jaxlib import xla_client
-
-    return tuple(xla_client.make_cpu_client(asynchronous, num_devices=count).devices())
+    """Return the devices of a CPU client of our own, which leaves the user's JAX as it is."""
+    return tuple(make_cpu_client(count, asynchronous).devices())
 
 
 class Compiled(Protocol):
@@ -152,8 +147,9 @@ class Replicas:
         whole = np.asarray(shards[0].data)
         return np.stack([(whole if key in self.shared else whole[r, ...])[part] for r in replicas])
 
-    def meet(self, what: str) -> None:
-        """Wait until all instances that hold replicas are about to do the same thing."""
+    def in_step(self, what: str) -> AbstractContextManager[None]:
+        """Give a block without Ctrl-C, once each instance that holds replicas `what` them."""
+        return uninterrupted()
 
     def _sharding(self, axis: int | None) -> NamedSharding:
         return NamedSharding(self._mesh, Place(axis).spec)

@@ -13,15 +13,17 @@ import signal
 import sys
 import threading
 
-import jax
 import psutil
 
-from xljax.device import cluster
+from xljax.device.distributed import meetings
+from xljax.device.distributed.connection import connect
 from xljax_launcher.instances import Report, this_instance
+
+_orphaned = threading.Event()
 
 
 class _Runner:
-    """Runs the script, and tells the launcher and the other instances how it ended."""
+    """Runs the script, and tells the launcher how it ended."""
 
     def __init__(self, reports: int) -> None:
         self._reports, self._instance, self._pid = reports, this_instance(), os.getpid()
@@ -30,7 +32,7 @@ class _Runner:
     def run(self, script: str) -> int:
         try:
             if self._instance.total > 1:
-                cluster.join(self._instance, lambda number: self._report(number, "failed"))
+                connect(self._instance)
             atexit.register(self._leave)  # so it comes after the script's handlers, before JAX's
             runpy.run_path(os.path.abspath(script), run_name="__main__")
         except SystemExit as request:
@@ -47,15 +49,17 @@ class _Runner:
         """Wait for the others, since JAX aborts them if instance 0 goes first."""
         if os.getpid() != self._pid:  # the script has forked
             return
+        while _orphaned.is_set():  # Ending now would spare the children that are not yet killed.
+            signal.pause()
         if not self._status:
             try:
-                cluster.finish()
+                if self._instance.total > 1:
+                    meetings.meet(meetings.ENDS)
                 self._report(self._instance.number, None)
                 return
             except BaseException as error:
                 self._fail_with(error)
         if self._instance.total > 1:
-            cluster.abandon()
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(OSError, ValueError):
                     stream.flush()
@@ -66,9 +70,9 @@ class _Runner:
         while frames and any(frames.tb_frame.f_globals is module for module in hidden):
             frames = frames.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
-        if isinstance(error, cluster.OutOfStep) and error.ended is not None:
+        if isinstance(error, meetings.OutOfStep) and error.ended is not None:
             self._report(error.ended, "ended while the others still needed it")
-        lost_peer = isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error)
+        lost_peer = "Gloo" in str(error)  # for which JAX has no type of exception
         self._fail(1, f"failed with {type(error).__name__}", lost_peer)
 
     def _fail(self, status: int, problem: str, may_be_effect: bool = False) -> None:
@@ -83,6 +87,7 @@ class _Runner:
 
 def _die_with_launcher(lifeline: int) -> None:
     os.read(lifeline, 1)
+    _orphaned.set()
     try:
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):

@@ -11,7 +11,8 @@ from typing import Self
 
 import numpy as np
 
-from xljax.device import Device, Engine, cluster, compile
+from xljax.device import Device, Engine, compile
+from xljax.device.distributed import meetings
 from xljax.device.interrupts import uninterrupted
 from xljax.ir.host_data import HostTensor
 from xljax.ir.ir import Ir
@@ -230,7 +231,7 @@ class Session:
         self._write(values)
 
     def _together(self, what: str) -> AbstractContextManager[bool]:
-        return cluster.together(what) if self._ir.options.distributed else nullcontext(True)
+        return meetings.together(what) if self._ir.options.distributed else nullcontext(True)
 
     def _refresh_host_copies(self) -> None:
         if self._engine.is_loaded and not (self._ir._host_in_sync and self._host_is_current()):

@@ -1,8 +1,4 @@
-"""Connecting the instances, through `jax.distributed`.
-
-JAX has no public way to choose the address on which Gloo listens, nor to use its coordinator as a
-store. This module holds the imports that those need.
-"""
+"""Starting JAX as one of several processes."""
 
 from __future__ import annotations
 
@@ -10,28 +6,23 @@ import functools
 import ipaddress
 import os
 import socket
-from typing import Any
 from urllib.parse import urlsplit
 
 import jax
-from jax._src import distributed, xla_bridge
 from jax.extend.backend import register_backend_factory
-from jaxlib import _jax
 
+from xljax.device.backend import timeouts
+from xljax.device.backend.cpu_client import make_cpu_client
+from xljax.device.distributed import exchange
 from xljax.ir.options import check_replica_count
-from xljax_launcher.instances import Instance
-
-PATIENCE = 7 * 24 * 3600
-"""The seconds for which an instance waits for another that is alive, but busy."""
+from xljax_launcher.instances import Instance, this_instance
 
 
-def connect(instance: Instance) -> Any:
-    """Start JAX as one of several processes, and return the client of their coordinator."""
+def connect(instance: Instance) -> None:
+    """Join the other instances, before JAX has computed anything."""
     check_replica_count(instance.all_replicas)
+    timeouts.lift("--xla_cpu_collective_timeout_seconds")  # Gloo's, which is half an hour
     jax.config.update("jax_enable_preemption_service", False)  # which would swallow SIGTERM
-    jax.config.update(
-        "jax_num_cpu_devices", max(instance.replicas, jax.config.values["jax_num_cpu_devices"])
-    )
     if instance.coordinator and any(name.lower().endswith("_proxy") for name in os.environ):
         os.environ.setdefault("no_grpc_proxy", _host(instance.coordinator))
     jax.distributed.initialize(
@@ -41,22 +32,25 @@ def connect(instance: Instance) -> Any:
         # Left to choose, JAX would also ask the metadata servers of some clouds.
         cluster_detection_method=instance.scheduler or "deactivate",
         coordinator_bind_address=instance.coordinator,
+        # A launcher that sees all instances notices a failure long before the heartbeat does.
         heartbeat_timeout_seconds=100 if instance.started_here > 1 else 30,
     )
-    state = distributed.global_state
-    assert state.client is not None and state.coordinator_address is not None
-    gloo = _jax.make_gloo_tcp_collectives(state.client, _own_address(state.coordinator_address))
-    factory = functools.partial(xla_bridge.make_cpu_client, gloo)
+    count = max(instance.replicas, jax.config.values["jax_num_cpu_devices"])
+    factory = functools.partial(make_cpu_client, count, listen_on=_own_address)
     register_backend_factory("cpu", factory, fail_quietly=False)
-    jax.devices()  # Starting waits for all instances, so it cannot be left to the first use.
-    return state.client
+    # Gloo connects at the first exchange, and gives up on a peer that is half a minute late to it.
+    exchange.all_gather(b"")
+
+
+def is_connected() -> bool:
+    """Return whether there are other instances, and this is no mere worker of one."""
+    return jax.distributed.is_initialized() and this_instance().total > 1
 
 
 def _own_address(coordinator: str) -> str:
     """Return the address from which this host reaches the coordinator."""
-    family, kind, _, _, address = socket.getaddrinfo(_host(coordinator), 1, type=socket.SOCK_DGRAM)[
-        0
-    ]
+    candidates = socket.getaddrinfo(_host(coordinator), 1, type=socket.SOCK_DGRAM)
+    family, kind, _, _, address = candidates[0]
     if ipaddress.ip_address(address[0]).is_loopback:
         return "127.0.0.1"
     with socket.socket(family, kind) as probe:

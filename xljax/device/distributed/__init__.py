@@ -1,0 +1,1 @@
+"""The instances that `xljax run` starts, as processes of `jax.distributed`."""
