@@ -77,9 +77,10 @@ def test_ctrl_c_interrupts_each_instance(tmp_path):
 
 
 def test_an_instance_and_its_children_die_with_their_launcher(tmp_path):
-    (tmp_path / "script.py").write_text(
-        "import subprocess; subprocess.run('sleep 600 & echo ready; wait', shell=True, process_group=0)"
-    )
+    (tmp_path / "script.py").write_text("""
+import subprocess
+subprocess.run("sleep 600 & echo ready; wait", shell=True, process_group=0)
+""")
     with launched(tmp_path, "script.py") as launcher:
         await_lines(launcher, "ready", 1)
         processes = descendants(launcher)

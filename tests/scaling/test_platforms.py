@@ -12,7 +12,8 @@ import popxl
 import xljax
 from helpers import floats, store
 from xljax import ops
-from xljax.device import memory, platforms
+from xljax.device import memory
+from xljax.device.replicas import platforms
 from xljax.errors import ProgramError
 from xljax_launcher.instances import VARIABLE, Instance
 

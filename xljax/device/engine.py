@@ -11,10 +11,10 @@ import numpy as np
 
 from xljax.device.devices import Device
 from xljax.device.executable import Executable
-from xljax.device.host_io import HostIO
-from xljax.device.layout import Layout
-from xljax.device.state import DeviceState
-from xljax.device.watcher import Watcher
+from xljax.device.running.host_io import HostIO
+from xljax.device.running.state import DeviceState
+from xljax.device.running.watcher import Watcher
+from xljax.device.variable_layout import Layout
 from xljax.errors import RunError, TargetError
 from xljax.ir.host_data import HostTensor
 from xljax.ir.settings import ExecutionContext

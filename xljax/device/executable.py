@@ -10,12 +10,10 @@ import jax
 
 from xljax import tracing
 from xljax.device import memory
-from xljax.device.arrangement import arrange
 from xljax.device.boundary import Boundary, Function
-from xljax.device.layout import Layout, lay_out
-from xljax.device.platforms import find_devices
-from xljax.device.replicas import Compiled, Replicas
+from xljax.device.replicas import Compiled, Replicas, arrange, find_devices
 from xljax.device.targets import Target
+from xljax.device.variable_layout import Layout, lay_out
 from xljax.errors import ProgramError
 from xljax.ir.ir import Ir
 from xljax.ir.options import check_replica_count
@@ -28,7 +26,8 @@ from xljax.ir.tensor import Tensor
 from xljax.ir.validation import ipus_of
 from xljax.ir.variables import Variable
 from xljax.tracing import watching
-from xljax.tracing.state import Key, Probes, Signal, type_of
+from xljax.tracing.state import Key, Signal, type_of
+from xljax.tracing.usage import Probes
 
 S = TypeVar("S", bound=Stream)
 

@@ -32,7 +32,7 @@ from xljax.ops.var_updates.copy import CopyVarUpdate
 from xljax.ops.var_updates.sparse import SparseAccumulate
 from xljax.primitives import REPLICA_AXIS
 from xljax.report.jaxpr_flops import count_flops
-from xljax.tracing.program import neutral_config
+from xljax.tracing.config import neutral_config
 from xljax.transforms.gradients.operators import AddN, Grad, Unstack
 
 _ARRANGING = (View, Init, Pad, Split, Stack, Subsample, BroadcastTo, Windowed, Gather, Unstack)

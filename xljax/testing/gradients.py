@@ -16,8 +16,8 @@ from xljax.ir.graph import Graph
 from xljax.ir.source import user_source
 from xljax.ir.tensor import Tensor
 from xljax.testing.widening import evaluate_widened, wide_type
+from xljax.tracing.config import neutral_arithmetic
 from xljax.tracing.functions import as_arguments, trace_graph
-from xljax.tracing.program import neutral_arithmetic
 from xljax.transforms.gradients.autodiff import autodiff, undoing
 from xljax.transforms.gradients.info import GradGraphInfo
 

@@ -26,9 +26,10 @@ from xljax.ir.validation import validate
 from xljax.ops.collectives.operators import ReplicaCollective
 from xljax.ops.control_flow.operators import Call, Calling
 from xljax.primitives import REPLICA_AXIS
+from xljax.tracing.config import neutral_arithmetic
 from xljax.tracing.gradients import Plain
 from xljax.tracing.interpreter import Frame, Tracer
-from xljax.tracing.program import needs_float64, neutral_arithmetic
+from xljax.tracing.program import needs_float64
 
 
 def to_jax(graph: Graph) -> Callable[..., tuple[Array, ...]]:

@@ -20,7 +20,7 @@ from xljax.ops.collectives.across_ipus import AllReduce
 from xljax.ops.collectives.operators import ReplicaCollective
 from xljax.ops.copies import Move
 from xljax.primitives import DEFINITIONS, REPLICA_AXIS
-from xljax.tracing.program import neutral_arithmetic
+from xljax.tracing.config import neutral_arithmetic
 from xljax.transforms.gradients.rules import differentiable_inputs, gradient_operator
 
 

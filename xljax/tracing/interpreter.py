@@ -27,8 +27,9 @@ from xljax.tracing import (
     transfers,
     watching,
 )
-from xljax.tracing.state import NO_PROBES, Probes, Signal, State, Usage
+from xljax.tracing.state import Signal, State
 from xljax.tracing.storage import Storage
+from xljax.tracing.usage import NO_PROBES, Probes, Usage
 
 
 class Tracer:

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
-from xljax.tracing.state import Usage
+from xljax.tracing.usage import Usage
 
 # JAX 0.10 has no way to keep a call.
 _KEEP_CALL = getattr(getattr(jax, "Inline", None), "XLA_LATE", None)

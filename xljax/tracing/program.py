@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -26,19 +25,11 @@ from xljax.ir.validation import validate
 from xljax.ir.variables import Variable
 from xljax.primitives import REPLICA_AXIS
 from xljax.tracing import watching
+from xljax.tracing.config import neutral_config
 from xljax.tracing.faults import Fault
 from xljax.tracing.interpreter import Frame, Tracer
-from xljax.tracing.state import (
-    NO_PROBES,
-    Cursor,
-    Footprint,
-    Key,
-    Probes,
-    Recording,
-    Signal,
-    State,
-    type_of,
-)
+from xljax.tracing.state import Cursor, Key, Recording, Signal, State, type_of
+from xljax.tracing.usage import NO_PROBES, Footprint, Probes
 from xljax.transforms.sharding_check import check_sharding
 
 
@@ -58,30 +49,6 @@ class Program:
     uses_float64: bool
     recordings: Mapping[Tensor, Recording]
     """Where each watched tensor's values go. Unless it is filled, its cursor is a result too."""
-
-
-@contextlib.contextmanager
-def neutral_config(float64: bool, precision: str | None = None) -> Iterator[None]:
-    """Shut out the JAX settings of the user's own code, which would change or break a program."""
-    with jax.set_mesh(None), neutral_arithmetic(float64, precision):
-        yield
-
-
-@contextlib.contextmanager
-def neutral_arithmetic(float64: bool, precision: str | None = None) -> Iterator[None]:
-    """Do as `neutral_config`, but keep the mesh, which cannot be set under `jax.jit`."""
-    with (
-        jax.enable_x64(float64),
-        jax.disable_jit(False),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.transfer_guard("allow"),
-        jax.threefry_partitionable(True),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-        jax.default_matmul_precision(precision),
-    ):
-        yield
 
 
 def trace(

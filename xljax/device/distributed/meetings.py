@@ -69,14 +69,15 @@ def together(what: str) -> Iterator[bool]:
         yield True
         return
     meet(what)
+    done = f"{what}, and has done its part"
     try:
         yield this_instance().number == 0
     except Exception as error:
         kinds = (kind.__name__ for kind in type(error).__mro__)
-        with in_step(what):
+        with in_step(done):
             _tell([next(filter(_exception_type, kinds)), str(error)])
         raise
-    with in_step(what):
+    with in_step(done):
         failures = _tell(None)
     for number, failure in enumerate(failures):
         if failure is not None:

@@ -13,7 +13,7 @@ import numpy as np
 from xljax import tracing
 from xljax.device.executable import Executable, Phase
 from xljax.device.interrupts import uninterrupted
-from xljax.device.watcher import Watcher
+from xljax.device.running.watcher import Watcher
 from xljax.tracing.faults import first_error
 from xljax.tracing.printouts import Printer
 from xljax.tracing.state import Key, Signal

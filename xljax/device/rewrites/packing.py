@@ -14,9 +14,9 @@ from jax.interpreters import batching
 
 from xljax import primitives
 from xljax.device.boundary import Boundary
-from xljax.device.packed_collectives import Rules
-from xljax.device.packed_products import dot_general
-from xljax.device.rewriting import Rewrite, Step
+from xljax.device.rewrites.collectives_on_one_device import Rules
+from xljax.device.rewrites.interpreter import Rewrite, Step
+from xljax.device.rewrites.products import dot_general
 from xljax.primitives import DEFINITIONS, REPLICA_AXIS
 from xljax.tracing import Program
 from xljax.tracing.state import Key

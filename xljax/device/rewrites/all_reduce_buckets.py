@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from xljax.device.rewriting import Rewrite, Step, Value
+from xljax.device.rewrites.interpreter import Rewrite, Step, Value
 from xljax.ops.collectives.lowering import all_reduce_p
 from xljax.tracing.outlining import is_outlined
 

@@ -16,7 +16,7 @@ from xljax.device.backend.mapping import Place
 from xljax.device.boundary import Boundary, Function
 from xljax.device.distributed import meetings
 from xljax.device.distributed.exchange import merge
-from xljax.device.replicas import Compiled, Replicas
+from xljax.device.replicas.placement import Compiled, Replicas
 from xljax.ir.streams import Stream
 from xljax.primitives import REPLICA_AXIS
 from xljax.tracing import Program

@@ -8,15 +8,15 @@ from typing import NamedTuple, get_args
 
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from xljax.device import packing
-from xljax.device.blocks import ReplicasInBlocks
 from xljax.device.boundary import Boundary, Function
-from xljax.device.bucketing import Bucketing
-from xljax.device.layout import Layout
-from xljax.device.packed_collectives import PACKED
-from xljax.device.packs import Packs
-from xljax.device.platforms import Pool
-from xljax.device.replicas import Replicas
+from xljax.device.replicas.block_placement import ReplicasInBlocks
+from xljax.device.replicas.placement import Replicas
+from xljax.device.replicas.platforms import Pool
+from xljax.device.rewrites import packing
+from xljax.device.rewrites.all_reduce_buckets import Bucketing
+from xljax.device.rewrites.collectives_across_devices import AcrossDevices
+from xljax.device.rewrites.collectives_on_one_device import ON_ONE_DEVICE
+from xljax.device.variable_layout import Layout
 from xljax.errors import ProgramError
 from xljax.ir.graph import Graph
 from xljax.ir.ir import Ir
@@ -61,7 +61,11 @@ def arrange(
     else:
         unequal = {layout.home for layout in layouts if not layout.is_uniform}
         offered = Boundary(per_device, transfers, {*state} - unequal)
-        rules = PACKED if per_device == count else Packs(per_device, count // per_device).rules
+        rules = (
+            ON_ONE_DEVICE
+            if per_device == count
+            else AcrossDevices(per_device, count // per_device).rules
+        )
         boundary, jaxprs = packing.pack(programs, offered, rules)
         functions = [*map(jaxpr_as_fun if per_device == count else _bucketed, jaxprs)]
 

@@ -1,4 +1,4 @@
-"""Replicas on XLA devices: one device for each, or all on one."""
+"""The replicas of one process on XLA devices: one device for each, or all on one."""
 
 from __future__ import annotations
 

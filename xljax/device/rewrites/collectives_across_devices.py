@@ -14,16 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from xljax.device.packed_collectives import Rules, by_rank, fold_each, own
-from xljax.device.rewriting import Value
+from xljax.device.rewrites.collectives_on_one_device import Rules, by_rank, fold_each, own_row
+from xljax.device.rewrites.interpreter import Value
 from xljax.ops.collectives import lowering
 from xljax.ops.collectives.combining import CollectiveOps, Fold, combine, fold_rows
 from xljax.ops.collectives.lowering import Groups
 from xljax.primitives import REPLICA_AXIS
 
 
-class Packs(NamedTuple):
-    """`size` consecutive replicas on each of some devices."""
+class AcrossDevices(NamedTuple):
+    """Collectives for a pack of `size` consecutive replicas on each of some devices."""
 
     size: int
     devices: int
@@ -65,7 +65,7 @@ class Packs(NamedTuple):
             within, between = split
             rows = fold_each(operand, op, within, fold, terms)
             name = "add" if fold is jnp.add else op
-            return own(lowering.all_reduce_p.bind(rows, op=name, group=between), within)
+            return own_row(lowering.all_reduce_p.bind(rows, op=name, group=between), within)
 
         return combine(op, jnp.asarray(operand.array), group.size, over)
 
@@ -88,7 +88,7 @@ class Packs(NamedTuple):
         ranked = by_rank(x, within)
         shape = (between.size * within.size, *ranked.shape[1:])
         ranked = lowering.all_gather_p.bind(ranked, group=between, shape=shape)
-        gathered = own(ranked.swapaxes(0, 1), within)
+        gathered = own_row(ranked.swapaxes(0, 1), within)
         if split is not None:
             return gathered
         members = group.members()

@@ -1,0 +1,102 @@
+"""Matrix products among replicas that `jax.vmap` has packed into one array."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import primitives
+from jax.interpreters import batching
+
+from xljax.device.rewrites.interpreter import Value
+from xljax.ops.collectives.combining import fold_rows
+from xljax.ops.precision import widened
+from xljax.primitives import REPLICA_AXIS, define
+
+_DEEPEST_PRODUCT = 32
+"""How many steps back from an all-reduce to look for matrix products."""
+
+
+def dot_general(lhs: Array, rhs: Array, **params: Any) -> Array:
+    """Do as the primitive, without moving a large `rhs` of which each replica has its own.
+
+    Given one `lhs` for all, as in tensor parallelism, XLA would copy those into one wide matrix
+    in every run. Given one for each replica, it multiplies them where they lie.
+    """
+    (_, contracted), _ = params["dimension_numbers"]
+    if 0 in contracted and lhs.size < rhs.size:
+        lhs = _unshare_like_p.bind(lhs, rhs)
+    return lax.dot_general_p.bind(lhs, rhs, **params)
+
+
+def _unshare(operands: Any, axes: Any) -> tuple[Array, int]:
+    (x, other), (axis, other_axis) = operands, axes
+    if axis is not None:
+        return x, axis
+    return jnp.broadcast_to(x, (other.shape[other_axis], *x.shape)), 0
+
+
+_unshare_like_p = define("unshare_like", lambda x, _: x, lambda x, _: x)
+"""Returns its first operand, which `vmap` then holds for each replica if it so holds the second."""
+batching.primitive_batchers[_unshare_like_p] = _unshare
+
+
+def sum_of_products(value: Value) -> Array | None:
+    """Return a value summed over all replicas, if matrix products can do that on the way.
+
+    A weight's gradient is a product for each replica. Their sum is one product that contracts the
+    replicas too, and that never holds each replica's gradient.
+    """
+    return _sum_of_products(value, _DEEPEST_PRODUCT, {})
+
+
+def _sum_of_products(value: Value, depth: int, known: dict[Value, Array | None]) -> Array | None:
+    if (step := value.producer) is None or not depth or not _is_float(value):
+        return None
+    primitive, params = step.equation.primitive, step.equation.params
+    if primitive is primitives.dot_general_p:
+        return _summed_product(step.arrays, params["dimension_numbers"])
+
+    is_sum = primitive in (primitives.add_p, primitives.add_jaxvals_p)
+    if not is_sum and primitive not in _SEEN_THROUGH:
+        return None
+    for operand in step.inputs:
+        if operand not in known:  # each use of a shared term would double the work
+            known[operand] = _sum_of_products(operand, depth - 1, known)
+    totals = [known[operand] for operand in step.inputs]
+    if all(total is None for total in totals):
+        return None
+    if not is_sum:
+        rounds = primitive is primitives.convert_element_type_p  # which is left until the end
+        return totals[0] if rounds else primitive.bind(*totals, **params)
+    lhs, rhs = (
+        _total(widened(jnp.asarray(array))) if total is None else total
+        for total, array in zip(totals, step.arrays)
+    )
+    return lhs + rhs
+
+
+def _total(x: Array) -> Array:
+    return fold_rows(jnp.add, lax.all_gather(x, REPLICA_AXIS))
+
+
+def _summed_product(operands: Sequence[Array], dimensions: Any) -> Array | None:
+    """Contract the replicas as part of the first contracted axis, which XLA does without copies."""
+    contracted, _ = dimensions
+    if not contracted[0]:
+        return None
+    lhs, rhs = (
+        lax.all_gather(widened(jnp.asarray(x)), REPLICA_AXIS, axis=axes[0], tiled=True)
+        for x, axes in zip(operands, contracted)
+    )
+    return lax.dot_general(lhs, rhs, dimensions)
+
+
+_SEEN_THROUGH = (primitives.convert_element_type_p, primitives.reshape_p, primitives.transpose_p)
+
+
+def _is_float(value: Value) -> bool:
+    """Return whether a value is a float so wide that skipping its rounding only adds accuracy."""
+    return jnp.issubdtype(value.array.dtype, jnp.floating) and value.array.dtype.itemsize > 1

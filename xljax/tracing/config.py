@@ -1,0 +1,32 @@
+"""JAX's settings, as programs need them while they are traced, compiled and run."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+
+
+@contextlib.contextmanager
+def neutral_config(float64: bool, precision: str | None = None) -> Iterator[None]:
+    """Shut out the JAX settings of the user's own code, which would change or break a program."""
+    with jax.set_mesh(None), neutral_arithmetic(float64, precision):
+        yield
+
+
+@contextlib.contextmanager
+def neutral_arithmetic(float64: bool, precision: str | None = None) -> Iterator[None]:
+    """Do as `neutral_config`, but keep the mesh, which cannot be set under `jax.jit`."""
+    with (
+        jax.enable_x64(float64),
+        jax.disable_jit(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+        jax.threefry_partitionable(True),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.default_matmul_precision(precision),
+    ):
+        yield
