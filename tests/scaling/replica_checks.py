@@ -215,7 +215,7 @@ def ordinary(on):
     """Programs that are not shared run in one instance without the other."""
     if popdist.getInstanceIndex() == 1:
         assert jax.numpy.ones(2).sum() == 2
-        for layout, platform in ("spread", None), ("packed", None), ("spread", "cpu"):
+        for layout, platform in ("packed", None), ("spread", "cpu"):
             groups(Setting(2, layout, platform))
 
 

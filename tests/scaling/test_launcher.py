@@ -1,6 +1,5 @@
 """The `xljax run` command, with real processes on loopback."""
 
-import contextlib
 import json
 import os
 import signal
@@ -16,6 +15,7 @@ import safetensors.numpy
 from launching import (
     ENVIRONMENT,
     HERE,
+    ROOT,
     TIMEOUT,
     await_lines,
     descendants,
@@ -40,16 +40,10 @@ with xljax.Session(ir) as session:
 """
 
 
-@contextlib.contextmanager
-def training(folder, how):
-    """Give the launcher of `endings.py`, its instances and all its processes, once those run."""
-    with launched(folder, *TWO, HERE / "endings.py", how) as launcher:
-        ready = await_lines(launcher, "ready", 2)
-        yield launcher, [int(words[2]) for words in ready], descendants(launcher)
-
-
 def test_killing_an_instance_ends_all_processes_and_leaves_a_whole_checkpoint(tmp_path):
-    with training(tmp_path, "stubborn") as (launcher, instances, processes):
+    with launched(tmp_path, *TWO, HERE / "stubborn_training.py") as launcher:
+        instances = [int(words[2]) for words in await_lines(launcher, "ready", 2)]
+        processes = descendants(launcher)
         assert len(processes) == 4
         sockets = [s for process in processes for s in process.net_connections()]
         os.kill(instances[0], signal.SIGKILL)
@@ -66,29 +60,27 @@ def test_killing_an_instance_ends_all_processes_and_leaves_a_whole_checkpoint(tm
     assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets} == {"127.0.0.1"}
 
 
-def test_ctrl_c_interrupts_each_instance(tmp_path):
-    with training(tmp_path, "trains") as (launcher, _, processes):
+def test_ctrl_c_interrupts_a_busy_instance_and_one_that_waits_for_it(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import time, popdist
+try:
+    if popdist.getInstanceIndex() == 1:
+        time.sleep(0.5)
+        print("ready")
+        time.sleep(600)
+    popdist.synchronize()
+except KeyboardInterrupt:
+    raise SystemExit("interrupted")
+""")
+    with launched(tmp_path, *TWO, "script.py") as launcher:
+        await_lines(launcher, "ready", 1)
+        processes = descendants(launcher)
         launcher.send_signal(signal.SIGINT)
         job = finish(launcher)
     assert job.returncode == 130
-    assert "tidied up" in job.stdout
+    assert {"[0] interrupted", "[1] interrupted"} < {*job.stderr.splitlines()}
     assert job.stderr.endswith("xljax run: stopped by SIGINT\n")
     assert living(processes) == []
-
-
-def test_an_instance_and_its_children_die_with_their_launcher(tmp_path):
-    (tmp_path / "script.py").write_text("""
-import subprocess
-subprocess.run("sleep 600 & echo ready; wait", shell=True, process_group=0)
-""")
-    with launched(tmp_path, "script.py") as launcher:
-        await_lines(launcher, "ready", 1)
-        processes = descendants(launcher)
-        launcher.kill()
-        deadline = time.monotonic() + TIMEOUT
-        while living(processes) and time.monotonic() < deadline:
-            time.sleep(0.1)
-    assert len(processes) == 3 and living(processes) == []
 
 
 def test_a_script_runs_as_python_would_run_it_with_its_output_labelled(tmp_path):
@@ -119,30 +111,38 @@ popdist.synchronize()
     assert job.returncode == 1
 
 
-def test_python_m_xljax_exits_with_the_status_of_its_one_instance(tmp_path):
+def test_the_main_module_exits_with_the_status_of_its_one_instance(tmp_path):
     (tmp_path / "script.py").write_text("raise SystemExit(3)")
-    job = launch(tmp_path, "script.py", command=(sys.executable, "-m", "xljax"))
+    job = launch(tmp_path, "script.py", command=(sys.executable, "-P", ROOT / "xljax/__main__.py"))
     assert (job.returncode, job.stderr) == (3, "xljax run: instance 0 exited with status 3\n")
 
 
-def test_sigterm_ends_a_host_that_waits_for_a_busy_one_and_then_that_one(tmp_path):
+def test_a_waiting_host_dies_on_sigterm_and_a_busy_one_with_its_launcher(tmp_path):
     (tmp_path / "script.py").write_text("""
-import os, time, popdist
+import os, subprocess, popdist
+if popdist.getInstanceIndex() == 0:
+    subprocess.run("sleep 600 & echo ready; wait", shell=True, process_group=0)
 print("ready", "--xla_cpu_collective_timeout_seconds=604800" in os.environ["XLA_FLAGS"])
-time.sleep(600) if popdist.getInstanceIndex() else popdist.synchronize()
+popdist.synchronize()
 """)
     options = *TWO, "--coordinator", f"127.0.0.1:{free_port()}", "--instance-index"
     with (
-        launched(tmp_path, *options, 0, "script.py") as waiting,
-        launched(tmp_path, *options, 1, "script.py") as busy,
+        launched(tmp_path, *options, 0, "script.py") as busy,
+        launched(tmp_path, *options, 1, "script.py") as waiting,
     ):
-        assert await_lines(waiting, "ready", 1) == [["[0]", "ready", "True"]]
         await_lines(busy, "ready", 1)
+        assert await_lines(waiting, "ready", 1) == [["[1]", "ready", "True"]]
         (instance,) = descendants(waiting)
         instance.terminate()
-        first, second = finish(waiting), finish(busy)
-    assert first.stderr.splitlines()[-1].startswith("xljax run: instance 0 was killed by signal 15")
-    assert second.returncode != 0
+        assert "xljax run: instance 1 was killed by signal 15" in finish(waiting).stderr
+
+        processes = descendants(busy)
+        assert len(processes) == 3
+        busy.kill()
+        deadline = time.monotonic() + TIMEOUT
+        while living(processes) and time.monotonic() < deadline:
+            time.sleep(0.1)
+    assert living(processes) == []
 
 
 def slurm_task(number):
