@@ -56,6 +56,9 @@ def test_a_layout_that_cannot_be_had_is_refused():
         compiled(ops.relu, floats(REPLICAS), layout="vmap")
     with pytest.raises(ProgramError, match="print in both branches"):
         compiled(lambda x: ops.print_tensor(branch(x)), floats(REPLICAS), layout="packed")
+    tell = xljax.custom_op(lambda x: (jax.debug.print("{}", x), x)[1])
+    with pytest.raises(ProgramError, match="print in both branches"):
+        compiled(lambda x: tell(branch(x)), floats(REPLICAS), layout="packed")
 
 
 def test_packed_replicas_share_exactly_the_state_that_stays_equal():

@@ -128,14 +128,33 @@ def test_each_op_computes_in_the_precision_of_its_operands():
 
 def test_later_changes_in_python_do_not_reach_the_op():
     settings, closed_over, passed = {"scale": 2}, np.float32([1, 2]), np.float32([10, 20])
-    op = custom_op(lambda x, offset: x * settings["scale"] * closed_over + offset)
+    reverse, forward = jax.custom_vjp(lambda x: x * closed_over), jax.custom_jvp(lambda x: x)
+    reverse.defvjp(lambda x: (reverse(x), None), lambda _, dy: (dy * passed * settings["scale"],))
+    forward.defjvp(lambda xs, dxs: (xs[0], dxs[0] * settings["scale"]))
+    op = custom_op(lambda x, offset: jax.jit(forward)(reverse(x)) * settings["scale"] + offset)
 
-    def build(x):
-        (y,), (dx,) = gradients(lambda x: op(x, passed), [x])
+    def layer(x):
+        y = op(x, passed)
         settings["scale"], closed_over[:], passed[:] = 0, 0, 0
-        return y, dx
+        return y
 
-    assert np.array(run(build, np.float32([1, 1]))).tolist() == [[12, 24], [2, 4]]
+    results = run(lambda x: [t for (t,) in gradients(layer, [x])], np.float32([1, 1]))
+    assert np.array(results).tolist() == [[12, 24], [80, 160]]
+
+
+def test_packed_replicas_take_turns_where_vmap_would_change_the_meaning():
+    calls = []
+    sine = custom_op(lambda x: jax.pure_callback(np.sin, x, x))
+    draw = custom_op(lambda seed: jax.random.uniform(jax.random.key(seed, impl="rbg")))
+    tell = custom_op(lambda x: jax.debug.callback(lambda x: calls.append(int(x)), x))
+
+    def build(x, seed):
+        tell(xljax.constant(7))
+        return sine(x), draw(seed)
+
+    sines, drawn = run(build, floats(2), np.int32([1, 2]), replicas=2)
+    close([sines, drawn], [np.sin(floats(2)), [draw(1), draw(2)]])
+    assert calls == [7, 7]
 
 
 def test_custom_ops_call_each_other_and_are_plain_functions_of_arrays():
@@ -183,7 +202,15 @@ def test_autodiff_refuses_what_jax_cannot_differentiate(ir):
     def grow(x):
         return lax.while_loop(lambda v: v < 9, lambda v: v * 2, x)
 
+    @custom_op
+    def closing(x):
+        scale = jax.custom_vjp(lambda y: x * y)
+        scale.defvjp(lambda y: (y, None), lambda _, dy: (dy,))
+        return scale(x)
+
     graph = ir.create_graph(lambda x: grow(-x), xljax.variable(1.0))
     with pytest.raises(ProgramError, match=r"cannot be differentiated.*while_loop.*In `grow`"):
         transforms.autodiff(graph)
     assert (len(ir.graphs), len(graph.outputs)) == (2, 1)
+    with pytest.raises(ProgramError, match="a value that it closes over"):
+        transforms.autodiff(ir.create_graph(closing, xljax.variable(1.0)))

@@ -11,9 +11,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax import Array, lax
+from jax.custom_batching import sequential_vmap
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun, subjaxprs
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes, pytrees
@@ -24,8 +24,11 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator
 from xljax.ir.source import Source
 from xljax.ir.spec import TensorSpec
+from xljax.ops.custom_rules import traced, with_rules_traced
+from xljax.primitives import REPLICA_AXIS
 
 _DTYPES = {t.as_jax(): t for t in (dtypes.float8_143, dtypes.float8_152)}
+_NOT_FOR_VMAP = {"ffi_call", "pure_callback", "rng_bit_generator"}
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Custom(Operator):
         return self.parameters[index]
 
     def has_gradient(self, index: int, spec: TensorSpec) -> bool:
-        return _is_inexact(spec)
+        return spec.dtype.is_floating_point or spec.dtype.is_complex
 
     def infer(self, *inputs: TensorSpec) -> Sequence[TensorSpec]:
         if [t.as_jax() for t in inputs] != [t.as_jax() for t in self.input_specs]:
@@ -59,6 +62,12 @@ class Custom(Operator):
 
     def apply(self, *xs: Array) -> list[Array]:
         return [*map(jnp.asarray, jaxpr_as_fun(self.jaxpr)(*xs))]
+
+    def apply_on_replicas(self, *xs: Any) -> list[Array]:
+        """Do as `apply`, but let packed replicas take turns if `vmap` would change the meaning."""
+        if self.has_effects:  # each replica has them, even if all have the same operands
+            return sequential_vmap(lambda _, xs: self.apply(*xs))(lax.axis_index(REPLICA_AXIS), xs)
+        return (sequential_vmap(self.apply) if _resists_vmap(self.jaxpr.jaxpr) else self.apply)(*xs)
 
     def gradient(self, op: Op, wrt: Sequence[int], given: Sequence[int]) -> Custom:
         """Return the operator from the `given` outputs' gradients and all inputs to `wrt`'s."""
@@ -140,11 +149,19 @@ def _emit(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def _trace(function: Callable[..., Any], specs: Sequence[TensorSpec]) -> ClosedJaxpr:
-    """Trace in 64 bits only if an operand has them, and copy the constants to the host."""
+    """Trace in 64 bits only if an operand has them."""
     float64 = any(spec.dtype in (dtypes.float64, dtypes.complex128) for spec in specs)
     with jax.enable_x64(float64), jax.set_mesh(None):
-        jaxpr = jax.make_jaxpr(function)(*(spec.as_jax() for spec in specs))
-    return ClosedJaxpr(jaxpr.jaxpr, [c if pytrees.is_key(c) else np.array(c) for c in jaxpr.consts])
+        return with_rules_traced(traced(function, [spec.as_jax() for spec in specs]))
+
+
+def _resists_vmap(jaxpr: Jaxpr) -> bool:
+    """Return whether it calls out of JAX, or has "rbg" keys, of which `vmap` uses only one."""
+    return any(
+        equation.primitive.name in _NOT_FOR_VMAP
+        or any("rbg" in str(getattr(v.aval, "dtype", "")) for v in equation.invars)
+        for equation in jaxpr.eqns
+    ) or any(map(_resists_vmap, subjaxprs(jaxpr)))
 
 
 @contextlib.contextmanager
@@ -166,7 +183,3 @@ def _explained(verb: str, use: str) -> Iterator[None]:
         raise ProgramError(
             f"A custom op cannot be {verb}. {type(error).__name__}{at}: {reason}. {use}"
         ) from error
-
-
-def _is_inexact(spec: TensorSpec) -> bool:
-    return spec.dtype.is_floating_point or spec.dtype.is_complex

@@ -16,6 +16,7 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Check, as_values
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import Call, Conditional, Repeat
+from xljax.ops.custom import Custom
 from xljax.ops.exchange import Exchange
 from xljax.ops.printing import PrintTensor
 from xljax.tracing import (
@@ -131,6 +132,8 @@ class Frame:
         try:
             for check in operator.checks(op, *inputs):
                 self.check(check)
+            if isinstance(operator, Custom) and op.graph.ir.replication_factor > 1:
+                return operator.apply_on_replicas(*inputs)
             return as_values(operator.apply(*inputs))
         except Exception as error:
             raise _refusal(op, str(error).partition("\n")[0]) from error

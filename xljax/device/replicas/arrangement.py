@@ -24,6 +24,7 @@ from xljax.ir.options import ReplicaLayout
 from xljax.ir.schedule import reachable_graphs
 from xljax.ops.control_flow.operators import Conditional, Repeat
 from xljax.ops.convolution import Convolution
+from xljax.ops.custom import Custom
 from xljax.tracing import Program
 from xljax.tracing.agreement import Agreements
 from xljax.tracing.state import Key, Signal
@@ -103,10 +104,11 @@ def _per_device(ir: Ir, graphs: Sequence[Graph], programs: Sequence[Program], po
         if layout == "spread":
             raise ProgramError(f'The `replica_layout` cannot be "spread". {reason}')
 
-    if branches and any(Signal.PRINTS in p.results for p in programs):
+    calls_out = any(isinstance(op.operator, Custom) and op.operator.has_effects for op in ops)
+    if branches and (calls_out or any(Signal.PRINTS in p.results for p in programs)):
         raise ProgramError(
-            f"Replicas that print and have a {branches[0].describe()} cannot be packed, as they "
-            f"would print in both branches. {reason}"
+            f"Replicas that print or call the host, and have a {branches[0].describe()}, cannot "
+            f"be packed, as they would call or print in both branches. {reason}"
         )
     if 1 < count // devices < ir.replication_factor:
         agreements = Agreements({graph: graph.ops for graph in graphs})

@@ -1,0 +1,91 @@
+"""Tracing a jaxpr's custom derivatives now. JAX would run their Python only to differentiate."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, primitives
+
+from xljax.ir.pytrees import is_key
+
+
+def traced(function: Callable[..., Any], types: Sequence[Any]) -> ClosedJaxpr:
+    """Return a function's jaxpr, with its own copy of each constant, on the host."""
+    jaxpr = jax.make_jaxpr(function)(*types)
+    return ClosedJaxpr(jaxpr.jaxpr, [c if is_key(c) else np.array(c) for c in jaxpr.consts])
+
+
+def with_rules_traced(item: Any) -> Any:
+    """Return a jaxpr, or an equation's parameter, whose rules no longer depend on Python state."""
+    if isinstance(item, Jaxpr | ClosedJaxpr):
+        equations = [*map(_settled, item.eqns)]
+        if all(new is old for new, old in zip(equations, item.eqns)):
+            return item
+        if isinstance(item, Jaxpr):
+            return item.replace(eqns=equations)
+        return ClosedJaxpr(item.jaxpr.replace(eqns=equations), item.consts)
+    if type(item) is tuple:
+        items = tuple(map(with_rules_traced, item))
+        return item if all(new is old for new, old in zip(items, item)) else items
+    return item
+
+
+def _settled(equation: JaxprEqn) -> JaxprEqn:
+    if equation.primitive in (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p):
+        with contextlib.suppress(Exception):  # which `autodiff` reports, if it needs the rule
+            return _with_own_rule(equation)
+        return equation
+    values = tuple(equation.params.values())
+    new = with_rules_traced(values)
+    return equation if new is values else equation.replace(params=dict(zip(equation.params, new)))
+
+
+def _with_own_rule(equation: JaxprEqn) -> JaxprEqn:
+    primitive, params = equation.primitive, equation.params
+    inputs, outputs = [v.aval for v in equation.invars], [v.aval for v in equation.outvars]
+    captured, given = params["num_consts"], _inexact(outputs)
+    wrt = [index for index in _inexact(inputs) if index >= captured]
+
+    def call(*xs: Array) -> list[Array]:
+        return primitive.bind(*xs, **primitive.get_bind_params(params))
+
+    def linearised(xs: Sequence[Array]) -> tuple[Any, Callable[..., Any], list[Array]]:
+        def of_varied(varied: dict[int, Array]) -> tuple[list[Array], list[Array]]:
+            ys = call(*(varied.get(index, x) for index, x in enumerate(xs)))
+            return [ys[index] for index in given], ys
+
+        return jax.vjp(of_varied, {index: xs[index] for index in wrt}, has_aux=True)
+
+    forward = jaxpr_as_fun(traced(lambda xs: linearised(xs)[2], [inputs]))
+    if primitive is primitives.custom_jvp_call_p:
+        return equation  # JAX keeps this kind of rule once it has been traced
+    types = [inputs, [outputs[index] for index in given]]
+    backward = jaxpr_as_fun(traced(lambda xs, dys: linearised(xs)[1](dys), types))
+
+    def run_forward(*primals: CustomVJPPrimal) -> tuple[list[Array], list[Array]]:
+        if any(primal.perturbed for primal in primals[:captured]):
+            raise TypeError("A `custom_vjp` has no gradient for a value that it closes over.")
+        xs = [primal.value for primal in primals]
+        return forward(*xs), xs
+
+    def pull_back(xs: Sequence[Array], dys: Sequence[Any]) -> tuple[Array | None, ...]:
+        dys = [dys[index] for index in given]
+        dys = [jnp.zeros(dy.shape, dy.dtype) if isinstance(dy, SymbolicZero) else dy for dy in dys]
+        dxs = dict(zip(wrt, backward(*xs, *dys)))
+        return tuple(map(dxs.get, range(len(xs))))
+
+    settled = jax.custom_vjp(call)
+    settled.defvjp(run_forward, pull_back, symbolic_zeros=True)
+    (new,) = jax.make_jaxpr(settled)(*inputs).eqns
+    return equation.replace(params=new.params)
+
+
+def _inexact(types: Sequence[Any]) -> list[int]:
+    return [index for index, t in enumerate(types) if jnp.issubdtype(t.dtype, jnp.inexact)]
