@@ -15,7 +15,6 @@ PARAMS = {"w": floats(3, 2), "b": floats(2, seed=1)}
 STEPS = 4
 
 TRANSFORMATIONS = {
-    "sgd": optax.sgd(0.1),
     "clipped adamw": optax.chain(
         optax.clip_by_global_norm(0.5), optax.adamw(optax.cosine_decay_schedule(0.1, 5))
     ),
@@ -120,11 +119,26 @@ def test_gradients_are_reduced_over_the_replicas_that_share_a_variable(reduction
 def test_a_step_needs_no_sequence():
     ir = xljax.Ir()
     with ir.main_graph:
-        w = xljax.variable(3.0)
-        trees.Optimizer(optax.sgd(0.25), w).update_(trees.value_and_grad(lambda w: w * w)(w)[1])
+        w, scale = xljax.variable(3.0), xljax.variable(1.0)
+        square = trees.value_and_grad(lambda w, scale: (w * w * scale, scale + 1.0), has_aux=True)
+        (_, grown), dw = square(w, scale)
+        trees.Optimizer(optax.sgd(0.25), w).update_(dw)
+        trees.assign_(scale, grown)
+        pair = optax.LookaheadParams(xljax.variable(0.0), xljax.variable(0.0))
+        trees.Optimizer(optax.lookahead(optax.sgd(1.0), 1, 0.5), pair).update_(dw)
     with xljax.Session(ir) as session:
         session.run()
-        assert trees.read(session, w) == 1.5
+        assert trees.read(session, (w, scale, pair)) == (1.5, 2, (-3, -3))
+
+
+def test_a_step_that_cannot_be_traced_leaves_the_graph_and_its_sequence_as_they_were():
+    with xljax.Ir(replication=2).main_graph as graph, xljax.in_sequence():
+        optimizer = trees.Optimizer(optax.polyak_sgd(), w := xljax.variable(1.0))
+        dw, before = -w, (graph.ops, graph.tensors)
+        with pytest.raises(xljax.errors.ProgramError, match="value"):
+            optimizer.update_(dw)
+        assert (graph.ops, graph.tensors) == before
+        assert ops.exp(w).producer.predecessors() == [dw.producer]
 
 
 def test_the_state_is_named_by_key_path(ir):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import jax
@@ -14,6 +15,7 @@ from xljax import ops
 from xljax.ir import dtypes, pytrees
 from xljax.ir.builder import check_operand
 from xljax.ir.context import get_current_context
+from xljax.ir.graph import Graph
 from xljax.ir.grouping import ReplicaGrouping
 from xljax.ir.pytrees import is_inexact_tensor
 from xljax.ir.variables import Variable
@@ -84,17 +86,15 @@ class Optimizer:
 
         Args:
             grads: A pytree like `params`, or a flat sequence, with each parameter's gradient.
+                For `optax.lookahead`, it is like `params.fast`.
             extra_args: Further arguments of the transformation's `update`: tensors or any others.
         """
         transformation, reduction, groupings, in_bfloat16 = self._rule
-        trained = pytrees.leaves_of(self.params, is_inexact_tensor)
-        grads = counterparts(self.params, is_inexact_tensor, grads, "grads")
-        ir = get_current_context().graph.ir
-        if reduction is not None and ir.replication_factor > 1:
-            grads = [
-                ops.collectives.replicated_all_reduce(grad, reduction, grouping)
-                for grad, grouping in zip(grads, groupings)
-            ]
+        params = self._as_params(pytrees.leaves_of(self.params, is_inexact_tensor))
+        is_lookahead = type(params).__name__ == "LookaheadParams"
+        varied = self.params.fast if is_lookahead else self.params
+        grads = counterparts(varied, is_inexact_tensor, grads, "grads")
+        graph = get_current_context().graph
 
         @custom_op
         def optimizer_step(params: Any, state: Any, grads: Any, extra_args: Any) -> Any:
@@ -103,9 +103,14 @@ class Optimizer:
             stepped = jax.tree.map(lambda p, u: p if u is None else p + u, params, updates)
             return jax.tree.map(_like, (params, state), (stepped, new_state))
 
-        params = self._as_params(trained)
-        new = optimizer_step(params, self.state, self._as_params(grads), extra_args)
-        assign_((params, self.state), new)
+        with _undone_on_error(graph):
+            if reduction is not None and graph.ir.replication_factor > 1:
+                grads = [
+                    ops.collectives.replicated_all_reduce(grad, reduction, grouping)
+                    for grad, grouping in zip(grads, groupings)
+                ]
+            grads = pytrees.only_leaves(varied, grads, is_inexact_tensor)
+            assign_((params, self.state), optimizer_step(params, self.state, grads, extra_args))
 
     def _as_params(self, leaves: Sequence[Any]) -> Any:
         return pytrees.only_leaves(self.params, leaves, is_inexact_tensor)
@@ -144,6 +149,23 @@ class Optimizer:
         self = object.__new__(cls)
         self._rule, (self.params, self.state) = rule, children
         return self
+
+
+@contextlib.contextmanager
+def _undone_on_error(graph: Graph) -> Iterator[None]:
+    """If the block raises, remove the ops that it added."""
+    last = graph.ir._last_op_id
+    try:
+        yield
+    except BaseException:
+        for op in reversed(graph.ops_after(last)):
+            if chain := get_current_context().chain_of(op):
+                chain.drop(op)
+            results = op.results
+            graph.erase(op)
+            for t in results:
+                graph.remove_tensor(t)
+        raise
 
 
 def _trained(params: Any, where: str) -> list[Variable]:

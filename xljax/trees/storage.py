@@ -14,6 +14,7 @@ from xljax.ir.builder import check_operand
 from xljax.ir.context import get_current_context, in_sequence
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import variable
+from xljax.ops.var_updates.copy import CopyVarUpdate
 from xljax.runtime.session import Session
 
 
@@ -57,6 +58,8 @@ def _on_device(array: np.ndarray, t: Tensor) -> np.ndarray:
 def assign_(tree: Any, values: Any) -> None:
     """Overwrite each tensor of a pytree with its counterpart, as for a model's new statistics.
 
+    The ops that already take a tensor run before it is overwritten, also outside `in_sequence`.
+
     Args:
         tree: The tensors to overwrite.
         values: A pytree with tensors at the same key paths, or a flat sequence of them in order.
@@ -77,7 +80,11 @@ def assign_(tree: Any, values: Any) -> None:
             if source is not target
         ]
         for target, source in pairs:
-            ops.var_updates.copy_var_update_(target, source)
+            readers = list(target.consumers)
+            update = CopyVarUpdate(in_place=True).emit(target, source)
+            for reader in readers:
+                if reader.phase is update.phase:
+                    update.graph.order(reader, update)
 
 
 def counterparts(
