@@ -1,6 +1,7 @@
 """Pictures, read back from what Graphviz renders."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -212,6 +213,22 @@ def test_without_dot_there_is_text_a_hint_and_a_whole_checkpoint(ir, tmp_path, m
     ir.dot_checkpoint("check", tmp_path / "new")
     source = (tmp_path / "new" / "check_r0.dot").read_text(encoding="utf-8")
     assert (source.count(">relu<"), source.count(">sin<"), source.count(" -> ")) == (200, 1, 202)
+
+
+def test_recursive_and_half_edited_graphs_are_drawn(ir, tmp_path):
+    x = vector()
+    called, uncalled = (ir.create_graph(f, x) for f in (ops.sin, ops.cos))
+    (y,) = ops.call(called, x)
+    for graph in (called, uncalled):
+        graph.add_op(replace(y.producer.operator, graph=graph), y.producer.settings)
+    (z,) = ops.call(ir.create_graph(lambda x: x, x), y)
+    ops.exp(z)
+    ir.main_graph.disconnect(z.producer, 0)
+    ir.main_graph.connect(z.producer, 0, z)
+    ir.dot_checkpoint("check", tmp_path)
+    source = (tmp_path / "check_r0.dot").read_text(encoding="utf-8")
+    assert [source.count(f">{name}<") for name in ("sin", "cos", "exp")] == [1, 1, 1]
+    assert "sin" in str(called._repr_mimebundle_())
 
 
 def test_an_empty_graph_says_so(ir):

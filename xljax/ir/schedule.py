@@ -32,6 +32,11 @@ def ops_called_by(op: Op) -> Iterator[Op]:
             yield from graph.ops
 
 
+def reachable_despite_cycles(root: Graph) -> list[Graph]:
+    """Do as `reachable_graphs`, but pass over the calls that make a graph recursive."""
+    return list(_needs_first([root], lambda graph: graph.called_graphs, None))
+
+
 def _in_order(ops: Iterable[Op]) -> list[Op]:
     return sorted(ops, key=lambda op: (op.phase, op.position))
 
@@ -41,15 +46,17 @@ def _predecessors(op: Op) -> list[Op]:
 
 
 def _needs_first(
-    nodes: Iterable[Node], needs: Callable[[Node], Iterable[Node]], problem: str
+    nodes: Iterable[Node], needs: Callable[[Node], Iterable[Node]], problem: str | None
 ) -> Iterator[Node]:
-    """Yield nodes in depth-first post-order, without recursion."""
+    """Yield nodes in depth-first post-order, without recursion. A cycle raises any `problem`."""
     done: set[Node] = set()
     for start in nodes:
         path = {} if start in done else {start: iter(needs(start))}
         while path:
             node = next(reversed(path))
-            need = next((n for n in path[node] if n not in done), None)
+            need = next(
+                (n for n in path[node] if n not in done and (problem or n not in path)), None
+            )
             if need is None:
                 path.popitem()
                 done.add(node)

@@ -6,7 +6,6 @@ import heapq
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from xljax.ir.aliasing import fold
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.tensor import Tensor
@@ -32,7 +31,8 @@ class Outline:
     """
 
     def __init__(self, graph: Graph, beside: Sequence[Graph], max_nodes: int | None) -> None:
-        self._parts = Parts([graph, *beside])
+        self._outermost = dict.fromkeys([graph, *beside])
+        self._parts = Parts(self._outermost)
         others = [joined(self._parts.standing_alone(other), other.id) for other in beside]
         children = [*self._parts.standing_alone(graph), *others]
         whole = joined(children)
@@ -61,9 +61,10 @@ class Outline:
         while queue:
             *_, part = heapq.heappop(queue)
             entries = entries_through(part.item) if isinstance(part.item, Entry) else []
-            if any(entry.callee.graph in self._entered for entry in entries):
+            called = [entry.callee.graph for entry in entries]
+            if any(graph in self._entered or graph in self._outermost for graph in called):
                 continue
-            children = self._parts.inside[entries[-1].callee.graph] if entries else part.children
+            children = self._parts.inside[called[-1]] if entries else part.children
             available = room + (not entries and not part.title)  # a frame counts as a node
             if max_nodes is not None:
                 if part.likeness in seen and not entries:
@@ -72,7 +73,7 @@ class Outline:
                     children = self._abridged(part, children, available)
             if children:
                 self.opened[part], room = children, available - len(children)
-                self._entered |= {entry.callee.graph: entry for entry in entries}
+                self._entered |= dict(zip(called, entries))
                 seen.add(part.likeness)
                 for child in children:
                     heapq.heappush(queue, (-child.counts["op"], next(order), child))
@@ -107,21 +108,24 @@ class Outline:
                 return t
             return op if op in node_of or not op.operator.callees else _entries(op)[0]
 
-        def behind(t: Tensor) -> list[Tensor]:
+        def behind(t: Tensor) -> Tensor | None:
             """Return what a tensor stands for on the other side of an opened call."""
             entry = maker(t)
             if isinstance(entry, Entry) and entry not in node_of:
-                found = entry.callee.graph.output_at(entry.callee.first_output + t.output_index)
-            else:
-                found = arguments.get(t)
-            return [] if found is None else [found]
+                return entry.callee.graph.output_at(entry.callee.first_output + t.output_index)
+            return arguments.get(t)
 
-        origins: dict[Tensor, Item] = {}
+        def origin(t: Tensor) -> Item:
+            passed = set()  # a half-edited graph can have a cycle
+            while t not in passed and (further := behind(t)) is not None:
+                passed.add(t)
+                t = further
+            return maker(t)
+
         for item, node in node_of.items():
             for source in _sources(item, node_of):
                 if isinstance(source, Tensor):
-                    origin = fold(source, origins, behind, lambda t, far: [*far, maker(t)][0])
-                    yield node_of.get(origin, node), node
+                    yield node_of.get(origin(source), node), node
                 elif source is not None:
                     yield node_of[source], node
 

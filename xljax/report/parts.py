@@ -12,7 +12,7 @@ from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.operator import Callee
 from xljax.ir.placement import placement_of
-from xljax.ir.schedule import reachable_graphs
+from xljax.ir.schedule import reachable_despite_cycles
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.tensor import Tensor
 from xljax.ir.validation import ipus_of
@@ -101,7 +101,7 @@ class Parts:
     def __init__(self, roots: Iterable[Graph]) -> None:
         self.inside: dict[Graph, list[Part]] = {}
         self._whole: dict[Graph, Part] = {}
-        for graph in (graph for root in roots for graph in reachable_graphs(root)):
+        for graph in (graph for root in roots for graph in reachable_despite_cycles(root)):
             if graph not in self.inside:
                 parts = _by_scope(list(self._scoped(graph)), 0)
                 # One scope around all of a called graph is that of the code which built it.
@@ -130,7 +130,8 @@ class Parts:
     def _op_parts(self, op: Op) -> Iterator[Part]:
         for callee in op.operator.callees:
             entry = Entry(op, callee)
-            body = self._whole[entries_through(entry)[-1].callee.graph]
+            recursive = Part(Counter(["op"]), frozenset())
+            body = self._whole.get(entries_through(entry)[-1].callee.graph, recursive)
             yield Part(body.counts, body.ipus, entry)
         if not op.operator.callees or isinstance(op.operator, Conditional):
             counts: Counter[Counted] = Counter(["op"])

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 from xljax.ir.graph import Graph
 from xljax.ir.ir import Ir
+from xljax.ir.schedule import reachable_despite_cycles
 from xljax.ir.source import user_source
 from xljax.ops.arguments import require_choice
 from xljax.report.outline import Outline
@@ -55,12 +56,18 @@ class Picture:
             return None
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        if (svg := self._render("svg")) is not None:
-            return {"image/svg+xml": svg.decode()}
+        import graphviz
+
+        try:
+            if (svg := self._render("svg")) is not None:
+                return {"image/svg+xml": svg.decode()}
+            reason = _INSTALL
+        except graphviz.CalledProcessError as error:
+            reason = f"Graphviz failed to draw this: {error}"
         lines = str(self._program).splitlines()
         if len(lines) > _MOST_LINES:
             lines[_MOST_LINES:] = [f"# and {len(lines) - _MOST_LINES:,} more lines"]
-        return {"text/plain": "\n".join([*lines, "", _INSTALL])}
+        return {"text/plain": "\n".join([*lines, "", reason])}
 
     def __repr__(self) -> str:
         return f"Picture[{self._program!r}]"
@@ -95,7 +102,11 @@ def write_checkpoint(ir: Ir, name: str, folder: str | os.PathLike[str] | None) -
     """Write `<name>_r0.dot`, with every op of every graph."""
     from xljax.report.dot import as_dot
 
-    uncalled = [graph for graph in ir.graphs[1:] if not graph.call_sites]
+    reached, uncalled = set(reachable_despite_cycles(ir.main_graph)), []
+    for graph in sorted(ir.graphs, key=lambda graph: bool(graph.call_sites)):
+        if graph not in reached:
+            reached.update(reachable_despite_cycles(graph))
+            uncalled.append(graph)
     path = Path(folder or ".", f"{name}_r0.dot")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(as_dot(Outline(ir.main_graph, uncalled, None)).source, encoding="utf-8")
