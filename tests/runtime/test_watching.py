@@ -23,8 +23,14 @@ def test_a_tensor_is_seen_as_its_op_left_it_and_a_variable_as_the_run_did(each_l
         view = ops.slice_(x, 1, 3)
         doubled = ops.mul_(x, two)
         ops.add_(w, doubled)
+        _, shard = xljax.replica_sharded_variable(np.float32([1, 2]))
+        ops.mul_(shard, two)
+        with xljax.execution_context(xljax.ExecutionContext.WeightsFromHostFragment):
+            early = -w
     data = floats(2, 3)
-    seen = watch(ir, [x, view, doubled, "w", w, idle, two], {stream: data})
+    seen = watch(ir, [x, view, doubled, "w", w, idle, two, shard, early], {stream: data})
+    assert_same(seen[shard], np.float32([[2], [4]]))
+    assert_same(seen[early], -np.ones((2, 3), np.float32))
     assert_same(seen[x], data)
     assert_same(seen[view], data[:, 1:])
     assert_same(seen[doubled], 2 * data)
@@ -109,16 +115,16 @@ def test_what_cannot_be_watched_is_refused(ir):
     first, second, uncalled = (ir.create_graph(lambda h: -h, x) for _ in range(3))
     store(ops.call(second, *ops.call(first, x))[0])
     remote = xljax.remote_variable(1.0, xljax.remote_buffer((), xljax.float32))
-    with xljax.execution_context(xljax.ExecutionContext.WeightsFromHostFragment):
-        early = -x
+    with xljax.execution_context(xljax.ExecutionContext.WeightsToHostFragment):
+        late = -x
     for item, error, message in [
         ("loss", ValueError, "no tensor named 'loss'"),
         ("neg", ValueError, "but there is 'negate_out'"),
         ("h", ValueError, "give the tensor or its id"),
         (3, TypeError, "takes tensors or their names"),
-        (uncalled.outputs[0], ProgramError, "never calls"),
+        (uncalled.outputs[0], ProgramError, "never calls.* the id of one: .*negate_out"),
         (remote, ProgramError, "lives in a remote buffer"),
-        (early, ProgramError, "not in a run"),
+        (late, ProgramError, "not in a run"),
     ]:
         with pytest.raises(error, match=message):
             xljax.Session(ir, watch=[item])

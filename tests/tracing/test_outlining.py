@@ -1,3 +1,5 @@
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
@@ -49,3 +51,17 @@ def test_a_big_program_keeps_as_calls_the_reused_graphs_that_update_nothing(
         total, x = total + x, np.broadcast_to(x.sum(0), x.shape)
     with session:
         np.testing.assert_allclose(session.run(feed)[output], total.squeeze(), rtol=1e-4)
+
+
+def test_a_graph_with_a_watched_tensor_stays_a_call(ir, monkeypatch):
+    monkeypatch.setattr(outlining, "BIG_PROGRAM", 10)
+    monkeypatch.setattr(outlining, "_SMALLEST_OUTLINED", 1)
+    monkeypatch.setattr(outlining, "jit", jit := mock.Mock(wraps=outlining.jit))
+    x = xljax.variable(0.0)
+    graph = ir.create_graph(lambda h: h + 1.0, x)
+    for _ in range(5):
+        (x,) = ops.call(graph, x)
+    with xljax.Session(ir, watch=["h"]) as session:
+        session.run()
+    assert session.watched["h"].tolist() == [0, 1, 2, 3, 4]
+    assert jit.call_args.kwargs == {"outlined": True}

@@ -113,7 +113,10 @@ def as_arguments(args: Sequence[Any], parameters: Sequence[Tensor], where: str) 
         values += [arg] if is_leaf else pytrees.leaves_of(arg, pytrees.is_array)
     if len(values) != len(parameters):
         names = ", ".join(t.name for t in parameters)
-        raise TypeError(f"{where} takes {len(parameters)} arrays ({names}), not {len(values)}.")
+        raise TypeError(
+            f"{where} takes {len(parameters)} arrays ({names}), not {len(values)}. "
+            "A list is a pytree, of which only the arrays count."
+        )
     return [_as_argument(value, t, where) for value, t in zip(values, parameters)]
 
 

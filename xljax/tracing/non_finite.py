@@ -12,6 +12,7 @@ from jax import Array
 from xljax.ir.inference import describe_use
 from xljax.ir.op import Op
 from xljax.ir.operator import Check
+from xljax.ir.pytrees import is_inexact_tensor
 from xljax.ir.tensor import Tensor
 from xljax.ops.collectives.operators import ReplicaCollective
 from xljax.ops.exchange import Exchange, RemoteLoad, transfers_of
@@ -22,7 +23,7 @@ Values: TypeAlias = Sequence[tuple[Tensor, Array]]
 def is_suspect(op: Op) -> bool:
     """Return whether an op gives values of its own that may be other than finite."""
     written = map(op.operand, op.operator.writes)
-    return not op.operator.callees and any(map(_is_inexact, (*op.results, *written)))
+    return not op.operator.callees and any(map(is_inexact_tensor, (*op.results, *written)))
 
 
 def checks(op: Op, before: Values, after: Values) -> Iterator[Check]:
@@ -48,9 +49,5 @@ def checks(op: Op, before: Values, after: Values) -> Iterator[Check]:
 
 
 def _any(test: Callable[[Array], Array], values: Values) -> Array:
-    found = (test(value).any() for t, value in values if _is_inexact(t))
+    found = (test(value).any() for t, value in values if is_inexact_tensor(t))
     return functools.reduce(jnp.logical_or, found, jnp.bool_(False))
-
-
-def _is_inexact(t: Tensor) -> bool:
-    return t.dtype.is_floating_point or t.dtype.is_complex

@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
+from xljax.tracing.state import Cursor, Key, Recording
 from xljax.tracing.usage import Usage
 
 # JAX 0.10 has no way to keep a call.
@@ -33,9 +34,14 @@ def worth_outlining(schedules: Mapping[Graph, Sequence[Op]], usage: Usage) -> se
         if len(graph.call_sites) > 1
         and size >= _SMALLEST_OUTLINED
         # XLA copies the whole of anything that a kept call updates.
-        and not usage.footprints[graph].changed
+        and all(map(_is_watching, usage.footprints[graph].changed))
         and not any(site.operator.writes for site in graph.call_sites)
     }
+
+
+def _is_watching(key: Key) -> bool:
+    """Return whether some state records a watched tensor. To copy it beats a long compile."""
+    return isinstance(key.table if isinstance(key, Cursor) else key, Recording)
 
 
 def jit(function: Callable[..., Any], outlined: bool) -> Callable[..., Any]:

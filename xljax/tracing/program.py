@@ -22,7 +22,7 @@ from xljax.ir.settings import ExecutionContext
 from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
 from xljax.ir.tensor import Tensor
 from xljax.ir.validation import validate
-from xljax.ir.variables import Variable
+from xljax.ir.variables import Constant, Variable
 from xljax.primitives import REPLICA_AXIS
 from xljax.tracing import watching
 from xljax.tracing.config import neutral_config
@@ -86,9 +86,11 @@ def _trace_phase(ir: Ir, tracer: Tracer, phase: ExecutionContext, float64: bool)
     watched = [t for t in recordings if t.graph.is_main]
     for key, changes in tracer.usage.footprint(ops, watched).changes.items():
         footprint.add(key, changes)
-    for t in watched:
-        if isinstance(t, Variable):
-            footprint.add(t, False)
+    held = [t for t in tracer.usage.watched[ir.main_graph] if watching.is_held(t)]
+    for root in (root for t in held for root in tracer.aliases.roots(t)):
+        is_made_here = root.producer is not None and root.producer.phase is phase
+        if is_made_here or (recordings and not isinstance(root, Constant)):
+            footprint.add(root, is_made_here)
     changed = footprint.changed
 
     def select(keys: Iterable[Key], *kinds: type) -> list[Key]:
@@ -108,7 +110,7 @@ def _trace_phase(ir: Ir, tracer: Tracer, phase: ExecutionContext, float64: bool)
         tensors = {key: value for key, value in state.items() if isinstance(key, Tensor)}
         frame = Frame(tracer, tensors, state)
         frame.run(ops)
-        watching.record(frame, (t for t in watched if t.producer is None))
+        watching.record(frame, held)
         return [frame.storage.read(k) if isinstance(k, Tensor) else state[k] for k in changed]
 
     def function(*values: Array) -> list[Array]:

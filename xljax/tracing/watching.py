@@ -34,6 +34,11 @@ def resolve(ir: Ir, watch: Iterable[Tensor | str]) -> dict[Tensor | str, Tensor]
     return dict(zip(wanted, found))
 
 
+def is_held(t: Tensor) -> bool:
+    """Return whether a tensor of the main graph is there before a run, as a variable or a shard."""
+    return t.producer is None or _phase_of(t) is ExecutionContext.WeightsFromHostFragment
+
+
 def record(frame: Frame, tensors: Iterable[Tensor]) -> None:
     """Append the present values of those tensors that are watched to their recordings."""
     state, recordings = frame.state, frame.tracer.usage.recordings
@@ -43,6 +48,10 @@ def record(frame: Frame, tensors: Iterable[Tensor]) -> None:
             row, value = state[Cursor(recording)], frame.storage.read(t)
             state[recording] = lax.dynamic_update_index_in_dim(state[recording], value, row, 0)
             state[Cursor(recording)] = row + 1
+
+
+def _phase_of(t: Tensor) -> ExecutionContext:
+    return t.producer.phase if t.producer and t.graph.is_main else ExecutionContext.Normal
 
 
 def _named(tensors: Collection[Tensor], name: str) -> Tensor:
@@ -73,8 +82,11 @@ def _check_watchable(ir: Ir, t: Any, reachable: Collection[Tensor]) -> None:
         problem: str | None = "it belongs to another Ir."
     elif t not in reachable:
         problem = f"the main graph never calls {t.graph.describe()}."
-    elif t.producer is not None and t.graph.is_main and t.producer.phase != ExecutionContext.Normal:
-        problem = f"it is made in the phase {t.producer.phase.name}, not in a run."
+        twins = (c for c in reachable if (c.name, c.source) == (t.name, t.source))
+        if ids := ", ".join(repr(c.id) for c in twins):
+            problem += f" If it calls a copy, as a pipeline does, give the id of one: {ids}."
+    elif _phase_of(t) is ExecutionContext.WeightsToHostFragment:
+        problem = "it is made when the weights are read, not in a run."
     else:
         problem = lacks_value(t, set() if t.graph.is_main else set(t.graph.inputs))
     if problem:
