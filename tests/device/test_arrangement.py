@@ -135,6 +135,16 @@ def test_summed_products_of_batches_and_of_groups_match_numpy():
         np.testing.assert_allclose(actual[0], wanted, rtol=1e-5, atol=1e-5)
 
 
+def test_a_summed_product_keeps_a_type_that_is_wider_than_its_operands():
+    @xljax.custom_op
+    def square(x):
+        return jax.lax.dot(x, x, preferred_element_type=np.float32)
+
+    a = np.full((REPLICAS, 2, 2), 100, np.int8)
+    _, _, total = compiled(lambda a: replicated_all_reduce(square(a)), a, layout="packed")
+    np.testing.assert_array_equal(total, np.full(a.shape, REPLICAS * 20_000))
+
+
 def test_a_product_that_is_summed_by_many_ways_is_computed_once():
     a = floats(REPLICAS, 2, 2)
 

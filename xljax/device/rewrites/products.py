@@ -57,7 +57,7 @@ def _sum_of_products(value: Value, depth: int, known: dict[Value, Array | None])
         return None
     primitive, params = step.equation.primitive, step.equation.params
     if primitive is primitives.dot_general_p:
-        return _summed_product(step.arrays, params["dimension_numbers"])
+        return _summed_product(step.arrays, widened(value.array).dtype, params)
 
     is_sum = primitive in (primitives.add_p, primitives.add_jaxvals_p)
     if not is_sum and primitive not in _SEEN_THROUGH:
@@ -82,16 +82,16 @@ def _total(x: Array) -> Array:
     return fold_rows(jnp.add, lax.all_gather(x, REPLICA_AXIS))
 
 
-def _summed_product(operands: Sequence[Array], dimensions: Any) -> Array | None:
+def _summed_product(operands: Sequence[Array], dtype: Any, params: Any) -> Array | None:
     """Contract the replicas as part of the first contracted axis, which XLA does without copies."""
-    contracted, _ = dimensions
+    contracted, _ = dimensions = params["dimension_numbers"]
     if not contracted[0]:
         return None
     lhs, rhs = (
         lax.all_gather(widened(jnp.asarray(x)), REPLICA_AXIS, axis=axes[0], tiled=True)
         for x, axes in zip(operands, contracted)
     )
-    return lax.dot_general(lhs, rhs, dimensions)
+    return lax.dot_general(lhs, rhs, dimensions, params["precision"], preferred_element_type=dtype)
 
 
 _SEEN_THROUGH = (primitives.convert_element_type_p, primitives.reshape_p, primitives.transpose_p)
