@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -65,7 +65,7 @@ class Executable:
     layouts: Mapping[Variable, Layout]
     state_types: Mapping[Key, jax.ShapeDtypeStruct]
     """The type, on one replica, of each tensor and remote buffer that the device keeps."""
-    watched: Mapping[Tensor | str, Tensor]
+    watched: Mapping[Tensor | str, Tensor] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"Executable[{self.ir!r} for {self.target}]"
