@@ -11,7 +11,7 @@ bench: install
 	$(BIN)/python -m benchmarks
 
 test: install
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check .

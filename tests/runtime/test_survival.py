@@ -31,6 +31,7 @@ def process():
     return run_python(RUNNER, check=False)
 
 
+@pytest.mark.xdist_group("survival")  # so that the process runs once
 @pytest.mark.parametrize("scenario", ALL)
 def test_scenario(process, scenario):
     assert f"survived {scenario.__name__}\n" in process.stdout, process.stderr

@@ -27,6 +27,7 @@ def two_by_two(tmp_path_factory):
     return folder, launch(folder, *options, CHECKS, "popdist", "default", *TWO_BY_TWO)
 
 
+@pytest.mark.xdist_group("two_by_two")
 def test_two_instances_of_two_replicas_pass_each_check(two_by_two):
     _, job = two_by_two
     expected = [f"[{number}] passed {name}" for number in range(2) for name in TWO_BY_TWO]
@@ -36,6 +37,7 @@ def test_two_instances_of_two_replicas_pass_each_check(two_by_two):
     assert job.returncode == 0, job.stderr
 
 
+@pytest.mark.xdist_group("two_by_two")
 def test_their_checkpoints_hold_the_weights_that_one_process_trains(two_by_two, monkeypatch):
     folder, _ = two_by_two
     monkeypatch.chdir(folder)

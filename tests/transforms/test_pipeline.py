@@ -57,7 +57,7 @@ def test_inference_stacks_the_last_stages_outputs(stages, count):
     assert_close(run(build, xs), [expected])
 
 
-@settings(max_examples=6)
+@settings(max_examples=settings().max_examples // 13)
 @given(
     st.lists(st.tuples(st.integers(0, 2), st.booleans(), st.booleans()), min_size=1, max_size=3),
     st.integers(1, 9),
