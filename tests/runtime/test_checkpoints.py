@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import signal
@@ -268,3 +269,19 @@ def test_saving_replicas_that_are_known_to_differ_warns(path):
             session.save(path)
     session.load(path)
     assert session.get_tensor_data(w).tolist() == [1, 1]
+
+
+def test_saving_after_runs_that_were_not_downloaded_warns(path):
+    ir, _, x, _ = accumulator()
+    session = xljax.Session(ir)
+    with session:
+        session.run({x: [1.0, 1.0]})
+    session.save(path)
+    with contextlib.suppress(KeyboardInterrupt), session:
+        session.run({x: [1.0, 1.0]})
+        raise KeyboardInterrupt
+    with pytest.warns(UserWarning, match="lacks the session's last runs"):
+        session.save(path)
+    assert safetensors.numpy.load_file(path)["w"].tolist() == [2, 3]
+    session.load(path)
+    session.save(path)

@@ -66,6 +66,7 @@ class Session:
         writable = all(v.host_data.flags.writeable for v in ir.main_graph.variables)
         self.weights_to_host_on_exit = weights_to_host_on_exit and writable
         self._last_op_id = ir._last_op_id
+        self._discarded_runs = False
         self._was_attached_stack: list[bool] = []
         self._uploading_only: Collection[Variable] | None = None
         if self.is_attached:
@@ -210,6 +211,11 @@ class Session:
         An earlier file of that name stays whole until the new one is complete. Of several
         instances, all must call this, and the first writes the file.
         """
+        if self._discarded_runs and not self._engine.is_loaded:
+            self._ir._warn(
+                "This checkpoint lacks the session's last runs, as its `with` block ended without "
+                "downloading the weights. Save inside the block."
+            )
         self._refresh_host_copies()
         with self._together("saves a checkpoint") as is_first:
             if is_first:
@@ -239,7 +245,7 @@ class Session:
 
     def _write(self, values: Mapping[Variable, np.ndarray]) -> None:
         with uninterrupted():
-            was_current = self._host_is_current()
+            was_current, self._discarded_runs = self._host_is_current(), False
             for variable, value in values.items():
                 host_copies.write(variable, value)
             self._ir._host_version += 1
@@ -268,5 +274,6 @@ class Session:
             )
 
     def _detach(self) -> None:
+        self._discarded_runs = not self._ir._host_in_sync and not self._host_is_current()
         self._device.detach()
         self._engine.unload()
