@@ -189,3 +189,30 @@ def test_a_program_that_has_run_is_freed_with_its_last_reference(replicas):
     reference = run_once()
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.parametrize("layout", ["packed", "spread"])
+def test_a_program_that_is_dropped_is_freed_with_its_weights(layout):
+    def train():
+        ir = xljax.Ir(replication=2)
+        ir.options.replica_layout = layout
+        with ir.main_graph, xljax.in_sequence():
+            w, (_, shard) = xljax.variable(ONES), xljax.replica_sharded_variable(ONES)
+            buffer = xljax.remote_buffer((2,), xljax.float32)
+
+            def step(w: xljax.TensorByRef, shard):
+                total = ops.collectives.replicated_all_reduce(w.copy_to_ipu(1, 0)).copy_to_ipu(0)
+                w += xljax.custom_op(lambda x: 2 * x)(total)
+                ops.remote_store(buffer, 0, ops.collectives.replicated_all_gather(shard))
+
+            ops.repeat(ir.create_graph(step, w, shard), 2, w, shard)
+            negate = ir.create_graph(ops.negate, w)
+            store(ops.conditional(xljax.constant(True), negate, negate, [w], [w])[0])
+        with xljax.Session(ir, "ipu_model", watch=[w], debug_nans=True) as session:
+            session.run()
+        return weakref.ref(ir)
+
+    program = train()
+    for _ in range(3):  # as JAX's caches let go of one jaxpr, that frees the next
+        gc.collect()
+    assert program() is None

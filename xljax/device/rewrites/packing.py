@@ -34,25 +34,26 @@ def pack(
     gives it a value that depends on the replica.
     """
     for _ in range(_ATTEMPTS):
-        diverging: set[Key] = set()
-        jaxprs = [_vectorise(program, boundary, rules, diverging.add) for program in programs]
-        if not diverging:
-            return boundary, jaxprs
+        traces = [_vectorise(program, boundary, rules) for program in programs]
+        if not (diverging := {key for _, keys in traces for key in keys}):
+            return boundary, [jaxpr for jaxpr, _ in traces]
         boundary = boundary._replace(shared={*boundary.shared} - diverging)
     unchanged = {*boundary.shared}.difference(*(program.results for program in programs))
     return pack(programs, boundary._replace(shared=unchanged), rules)
 
 
-def _vectorise(
-    program: Program, boundary: Boundary, rules: Rules, on_diverging: Callable[[Key], None]
-) -> ClosedJaxpr:
+def _vectorise(program: Program, boundary: Boundary, rules: Rules) -> tuple[ClosedJaxpr, list[Key]]:
+    """Return the jaxpr for all replicas, and the shared results that turn out to differ."""
+    # Indices, since JAX caches the equations, in which a key would keep the whole Ir alive.
+    diverging: set[int] = set()
+
     def one_replica(*arguments: Array) -> list[Array]:
         results = _SpellingOut(rules).evaluate(program.jaxpr, *arguments)
         return [
-            _expect_shared_p.bind(result, otherwise=functools.partial(on_diverging, key))
+            _expect_shared_p.bind(result, otherwise=functools.partial(diverging.add, index))
             if key in boundary.shared
             else result
-            for key, result in zip(program.results, results)
+            for index, (key, result) in enumerate(zip(program.results, results))
         ]
 
     all_replicas = jax.vmap(
@@ -62,7 +63,8 @@ def _vectorise(
         axis_name=REPLICA_AXIS,
         axis_size=boundary.replicas,
     )
-    return jax.make_jaxpr(all_replicas)(*boundary.types(program.arguments))
+    jaxpr = jax.make_jaxpr(all_replicas)(*boundary.types(program.arguments))
+    return jaxpr, [program.results[index] for index in diverging]
 
 
 class _SpellingOut(Rewrite):
