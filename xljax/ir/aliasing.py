@@ -36,6 +36,12 @@ def is_view(op: Op) -> bool:
     return (result := op.output_at(0)) is not None and view_operator(result) is not None
 
 
+def targets_of(op: Op) -> list[Tensor]:
+    """Return an op's outputs, and then the inputs that it writes and no output is a name for."""
+    named = set(op.operator.aliases.values())
+    return op.results + [op.operand(index) for index in op.operator.writes if index not in named]
+
+
 def viewed(t: Tensor) -> Sequence[Tensor]:
     """Return the tensors whose elements `t` names directly."""
     if (op := t.producer) is None:

@@ -9,7 +9,7 @@ import jax
 from jax import Array, lax
 
 from xljax.errors import ProgramError
-from xljax.ir.aliasing import Aliases, is_view
+from xljax.ir.aliasing import Aliases, is_view, targets_of
 from xljax.ir.graph import Graph
 from xljax.ir.inference import describe_use
 from xljax.ir.op import Op
@@ -102,9 +102,7 @@ class Frame:
         )
 
     def _execute(self, op: Op) -> None:
-        named = set(op.operator.aliases.values())
-        unnamed = [op.operand(index) for index in op.operator.writes if index not in named]
-        values = zip(op.results + unnamed, self._evaluate(op), strict=True)
+        values = zip(targets_of(op), self._evaluate(op), strict=True)
         given = [(t, _conform(op, value, t)) for t, value in values]
         if self.tracer.usage.debug_nans and non_finite.is_suspect(op):
             taken = [(t, self.storage.read(t)) for t in op.operands]

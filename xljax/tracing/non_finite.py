@@ -9,6 +9,7 @@ from typing import TypeAlias
 import jax.numpy as jnp
 from jax import Array
 
+from xljax.ir.aliasing import targets_of
 from xljax.ir.inference import describe_use
 from xljax.ir.op import Op
 from xljax.ir.operator import Check
@@ -22,8 +23,7 @@ Values: TypeAlias = Sequence[tuple[Tensor, Array]]
 
 def is_suspect(op: Op) -> bool:
     """Return whether an op gives values of its own that may be other than finite."""
-    written = map(op.operand, op.operator.writes)
-    return not op.operator.callees and any(map(is_inexact_tensor, (*op.results, *written)))
+    return not op.operator.callees and any(map(is_inexact_tensor, targets_of(op)))
 
 
 def checks(op: Op, before: Values, after: Values) -> Iterator[Check]:

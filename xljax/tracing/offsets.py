@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from xljax.ir.aliasing import Aliases, is_view
+from xljax.ir.aliasing import Aliases, is_view, targets_of
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator, View
@@ -69,7 +69,7 @@ class _Rehearsal:
                 if (value := self._read(offset, values)) is None or not 0 <= value < buffer.entries:
                     self.doubtful.add((buffer, offset))
             new = self._evaluate(op.operator, [self._read(t, values) for t in op.inputs])
-            targets = _targets(op)
+            targets = targets_of(op)
             for t, value in zip(targets, new or [None] * len(targets), strict=True):
                 roots = self._aliases.roots(t)
                 is_certain = len(roots) == 1 and _holds(t, value)
@@ -78,7 +78,7 @@ class _Rehearsal:
     def _matters(self, op: Op) -> bool:
         if is_view(op):
             return False
-        roots = (root for t in _targets(op) for root in self._aliases.roots(t))
+        roots = (root for t in targets_of(op) for root in self._aliases.roots(t))
         return bool(op.operator.callees or _uses(op)) or any(map(_is_counter, roots))
 
     def _read(self, t: Tensor | None, values: Mapping[Tensor, Known]) -> Known:
@@ -156,12 +156,6 @@ def _compute(operator: Operator, inputs: list[Known]) -> Known:
             is_plain = min(x, y) >= 0 and x + y < 2**31 and 1 <= modulus < 2**31
             return (x + int(y)) % int(modulus) if is_plain else None
     return None
-
-
-def _targets(op: Op) -> list[Tensor]:
-    """Return the outputs, and then the other tensors that an op writes."""
-    named = set(op.operator.aliases.values())
-    return op.results + [op.operand(index) for index in op.operator.writes if index not in named]
 
 
 def _is_counter(t: Tensor) -> bool:
