@@ -54,6 +54,7 @@ from xljax.ir.tensor import Tensor, TensorByRef
 from xljax.ir.variables import Constant, Variable, constant, variable
 from xljax.ops.custom import custom_op
 from xljax.ops.sharded_variables import replica_sharded_variable
+from xljax.runtime.checkpoints import LoadResult
 from xljax.runtime.session import Session
 from xljax.tracing.functions import to_jax
 
@@ -68,6 +69,7 @@ __all__ = [
     "Graph",
     "HostToDeviceStream",
     "Ir",
+    "LoadResult",
     "Module",
     "RemoteBuffer",
     "ReplicaGrouping",

@@ -7,9 +7,9 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import safetensors
@@ -24,6 +24,18 @@ from xljax.runtime import host_copies
 FORMAT_VERSION = "1"
 _VERSION_KEY, _VARIABLES_KEY = "xljax.format_version", "xljax.variables"
 _METADATA = "__metadata__"
+
+Names: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]
+"""For a variable's name, its name in a file."""
+
+
+class LoadResult(NamedTuple):
+    """What `Session.load` could not match. Both lists are empty after a strict load."""
+
+    missing: list[str]
+    """The names of the variables that got no value."""
+    unused: list[str]
+    """The names of the file's arrays that no variable took."""
 
 
 class _Entry(NamedTuple):
@@ -59,15 +71,21 @@ def write(ir: Ir, path: Path) -> None:
         draft.replace(path)
 
 
-def read(ir: Ir, path: Path, strict: bool) -> dict[Variable, np.ndarray]:
+def read(
+    ir: Ir, path: Path, strict: bool, names: Names | None
+) -> tuple[dict[Variable, np.ndarray], LoadResult]:
     """Return the values in a file, once all are known to fit their variables."""
     variables = by_key(ir)
+    wanted = {k: names(k) if callable(names) else (names or {}).get(k, k) for k in variables}
     try:
         # Python's errors for a file that cannot be opened are the clearer ones.
         with path.open("rb"), safetensors.safe_open(path, "numpy") as file:
             table = _table(file.metadata() or {}, file.keys())
-            keys = _common_keys(variables, table, strict)
-            return {variables[k]: _fit(variables[k], table[k], file.get_tensor(k)) for k in keys}
+            _common_keys({wanted[k] or "": v for k, v in variables.items()}, table, strict)
+            found = {variables[k]: name for k, name in wanted.items() if name and name in table}
+            values = {v: _fit(v, table[name], file.get_tensor(name)) for v, name in found.items()}
+            missing = [key for key, variable in variables.items() if variable not in found]
+            return values, LoadResult(missing, sorted(table.keys() - found.values()))
     except safetensors.SafetensorError as error:
         problem = _truncation(path) or f"It is not a whole safetensors file: {error}."
     except CheckpointError as error:

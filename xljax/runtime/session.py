@@ -210,6 +210,10 @@ class Session:
 
         An earlier file of that name stays whole until the new one is complete. Of several
         instances, all must call this, and the first writes the file.
+
+        Raises:
+            OSError: The file cannot be written, as when the disk is full.
+            CheckpointError: The variables cannot be stored as safetensors.
         """
         if self._discarded_runs and not self._engine.is_loaded:
             self._ir._warn(
@@ -221,20 +225,38 @@ class Session:
             if is_first:
                 checkpoints.write(self._ir, Path(path))
 
-    def load(self, path: str | os.PathLike[str], *, strict: bool = True) -> None:
-        """Give the variables the values in a file that `save` wrote, matching them by name.
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        strict: bool = True,
+        names: checkpoints.Names | None = None,
+    ) -> checkpoints.LoadResult:
+        """Give the variables the values in safetensors files, matching them by name.
+
+        A file from `save` may come from another number of replicas, if each variable has the dtype
+        and the number of replica groups that it had. Other tools' arrays are converted to the
+        variables' dtypes.
 
         Args:
-            path: The file. It may come from another number of replicas, if each variable has as
-                many replica groups as it had.
+            path: A file, an index such as `model.safetensors.index.json`, or a folder with either.
             strict: If false, variables that only the file or only the program has are left alone.
+                There is a warning if there are both, which suggests a mistaken name.
+            names: A mapping or a function from a variable's name to its name in the file, or to
+                None if it is not to be loaded. Variables that a mapping leaves out keep their
+                names, and several variables may take the same array.
+
+        Returns:
+            The names of the variables that got no value, and of the arrays that were not used.
 
         Raises:
-            CheckpointError: The file is damaged or does not fit. No variable has changed.
+            CheckpointError: A file is damaged or does not fit. No variable has changed.
+            OSError: A file cannot be opened.
         """
         with self._together("loads a checkpoint"):
-            values = checkpoints.read(self._ir, Path(path), strict)
+            values, result = checkpoints.read(self._ir, Path(path), strict, names)
         self._write(values)
+        return result
 
     def _together(self, what: str) -> AbstractContextManager[bool]:
         return meetings.together(what) if self._ir.options.distributed else nullcontext(True)
