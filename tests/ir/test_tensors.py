@@ -16,8 +16,8 @@ def test_a_tensor_is_an_object_and_not_an_array(ir):
         1,
         2,
         3,
-        (3, 1),
-        (12, 4, 1),
+        (12, 4),
+        (48, 16, 4),
     )
     assert (w == w, w == xljax.variable([[1, 2, 3]]), w == 1) == (True, False, False)
     assert not isinstance(w, Iterable)

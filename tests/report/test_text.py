@@ -29,7 +29,7 @@ def test_a_program_prints_as_it_was_written(ir):
         "        x_hostload_c1: float32[3] = ipu_copy(x_hostload, ipu=1)",
         "        softmax_out: float32[3] = softmax(x_hostload_c1, axis=0)",
         "    softmax_out_c0: float32[3] = ipu_copy(softmax_out, ipu=0)",
-        "    scaled_add_out: float32[3] = scaled_add_(w, softmax_out_c0, a=1.0, b=-0.5)",
+        "    scaled_add__w: float32[3] = scaled_add_(w, softmax_out_c0, a=1.0, b=-0.5)",
         "",
         "def main():",
         "    w: float32[3] = variable(...)",

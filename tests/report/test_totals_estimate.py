@@ -165,4 +165,4 @@ def test_shards_that_meet_are_one_group():
     assert (first.shape, first.meta_shape, set(first.variables)) == ((3,), (2, 3), {"w", "m"})
     assert set(first.collectives) == {"replicated_all_gather", "replicated_reduce_scatter"}
     assert len(first.shards) == 5
-    assert astuple(second) == ((4,), (8,), ("alone_shard_remoteload",), ("alone",), ())
+    assert astuple(second) == ((4,), (8,), ("alone_shard_remote_loaded",), ("alone",), ())

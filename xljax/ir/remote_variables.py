@@ -11,7 +11,7 @@ from xljax.ir.context import get_current_context, get_ir
 from xljax.ir.grouping import ReplicaGrouping
 from xljax.ir.host_data import HostTensor
 from xljax.ir.remote import RemoteBuffer
-from xljax.ir.spec import as_shape
+from xljax.ir.spec import as_meta_shape, as_shape
 from xljax.ir.variables import RemoteSlot, RetrievalMode, Variable, shape_in_group, variable
 
 
@@ -52,9 +52,9 @@ def remote_replica_sharded_variable(
     log2_scale: int | None = None,
     nan_on_overflow: bool | None = None,
 ) -> Variable:
-    """Do as `remote_variable`, with each replica holding one shard.
+    """Add a variable of which each replica holds one shard, in entry `offset` of a remote buffer.
 
-    Make the buffer with `replica_sharded_buffer`.
+    Make the buffer with `replica_sharded_buffer`. See `remote_variable` for the rest.
     """
     _check_buffer(remote_buffer)
     where = f"({get_current_context().source()})"
@@ -63,12 +63,12 @@ def remote_replica_sharded_variable(
     t = variable(
         data, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
     )
-    if remote_buffer.meta_shape not in ((), t.shape):
+    if remote_buffer.meta_shape and remote_buffer.meta_shape != t.shape:
         t.graph.remove_tensor(t)
         raise ValueError(
             f"{t.describe()} does not have the meta shape of the {remote_buffer.describe()}."
         )
-    remote_buffer.meta_shape = t.shape
+    remote_buffer.meta_shape = as_meta_shape(t.shape)
     _move_in(t, RemoteSlot(remote_buffer, offset, sharded=True))
     return t
 
@@ -99,7 +99,7 @@ def replica_sharded_buffer(
         )
     whole = shape_in_group(as_shape(shape), grouping)
     buffer = RemoteBuffer((shard_size(math.prod(whole), count),), dtype, entries)
-    buffer.meta_shape, buffer.shard_count = whole, count
+    buffer.meta_shape, buffer.shard_count = as_meta_shape(whole), count
     return buffer
 
 

@@ -26,6 +26,21 @@ def as_shape(sizes: Iterable[int]) -> Shape:
         raise TypeError(f"A shape is a sequence of integers, but got {sizes!r}.") from None
 
 
+class _ScalarMetaShape(tuple[int, ...]):
+    """The meta shape of a scalar's shard. It equals `()`, but is true, as every shard's is.
+
+    The mark is on the tuple so that it survives `graph_input(..., meta_shape=t.meta_shape)`.
+    """
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def as_meta_shape(whole: Shape) -> Shape:
+    """Return the meta shape of the shards that are cut from a tensor of the shape `whole`."""
+    return whole or _ScalarMetaShape()
+
+
 def declared_spec(
     shape: Iterable[int], dtype: dtypes.dtype, meta_shape: Iterable[int] | None = None
 ) -> TensorSpec:
@@ -51,8 +66,10 @@ class TensorSpec(Mapping[str, Any]):
         """The shape on one replica."""
         self.dtype = dtypes.dtype.as_dtype(dtype)
         """The type of the elements."""
-        self.meta_shape = () if meta_shape is None else as_shape(meta_shape)
-        """For a shard, the shape of the whole. Otherwise `()`."""
+        if not isinstance(meta_shape, _ScalarMetaShape):
+            meta_shape = () if meta_shape is None else as_shape(meta_shape)
+        self.meta_shape: Shape = meta_shape
+        """For a shard, the shape of the whole. Otherwise `()`. See `Tensor.meta_shape`."""
 
     @property
     def rank(self) -> int:

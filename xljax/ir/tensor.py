@@ -83,7 +83,10 @@ class Tensor(TensorSyntax, TensorMisuse):
 
     @property
     def meta_shape(self) -> Shape:
-        """For a shard, the shape of the whole. Otherwise `()`."""
+        """For a shard, the shape of the whole. Otherwise `()`.
+
+        It is true for shards alone. That includes a scalar's shard, whose meta shape equals `()`.
+        """
         return self.spec.meta_shape
 
     @property
@@ -129,9 +132,10 @@ class Tensor(TensorSyntax, TensorMisuse):
         return placement
 
     def strides(self, shape: Shape | None = None) -> Shape:
-        """Return the row-major strides, in elements, of `shape` or else the tensor's own."""
+        """Return the row-major strides, in bytes, of `shape` or else the tensor's own."""
         shape = self.shape if shape is None else shape
-        return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        itemsize = self.dtype.as_numpy().itemsize
+        return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
     def describe(self) -> str:
         """Return the name, type and source line, as error messages give them."""

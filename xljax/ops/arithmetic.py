@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -227,6 +228,9 @@ class ScaledAdd(Unary):
     def apply(self, x: Array, y: Array, a: Array | None, b: Array | None) -> Array:
         x = ready_to_scale(x, y, self.a, a, self.b, b)
         return join_factor(self.a, a, x) * x + join_factor(self.b, b, x) * matched(y, x)
+
+    def output_name(self, index: int, inputs: Sequence[Tensor]) -> str:
+        return f"scaled_add__{inputs[0].name}" if self.in_place else "scaled_add_out"
 
 
 def _scaled_add(X: Tensor, Y: Tensor, a: Factor, b: Factor, in_place: bool) -> Tensor:

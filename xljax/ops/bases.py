@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from operator import index
 
 from xljax.errors import ProgramError
@@ -56,10 +57,13 @@ def check_broadcasts_to(shape: Shape, target: Shape) -> None:
 def broadcast(first: TensorSpec, *others: TensorSpec) -> TensorSpec:
     """Return the spec of an elementwise result: the first dtype, and any shard's meta shape."""
     specs = (first, *others)
-    if all(other == first for other in others):
+    if all(other == first and not other.meta_shape for other in others):
         return first
     shape = broadcast_shapes(*(spec.shape for spec in specs))
     wholes = {spec.meta_shape for spec in specs if spec.meta_shape and spec.shape == shape}
+    # A scalar is cut into the same shards as any other tensor of one element.
+    if len(wholes) > 1 and math.prod(max(wholes)) == 1:
+        wholes.discard(())
     if len(wholes) > 1:
         raise ProgramError(f"The operands are shards of different meta shapes: {sorted(wholes)}.")
     return TensorSpec(shape, first.dtype, wholes.pop() if wholes else ())

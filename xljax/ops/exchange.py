@@ -162,16 +162,16 @@ def remote_load(
 ) -> Tensor:
     """Return a copy of one entry. A tensor as `offset` can differ between runs and replicas."""
     offset = _offset_into(remote_buffer, offset)
-    name = name or f"buffer_{remote_buffer.remote_buffer_id}"
+    name = name or f"id_{remote_buffer.remote_buffer_id}_offset_{offset.name}"
     destination = Init(remote_buffer.spec)(name=f"{name}_init")
-    return RemoteLoad(remote_buffer)(destination, offset, name=f"{name}_remoteload")
+    return RemoteLoad(remote_buffer)(destination, offset, name=f"{name}_remote_loaded")
 
 
 def remote_load_(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -> Tensor:
     """Overwrite `t` with one entry. It takes the buffer's meta shape."""
     offset = _offset_into(remote_buffer, offset, t)
     t.spec = remote_buffer.spec
-    return RemoteLoad(remote_buffer, in_place=True)(t, offset, name=f"{t.name}_remoteload")
+    return RemoteLoad(remote_buffer, in_place=True)(t, offset, name=f"{t.name}_remote_loaded")
 
 
 def remote_store(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -> None:

@@ -100,7 +100,8 @@ class ShardTracer:
 
     def trace_buffer(self, buffer: RemoteBuffer) -> ShardGroup | None:
         """Return the group of the shards that are loaded from or stored to a buffer, if any are."""
-        shards = (t for t in self._exchanged[buffer] if t.meta_shape == buffer.meta_shape)
+        exchanged = self._exchanged[buffer]
+        shards = (t for t in exchanged if t.meta_shape and t.meta_shape == buffer.meta_shape)
         return self.trace(*itertools.islice(shards, 1))
 
     def group_of(self, t: Tensor) -> ShardGroup | None:
@@ -136,7 +137,7 @@ class ShardTracer:
 
     def _fill(self, group: ShardGroup, starts: tuple[Tensor, ...]) -> None:
         def fits(t: Tensor) -> bool:
-            return (t.shape, t.meta_shape) == (group.shape, group.meta_shape)
+            return bool(t.meta_shape) and (t.shape, t.meta_shape) == (group.shape, group.meta_shape)
 
         pending = list(dict.fromkeys(starts))
         seen: set[Tensor | RemoteBuffer] = set(pending)

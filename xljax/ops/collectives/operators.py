@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -12,7 +13,8 @@ from xljax.errors import ProgramError
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves, SavesRule
 from xljax.ir.remote_variables import shard_size
-from xljax.ir.spec import Shape, TensorSpec
+from xljax.ir.spec import Shape, TensorSpec, as_meta_shape
+from xljax.ir.tensor import Tensor
 from xljax.ops.bases import Elementwise
 from xljax.ops.collectives import lowering
 from xljax.ops.collectives.combining import (
@@ -34,6 +36,8 @@ class ReplicaCollective(Operator):
     """The op's IPU, for the jaxpr to show."""
     gradient_communicates: ClassVar[bool] = False
     """Whether `grad` holds collectives too."""
+    suffix: ClassVar[str] = "all_reduce"
+    """What the result's name adds to the operand's."""
 
     @property
     def saves(self) -> SavesRule:
@@ -43,6 +47,9 @@ class ReplicaCollective(Operator):
     def communicates(self) -> bool:
         """Whether a member waits for the others."""
         return True
+
+    def output_name(self, index: int, inputs: Sequence[Tensor]) -> str:
+        return f"{inputs[0].name}_{self.suffix}"
 
     def groups_among(self, replicas: int) -> Groups:
         """Return the groups in a program of so many replicas."""
@@ -116,12 +123,13 @@ class Scattering(ReplicaCollective):
 
     def infer(self, t: TensorSpec) -> TensorSpec:
         length = shard_size(t.nelms, self.group.size)
-        return TensorSpec((length,), t.dtype, t.shape if self.sharded else ())
+        return TensorSpec((length,), t.dtype, as_meta_shape(t.shape) if self.sharded else ())
 
 
 @dataclass(frozen=True)
 class ReplicatedReduceScatter(Scattering):
     op: CollectiveOps = field(kw_only=True)
+    suffix = "reduce_scattered"
 
     def infer(self, t: TensorSpec) -> TensorSpec:
         check_op(self.op)
@@ -143,6 +151,7 @@ class ReplicatedReduceScatter(Scattering):
 
 class ReplicatedSlice(Scattering):
     communicates = False
+    suffix = "sharded_slice"
 
     @property
     def name(self) -> str:
@@ -161,6 +170,7 @@ class ReplicatedAllGather(ReplicaCollective):
 
     group: Groups
     shape: Shape
+    suffix = "all_gathered"
 
     def infer(self, t: TensorSpec) -> TensorSpec:
         return TensorSpec(self.shape, t.dtype)

@@ -57,7 +57,7 @@ def replicated_all_reduce_identical_inputs(
 def replicated_all_reduce_identical_grad_inputs(
     t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
 ) -> Tensor:
-    """Do as `replicated_all_reduce`, but for `"add"`, give `t` the gradient of the result.
+    """Return `t` reduced over the group. With `"add"`, `t` gets the gradient of the result.
 
     Use it where the parts of a split computation meet, and all members go on alike.
     """
@@ -102,9 +102,10 @@ def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = N
             f"({get_current_context().source()})."
         )
     shape = resized(t.shape, axis) if length == 1 else resized(t.shape, axis, length)
+    name = f"{t.name}_replicated_slice"
     if axis:
         t = _move_axis(reshape(t, resized(t.shape, axis, groups.size, length)), axis, 0)
-    return reshape(ReplicatedSlice(groups, ipu=_ipu())(reshape(t, (t.nelms,))), shape)
+    return reshape(ReplicatedSlice(groups, ipu=_ipu())(reshape(t, (t.nelms,)), name=name), shape)
 
 
 def replicated_all_gather(
@@ -131,7 +132,7 @@ def replicated_all_gather(
     flat = (groups.size * t.nelms,)
     if output_shape == "meta_shape" or (output_shape == "auto" and t.meta_shape):
         _check_integer(axis, t)
-        return ReplicatedAllGather(groups, t.meta_shape or flat, ipu=_ipu())(t)
+        return ReplicatedAllGather(groups, tuple(t.meta_shape or flat), ipu=_ipu())(t)
 
     if output_shape == "new_axis" or not t.rank:
         axis = _resolve(axis, t.rank + 1, t)
@@ -139,7 +140,8 @@ def replicated_all_gather(
     else:
         axis = _resolve(axis, t.rank, t)
         shape = resized(t.shape, axis, groups.size * t.shape[axis])
-    joined = ReplicatedAllGather(groups, flat, ipu=_ipu())(reshape(t, (t.nelms,)))
+    gather = ReplicatedAllGather(groups, flat, ipu=_ipu())
+    joined = gather(reshape(t, (t.nelms,)), name=f"{t.name}_{gather.suffix}")
     if axis:
         joined = _move_axis(reshape(joined, (groups.size, *t.shape)), 0, axis)
     return reshape(joined, shape)

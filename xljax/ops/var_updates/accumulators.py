@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -55,6 +56,10 @@ class Accumulate(Update):
             case "moving_average":
                 return f * t + (1 - f) * x
 
+    def output_name(self, index: int, inputs: Sequence[Tensor]) -> str:
+        rule = {"sum": "", "mean": "_mean", "moving_average": "_moving_avg"}[self.rule]
+        return f"accumulate{rule}{'_square' * self.square}__{inputs[0].name}"
+
 
 def _accumulate(rule: Rule, t: Tensor, X: Tensor, f: Factor, square: bool = False) -> Tensor:
     number, tensor = split_factor(f)
@@ -104,6 +109,9 @@ class AccumulatorScale(Update):
             return jnp.zeros_like(t)
         t = ready_to_scale(t, self.f, f)
         return join_factor(self.f, f, t) * t
+
+    def output_name(self, index: int, inputs: Sequence[Tensor]) -> str:
+        return f"accumulator_scale__{inputs[0].name}"
 
 
 def accumulator_scale_(t: Tensor, f: Factor) -> Tensor:

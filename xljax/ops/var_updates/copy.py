@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from jax import Array
 
 from xljax.errors import ProgramError
@@ -20,6 +22,9 @@ class CopyVarUpdate(Update):
 
     def apply(self, t: Array, x: Array) -> Array:
         return x.reshape(t.shape)
+
+    def output_name(self, index: int, inputs: Sequence[Tensor]) -> str:
+        return f"updated__{inputs[0].name}"
 
 
 def copy_var_update_(t: Tensor, X: Tensor) -> Tensor:

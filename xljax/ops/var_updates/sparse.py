@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +52,9 @@ class SparseAccumulate(Update):
         totals = take(jnp.zeros_like(x).at[*before, slots].add(x), slots, axis)
         new = take(t, indices, axis).astype(x.dtype) + totals
         return t.at[*before, indices].set(new.astype(t.dtype), mode="drop")
+
+    def output_name(self, index: int, inputs: Sequence[Tensor]) -> str:
+        return f"sparse_accumulate__{inputs[0].name}"
 
 
 def sparse_accumulate_(
