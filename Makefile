@@ -1,42 +1,56 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install -q
 
-.PHONY: demo bench test lint docs install ci-oldest ci-newest
+# `$(WITH)test` stands for the environment with the extra `test`, and so for each extra.
+WITH := $(VENV)/.with-
 
-demo: install
+.PHONY: demo bench test lint docs install references newest-jax constraints
+.NOTPARALLEL:
+
+demo: $(WITH)examples
 	$(BIN)/python examples/train_digits.py
 
-bench: install
+bench: $(WITH)gpt2
 	$(BIN)/python -m benchmarks
 
-test: install
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
+test: $(WITH)test
+	$(BIN)/python -m pytest -q -ra -n auto --maxprocesses 8 --dist loadgroup
 
-lint: install
+lint: $(WITH)lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: install
+docs: $(WITH)docs
 	$(BIN)/mkdocs build --strict
 
-install: $(VENV)/.installed
+install: $(WITH)dev
 
-$(VENV)/.installed: pyproject.toml
-	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q -e ".[dev]"
+# What some tests compare with or run beside, if it is installed. PyTorch can take gigabytes.
+references: $(WITH)references $(WITH)addons
+
+# Leave the pins for the newest JAX. It goes in last, so that no library's bound holds it back.
+newest-jax: $(WITH)test
+	$(PIP) --upgrade chex equinox flax optax
+	$(PIP) --upgrade jax jaxlib
+	$(BIN)/python -c "import jax; print('JAX', jax.__version__)"
+
+# Pin the newest versions that constraints.in allows, for each Python. This needs uv.
+constraints:
+	uv pip compile -q --universal --python-version 3.11 --all-extras --upgrade --no-annotate \
+	    --custom-compile-command "make constraints" -o constraints.txt pyproject.toml constraints.in
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("xljax needs Python 3.11 or newer. Name one, as in: make demo PYTHON=python3.13")'
+	$(PYTHON) -m venv $(VENV)
+
+# An isolated build would ignore the constraints, so the build backend is installed first.
+# Compiling all modules ahead would take half of the demo's time, but pays where many processes start.
+$(WITH)%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) --no-compile -c constraints.txt hatchling editables
+	$(PIP) --no-compile -c constraints.txt --no-build-isolation -e ".[$*]"
+	test $* = examples || $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@
-
-# For Python 3.11: everything, with the oldest JAX that we declare and with all references.
-ci-oldest: install
-	$(BIN)/python -m pip install -q -e ".[addons]" jax==0.10.2 jaxlib==0.10.2 torch==2.13.0 transformers
-	$(MAKE) lint docs
-	XLJAX_REQUIRE_TORCH=1 XLJAX_REQUIRE_DOT=1 $(MAKE) test
-	$(BIN)/python -m benchmarks.gpt2 --check generation
-
-# For Python 3.13: the tests, with the newest JAX.
-ci-newest: install
-	$(BIN)/python -m pip install -q --upgrade jax jaxlib
-	XLJAX_REQUIRE_DOT=1 $(MAKE) test

@@ -1,10 +1,15 @@
 import functools
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import xljax
+from libraries import LIBRARIES, replace_broken
 from xljax.ir.options import Options
+
+if os.environ.get("XLJAX_SKIP_BROKEN_LIBRARIES"):
+    replace_broken(LIBRARIES)
 
 settings.register_profile(
     "seeded",

@@ -14,6 +14,7 @@ from jupyter_client.kernelspec import KernelSpecManager
 from nbclient import NotebookClient
 
 from helpers import need_dot
+from libraries import need_libraries_of
 
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb"))
@@ -26,6 +27,7 @@ def read(name):
 @functools.cache
 def outputs_of(name):
     notebook = read(name)
+    need_libraries_of("\n".join(c.source for c in notebook.cells if c.cell_type == "code"))
     with tempfile.TemporaryDirectory() as folder:
         # With no folder of kernels to search, the only kernel is this interpreter's.
         specs = KernelSpecManager(kernel_dirs=[])
