@@ -41,6 +41,7 @@ np_dtype_float8_152 = np.dtype([("float8_152", "u1")])
 
 _BY_NAME: dict[str, dtype] = {}
 _BY_NUMPY: dict[np.dtype, dtype] = {}
+_BY_JAX: dict[np.dtype, dtype] = {}
 
 
 class dtype:
@@ -106,7 +107,8 @@ class dtype:
             wanted = str(wanted).removeprefix("torch.")
         try:
             if wanted is not None:
-                return _BY_NUMPY[np.dtype(wanted).newbyteorder("=")]
+                native = np.dtype(wanted).newbyteorder("=")
+                return _BY_NUMPY.get(native) or _BY_JAX[native]
         except (KeyError, TypeError, ValueError):
             pass
         raise ValueError(f"There is no dtype that corresponds to {wanted!r}.")
@@ -140,6 +142,7 @@ def _define(name: str, on_host: Any = None, on_device: Any = None) -> dtype:
     self._on_host = np.dtype(on_host or name)
     self._on_device = np.dtype(on_device or name)
     _BY_NUMPY[self._on_host] = self
+    _BY_JAX.setdefault(self._on_device, self)
     return self
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from xljax.ir import dtypes
-from xljax.ir.host_data import HostTensor, as_array, check_log2_range, pack_float8
+from xljax.ir.host_data import HostTensor, as_array, as_numbers, check_log2_range, pack_float8
 
 __all__ = [
     "host_fp8_mse_scale",
@@ -40,7 +40,7 @@ def host_pow2scale_cast_to_fp8(
     Finite values that overflow give NaN, or the largest magnitude without `nan_on_overflow`.
     Infinities always give NaN.
     """
-    array = as_array(src)
+    array = _as_floats(src)
     _one_of(_WIDER, array.dtype, "`src`")
     return pack_float8(array, _one_of(_FLOAT8, dtype, "`dtype`"), log2_scale, nan_on_overflow)
 
@@ -63,7 +63,7 @@ def host_fp8_mse_scale(src: HostTensor, dtype: dtypes.dtype | None = None) -> tu
     The cost estimates the mean squared error from the elements' exponents alone. Of equally good
     scales, the middle one is chosen. Any `dtype` but `float8_152` stands for `float8_143`.
     """
-    array = as_array(src)
+    array = _as_floats(src)
     if array.dtype == np.float64 and not hasattr(src, "dtype"):  # Python's own floats
         array = array.astype(np.float32)
     source = _one_of(_WIDER[:2], array.dtype, "`src`")
@@ -87,6 +87,12 @@ def squared_errors(powers: np.ndarray, source: dtypes.dtype, target: dtypes.dtyp
 def host_fp8_mse_scale_pb(src: HostTensor, dtype: dtypes.dtype | None = None) -> int:
     """Return just the scale of `host_fp8_mse_scale`, for a float8 `dtype`, by default 143."""
     return host_fp8_mse_scale(src, None if dtype is None else _one_of(_FLOAT8, dtype, "`dtype`"))[1]
+
+
+def _as_floats(src: HostTensor) -> np.ndarray:
+    """Return host data with types such as bfloat16 widened. Packed float8 stays as it is."""
+    array = as_array(src)
+    return array if array.dtype.names else as_numbers(array)
 
 
 def _one_of(allowed: Sequence[dtypes.dtype], given: Any, what: str) -> dtypes.dtype:

@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from xljax.ir.host_data import is_key as is_key
+from xljax.ir.host_data import is_torch_tensor
 from xljax.ir.tensor import Tensor
 
 
@@ -44,14 +46,9 @@ def wrap_keys(tree: Any) -> Any:
     return jax.tree.map(wrap, tree, is_leaf=lambda node: isinstance(node, RandomKey))
 
 
-def is_key(leaf: Any) -> bool:
-    """Return whether a leaf is an array of typed random keys."""
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def is_array(leaf: Any) -> bool:
-    """Return whether a leaf is a NumPy or JAX array. A Python number is not."""
-    return isinstance(leaf, np.ndarray | np.generic | jax.Array)
+    """Return whether a leaf is a NumPy, JAX or PyTorch array. A Python number is not."""
+    return isinstance(leaf, np.ndarray | np.generic | jax.Array) or is_torch_tensor(leaf)
 
 
 def is_tensor(leaf: Any) -> bool:

@@ -11,9 +11,9 @@ import numpy as np
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
-from xljax.ir.context import get_current_context
+from xljax.ir.context import get_current_context, get_ir
 from xljax.ir.grouping import ReplicaGrouping
-from xljax.ir.host_data import HostTensor, to_numpy
+from xljax.ir.host_data import Cast, HostTensor, cast
 from xljax.ir.location import ReplicatedTensorSharding, TensorLocation, TensorStorage
 from xljax.ir.spec import Shape, TensorSpec
 from xljax.ir.tensor import Tensor
@@ -103,7 +103,7 @@ def variable(
     Args:
         data: The initial value. It is copied, unless it is an `np.memmap`, which then receives
             the weights that are read back.
-        dtype: The type to convert the data to.
+        dtype: The type to convert the data to. A value that does not fit gives a ProgramWarning.
         name: The tensor's name.
         downcast: Whether 64-bit data becomes 32-bit when no `dtype` is given.
         replica_grouping: With several groups, row `i` of the data initialises group `i`.
@@ -128,7 +128,8 @@ def variable(
                 "A memmap with an irregular replica grouping is copied: its file will not change."
             )
             mapped = False
-        array = to_numpy(data, dtype, downcast, not mapped, log2_scale, nan_on_overflow)
+        converted = cast(data, dtype, downcast, not mapped, log2_scale, nan_on_overflow)
+        array = warned(converted, f"It is in the variable `{name or 't'}`.")
         shape = shape_in_group(array.shape, replica_grouping)
     tensor = _add(Variable, name, shape, array)
     tensor._grouping, tensor.retrieval_mode = replica_grouping, retrieval_mode or "one_per_group"
@@ -145,10 +146,18 @@ def constant(
 ) -> Constant:
     """Add a constant to the current graph. The arguments are those of `variable`."""
     with _naming("constant", name):
-        array = to_numpy(data, dtype, downcast, True, log2_scale, nan_on_overflow)
-        if dtype is None and dtypes.dtype.as_dtype(array).is_float8:
+        if dtype is None and isinstance(data, np.ndarray | np.void) and data.dtype.names:
             raise TypeError("A float8 constant needs its `dtype` to be given.")
+        converted = cast(data, dtype, downcast, True, log2_scale, nan_on_overflow)
+        array = warned(converted, f"It is in the constant `{name or 't'}`.")
     return _add(Constant, name, array.shape, array)
+
+
+def warned(converted: Cast, explanation: str) -> np.ndarray:
+    """Return converted data, after a warning about the user's line if a value did not fit."""
+    if converted.misfit:
+        get_ir()._warn(f"{converted.misfit} {explanation}")
+    return converted.array
 
 
 @contextlib.contextmanager

@@ -8,7 +8,8 @@ from typing import Any, get_args
 
 from xljax.ir import dtypes
 from xljax.ir.builder import check_operand
-from xljax.ir.context import get_current_context, get_current_graph
+from xljax.ir.context import get_current_context, get_current_graph, get_ir
+from xljax.ir.host_data import convert
 from xljax.ir.placement import placement_of
 from xljax.ir.spec import Shape, as_shape
 from xljax.ir.tensor import Tensor
@@ -27,6 +28,15 @@ def as_operand(value: Any, dtype: dtypes.dtype, name: str | None = None) -> Iter
     """Give a tensor as it is, and host data as a constant that is removed if the block raises."""
     with provisional_constants():
         yield value if isinstance(value, Tensor) else constant(value, dtype, name)
+
+
+def warn_unless_fit(dtype: dtypes.dtype, **numbers: float) -> None:
+    """Warn of any of an op's attributes that the dtype in which it is used cannot hold."""
+    for parameter, number in numbers.items():
+        try:
+            convert(number, dtype)
+        except ValueError:
+            get_ir()._warn(f"`{parameter}` is {number}, which does not fit in {dtype.name}.")
 
 
 def known_ipu(t: Tensor, parameter: str) -> int:

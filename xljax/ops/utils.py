@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from xljax.ir.builder import check_operand, check_together, holds_tensors
+from xljax.ir.context import get_current_context
 from xljax.ir.graph import Graph
-from xljax.ir.host_data import as_array
+from xljax.ir.host_data import cast
 from xljax.ir.streams import Stream
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import constant, provisional_constants
+from xljax.ir.variables import constant, warned
 from xljax.ops.casts import cast_if_needed
 
 __all__ = [
@@ -47,20 +46,17 @@ def ensure_tensor(value: Any, like: Tensor) -> Tensor:
         return value
     if isinstance(value, Stream) or holds_tensors(value):
         check_operand(like.graph, "operand", value)
-    with provisional_constants():
-        tensor = constant(value, like.dtype)
-        if not tensor.nelms:
-            raise ValueError(f"The operand ({tensor.source}) for {like.describe()} is empty.")
-        if like.dtype.is_int and _has_fraction(as_array(value)):
-            like.ir._warn(
-                f"The operand {value!r:.40} loses its fraction, as it takes the dtype of "
-                f"{like.describe()}. Convert that first with `ops.cast`."
-            )
-    return tensor
-
-
-def _has_fraction(array: np.ndarray) -> bool:
-    return array.dtype.kind == "f" and bool(np.any(array != np.trunc(array)))
+    try:
+        converted = cast(value, like.dtype, copy=False)
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f"{error} In the operand ({get_current_context().source()}) for {like.describe()}."
+        ) from None
+    if not converted.array.size:
+        source = get_current_context().source()
+        raise ValueError(f"The operand ({source}) for {like.describe()} is empty.")
+    cure = f"An operand takes the dtype of {like.describe()}. Convert that first with `ops.cast`."
+    return constant(warned(converted, cure), like.dtype)
 
 
 def _refuse_positional(args: tuple[Any, ...]) -> None:

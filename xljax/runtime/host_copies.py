@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from xljax.ir.host_data import HostTensor, to_device_type, to_numpy
+from xljax.ir.host_data import HostTensor, as_array, convert, stands_for, to_device_type
 from xljax.ir.ir import Ir
 from xljax.ir.source import user_source
 from xljax.ir.tensor import Tensor
@@ -50,26 +50,41 @@ def write(variable: Variable, value: np.ndarray) -> None:
 
 def checked_value(variable: Variable, data: HostTensor) -> np.ndarray:
     """Return data as an array that can replace the variable's host copy."""
-    where = _data_for(variable)
-    if isinstance(data, numbers.Number | np.bool_):
-        if variable.dtype.is_float8:
-            raise TypeError(f"{where} must be packed float8, not a number.")
-        try:
-            data = np.asarray(data, variable.dtype.as_numpy())
-        except OverflowError as error:
-            raise ValueError(f"{where} is out of range. {error}") from None
-    array = to_numpy(np.asarray(data) if isinstance(data, np.memmap) else data, downcast=False)
-    if array.dtype != variable.dtype.as_numpy():
-        raise TypeError(f"{where} must be of dtype {variable.dtype.name}, but is {array.dtype}.")
-    if array.shape != variable.shape_on_host:
+    where, dtype = _data_for(variable), variable.dtype
+    # A bare number or a list has no type of its own to disagree with the variable's.
+    is_untyped = isinstance(data, numbers.Number | np.bool_ | list | tuple)
+    try:
+        array = as_array(data, dtype)
+        if not (stands_for(array.dtype, dtype) or (is_untyped and not dtype.is_float8)):
+            raise TypeError(f"It must be of dtype {dtype.name}, but is {array.dtype}.")
+        array = np.array(convert(array, dtype))  # it may be a view of another one that is written
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{where} cannot be written. {error}") from None
+    if _is_expanded(variable) and array.shape != variable.shape_on_host:
+        array = _one_per_group(variable, array)
+    elif array.shape != variable.shape_on_host:
         raise ValueError(f"{where} must be of shape {variable.shape_on_host}, not {array.shape}.")
-    if _is_expanded(variable):
+    elif _is_expanded(variable):
         raise NotImplementedError(
-            f'{where} cannot be written: its retrieval mode is "all_replicas", and its groups have '
-            "several members."
+            f'{where} must have a row for each replica, as its retrieval mode is "all_replicas".'
         )
     check_writable(variable, array)
     return array
+
+
+def _one_per_group(variable: Variable, array: np.ndarray) -> np.ndarray:
+    """Return the host copy for which `read` would give an array with a row for each replica."""
+    where, grouping = _data_for(variable), variable.replica_grouping
+    if array.shape != (shape := (grouping.num_replicas, *variable.shape)):
+        raise ValueError(f"{where} must be of shape {shape}, not {array.shape}.")
+    firsts = array[[group[0] for group in grouping.groups]]
+    if firsts[grouping.assignment].tobytes() != array.tobytes():
+        raise ValueError(
+            f"{where} differs between replicas of one group, which start with the same value. "
+            "Give the variable a `replica_grouping` with `group_size=1`."
+        )
+    return firsts.reshape(variable.shape_on_host)
 
 
 def check_writable(variable: Variable, array: np.ndarray) -> None:

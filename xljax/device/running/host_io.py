@@ -16,9 +16,10 @@ from xljax.ir.host_data import (
     DOWNCASTS,
     HostTensor,
     as_array,
+    convert,
+    stands_for,
     to_device_type,
     to_host_type,
-    to_numpy,
 )
 from xljax.ir.source import user_source
 from xljax.ir.spec import Shape
@@ -59,9 +60,9 @@ class HostIO:
         unready = {}
         for stream, data in arrays.items():
             if type(data) is not np.ndarray or (data.dtype, data.shape) != self._ready.get(stream):
-                unready[stream] = self._rows(stream, _convert(stream, data, downcast))
+                unready[stream] = self._rows(stream, _as_array(stream, data))
         for stream, array in unready.items():  # a wrong shape is reported before a wrong dtype
-            arrays[stream] = _for_device(stream, array)
+            arrays[stream] = _for_device(stream, array, downcast)
         # After Ctrl-C, a run on another thread goes on reading while the caller may write.
         return {s: array.copy() for s, array in arrays.items()} if self._copies_inputs else arrays
 
@@ -156,25 +157,26 @@ def _likely_cause(expected: Collection[Stream], given: Collection[Any]) -> str:
     return ""
 
 
-def _convert(stream: Stream, data: HostTensor, downcast: bool) -> np.ndarray:
-    wanted = stream.dtype.as_numpy()
+def _as_array(stream: Stream, data: HostTensor) -> np.ndarray:
     try:
-        array = as_array(data)
-        array = array.astype(array.dtype.newbyteorder("="), copy=False)
-        narrows = downcast or stream.dtype is dtypes.int32
-        if narrows and array.dtype in DOWNCASTS and DOWNCASTS[array.dtype] == wanted:
-            return to_numpy(array, copy=False)
-        return array
+        return as_array(data)
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"The data {_given(stream)} cannot be used. {error}") from None
 
 
-def _for_device(stream: Stream, array: np.ndarray) -> np.ndarray:
-    if array.dtype != stream.dtype.as_numpy() and not _is_raw_float8(stream, array):
-        raise _wrong_dtype(stream, array)
+def _for_device(stream: Stream, array: np.ndarray, downcast: bool) -> np.ndarray:
+    dtype = stream.dtype
+    if _is_raw_float8(stream, array):
+        return to_device_type(array, dtype)
     try:
-        return to_device_type(array, stream.dtype)
+        if array.dtype in DOWNCASTS and DOWNCASTS[array.dtype] == dtype.as_numpy():
+            is_taken = downcast or dtype is dtypes.int32
+        else:
+            is_taken = stands_for(array.dtype, dtype)
+        if not is_taken:
+            raise _wrong_dtype(stream, array)
+        return to_device_type(convert(array, dtype), dtype)
     except ValueError as error:
         raise ValueError(f"The device cannot hold the data {_given(stream)}. {error}") from None
 
@@ -188,7 +190,7 @@ def _wrong_dtype(stream: Stream, array: np.ndarray) -> RunError:
     return RunError(
         f"The array {_given(stream)} is of type {array.dtype}{narrowed}, "
         f"but must be {stream.dtype.name}. "
-        "Nothing but the width of a 64-bit type is converted."
+        "Only 64-bit types and those that no stream can have, such as bfloat16, are converted."
     )
 
 
