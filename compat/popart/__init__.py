@@ -1,7 +1,8 @@
-"""PopART's names for xljax's exceptions and devices, and for the internals that programs use."""
+"""PopART's names for xljax's exceptions, devices and sessions, and for its internals."""
 
 import xljax
 from popart import _devices, _extensions, _internal, _session
+from popart._data_flow import AnchorReturnType, DataFlow, PyStepIO
 from popart._devices import (
     DeviceConnectionType,
     DeviceInfo,
@@ -10,21 +11,34 @@ from popart._devices import (
     DeviceType,
     SyncPattern,
 )
+from popart._internal.ir.grouping import CommGroup, CommGroupType
+from popart._internal.ir.options import VirtualGraphMode
 from popart._internal.ir.patterns import Patterns, PatternsLevel
-from popart._session import PyWeightsIO
+from popart._internal.ir.tensor import DataType
+from popart._logging import getLogger
+from popart._session import InferenceSession, PyWeightsIO
 from xljax.errors import DeviceError, InternalError, ProgramError, RunError, TargetError
 
 __all__ = [
+    "AnchorReturnType",
+    "CommGroup",
+    "CommGroupType",
+    "DataFlow",
+    "DataType",
     "DeviceConnectionType",
     "DeviceInfo",
     "DeviceManager",
     "DeviceSelectionCriterion",
     "DeviceType",
+    "InferenceSession",
     "Patterns",
     "PatternsLevel",
+    "PyStepIO",
     "PyWeightsIO",
     "SyncPattern",
+    "VirtualGraphMode",
     "_internal",
+    "getLogger",
     "popart_exception",
     "popart_internal_exception",
     "popart_runtime_error",

@@ -1,15 +1,21 @@
-"""The low-level session, as far as PopXL programs reach into it."""
+"""The low-level session, which programs reach into or run an Ir with."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
 import xljax
+from popart._data_flow import PyStepIO
+from popart._internal.ir.program import Ir
+from xljax.ir.source import user_source
+from xljax.ir.streams import HostToDeviceStream, Stream
 from xljax.runtime import host_copies
+
+S = TypeVar("S", bound=Stream)
 
 
 class PyWeightsIO:
@@ -20,10 +26,43 @@ class PyWeightsIO:
 
 
 class InferenceSession:
-    """A Session's `_pb_session`. The Session does not keep it, so the two form no cycle."""
+    """PopART's face of a Session. The Session does not keep it, so the two form no cycle."""
 
     def __init__(self, session: xljax.Session) -> None:
         self._session = session
+        self._anchors: list[str] | None = None
+
+    @classmethod
+    def fromIr(cls, ir: Ir, deviceInfo: xljax.device.Device, name: str = "") -> InferenceSession:
+        """Compile an Ir for a device. `name` is a label without effect."""
+        program = Ir.unwrap(ir)
+        anchors = program.options.hints.get("anchors")
+        _by_stream("anchors", dict.fromkeys(anchors or ()), program.get_all_d2h_streams())
+        self = cls(xljax.Session(program, deviceInfo))
+        self._anchors = anchors
+        return self
+
+    def prepareDevice(self) -> None:
+        self._session.device.attach()
+
+    def initAnchorArrays(self) -> dict[str, np.ndarray]:
+        """Return a new array for each anchor. Without a DataFlow, each output stream is one."""
+        arrays = {s.tensor_id: array for s, array in self._session.create_host_outputs().items()}
+        return arrays if self._anchors is None else {name: arrays[name] for name in self._anchors}
+
+    def run(self, stepio: PyStepIO, debugName: str = "") -> None:
+        """Run the program once, and fill the outputs. `debugName` is a label without effect."""
+        session = self._session
+        if not isinstance(stepio, PyStepIO):
+            raise TypeError(f"Expected a PyStepIO ({user_source()}), but got {stepio!r}.")
+        if not session.is_attached:
+            raise xljax.errors.RunError(f"Call `prepareDevice` before `run` ({user_source()}).")
+        declared = [s for s in session.ir._streams.values() if isinstance(s, HostToDeviceStream)]
+        given, loaded = _by_stream("inputs", stepio.inputs, declared), session.expected_inputs()
+        inputs = {s: _in_rows(s, data) for s, data in given.items() if s in loaded}
+        outputs = session.create_host_outputs()  # for the streams that the caller does not want
+        wanted = _by_stream("outputs", stepio.outputs, outputs)
+        session.run_with_outputs(inputs, outputs | wanted)
 
     def writeWeights(self, weightsIo: PyWeightsIO) -> None:
         """Set host copies, and leave the device alone. Only an array's size must fit."""
@@ -47,6 +86,24 @@ class InferenceSession:
         """If false, free the state on the device. Loading happens when it is needed."""
         if not isLoaded:
             self._session._engine.unload()
+
+
+def _by_stream(what: str, values: Mapping[str, Any], streams: Iterable[S]) -> dict[S, Any]:
+    """Return values that are given by id, each under its stream."""
+    by_id = {stream.tensor_id: stream for stream in streams}
+    if unknown := [name for name in values if name not in by_id]:
+        raise xljax.errors.ProgramError(
+            f"The {what} ({user_source()}) can be the streams {sorted(by_id)}, but not {unknown}."
+        )
+    return {by_id[name]: value for name, value in values.items()}
+
+
+def _in_rows(stream: Stream, data: Any) -> Any:
+    """Give an input an axis for transfers and for replicas, as PopART checks only its size."""
+    counts = stream.ir.num_host_transfers, stream.ir.instance_replication_factor
+    shape = (*(count for count in counts if count > 1), *stream.shape)
+    fits = isinstance(data, np.ndarray) and data.size == math.prod(shape)
+    return data.reshape(shape) if fits else data
 
 
 def _shaped(variable: xljax.Variable, data: Any) -> Any:

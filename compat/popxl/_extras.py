@@ -29,6 +29,19 @@ def table_to_string(
     return "\n".join(lines)
 
 
+def get_all_dtypes() -> list[dtypes.dtype]:
+    """Return all dtypes but `bool`."""
+    return [dtype for dtype in dtypes._BY_NAME.values() if dtype is not dtypes.bool]
+
+
+def get_all_int_dtypes(
+    include_signed: bool = True, include_unsigned: bool = True
+) -> list[dtypes.dtype]:
+    """Return the signed integer dtypes, the unsigned ones, or both."""
+    integers = (dtype for dtype in get_all_dtypes() if dtype.is_int)
+    return [t for t in integers if (include_signed if t.is_signed else include_unsigned)]
+
+
 def _torch_dtypes() -> dict[Any, dtypes.dtype]:
     table = {}
     for dtype in dtypes._BY_NAME.values():
@@ -43,17 +56,6 @@ def _host_tensor_types() -> tuple[type, ...]:
     except ModuleNotFoundError:
         return np.ndarray, Iterable
     return np.ndarray, Iterable, torch.Tensor
-
-
-def _on_demand(**makers: Callable[[], Any]) -> Callable[[str], Any]:
-    """Return a module's `__getattr__`, for names that would make `import popxl` import PyTorch."""
-
-    def get(name: str) -> Any:
-        if name not in makers:
-            raise AttributeError(f"The module has no attribute {name!r}.")
-        return makers[name]()
-
-    return get
 
 
 _COLLECTIVES = {name: getattr(_collectives, name) for name in _collectives.__all__}
@@ -77,10 +79,12 @@ NAMES: dict[str, dict[str, Any]] = {
         "d2hStreamBufferMaps": Mapping[xljax.DeviceToHostStream, np.ndarray],
         "h2dStreamBufferMaps": Mapping[xljax.HostToDeviceStream, np.ndarray],
     },
+    "testing": {"get_all_dtypes": get_all_dtypes, "get_all_int_dtypes": get_all_int_dtypes},
     "utils": {"downcast_np_dtypes": host_data.DOWNCASTS, "table_to_string": table_to_string},
 }
 
-LAZY_NAMES = {
-    "dtypes": _on_demand(_PT_TO_POPXL=_torch_dtypes),
-    "tensor": _on_demand(host_tensor_types=_host_tensor_types),
+LAZY_NAMES: dict[str, Callable[[], Any]] = {
+    "_PT_TO_POPXL": _torch_dtypes,
+    "host_tensor_types": _host_tensor_types,
 }
+"""Names whose values are made on demand, so that `import popxl` does not import PyTorch."""

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
-from collections.abc import Iterable
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
+import popart
 import xljax
 from popxl import _extras
 
@@ -27,6 +30,7 @@ _MODULES = {
     "streams": "ir.streams",
     "tensor": "ir.tensor ir.variables ir.remote_variables ops.sharded_variables ir.functions",
     "tensorlocation": "ir.location ir.settings",
+    "testing": "testing",
     "utils": "ir.host_data:to_numpy,HostTensor ir.dtypes:np_dtype_float8_143,np_dtype_float8_152",
     "ops": "ops",
     "ops.utils": "ops.utils",
@@ -60,26 +64,39 @@ _OP_MODULES = {
 
 
 def install() -> None:
-    for path, sources in _MODULES.items():
-        _register(path, sources.split())
-    for package, modules in _OP_MODULES.items():
-        for module in modules.split():
-            _register(f"{package}.{module}", [package])
+    modules = [_register(path, sources.split()) for path, sources in _MODULES.items()]
+    for package, names in _OP_MODULES.items():
+        modules += [_register(f"{package}.{name}", [package]) for name in names.split()]
+    # Programs import a name from any of PopXL's modules that imports it, so each offers them all.
+    # Where two modules have the same name, the first one counts.
+    top = sys.modules["popxl"]
+    imported = {"popxl": top, "popart": popart, "_ir": popart._internal.ir}
+    everything = ChainMap(vars(top), imported, *map(vars, modules))
+    for module in modules:
+        vars(module)["__getattr__"] = functools.partial(_find, everything, module.__name__)
 
 
-def _register(path: str, sources: Iterable[str]) -> None:
+def _find(everything: Mapping[str, Any], module: str, name: str) -> Any:
+    if name in _extras.LAZY_NAMES:
+        return _extras.LAZY_NAMES[name]()
+    if name.startswith("__") or name not in everything:
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    return everything[name]
+
+
+def _register(path: str, sources: Iterable[str]) -> ModuleType:
     name = f"popxl.{path}"
     module = sys.modules[name] = ModuleType(name)
     names = {name: value for source in sources for name, value in _names_in(source).items()}
-    vars(module).update(names, __all__=list(names), **_extras.NAMES.get(path, {}))
+    names |= _extras.NAMES.get(path, {})
+    vars(module).update(names, __all__=[name for name in names if not name.startswith("_")])
     if path in _OP_MODULES or path == "transforms":
         module.__path__ = []
-    if path in _extras.LAZY_NAMES:
-        vars(module)["__getattr__"] = _extras.LAZY_NAMES[path]
     # Where a function has the module's name, the attribute stays the function.
     parent, _, leaf = name.rpartition(".")
     if not callable(getattr(sys.modules[parent], leaf, None)):
         setattr(sys.modules[parent], leaf, module)
+    return module
 
 
 def _names_in(source: str) -> dict[str, Any]:

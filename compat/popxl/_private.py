@@ -9,6 +9,7 @@ import numpy as np
 import popart._internal.ir as _ir
 import xljax
 from popart._internal.ir import gradients
+from popart._internal.ir.grouping import VariableSettings
 from xljax.ir.context import Context, get_current_context
 from xljax.ir.streams import Stream
 from xljax.transforms.gradients.info import ExpectedConnection, GradGraphInfo
@@ -46,7 +47,12 @@ _ATTRIBUTES: dict[type, dict[str, Any]] = {
         "_add_in_sequence_topocons": Context.sequence,
         "_reset": Context.__init__,
     },
-    xljax.ReplicaGrouping: {"_pb_replica_grouping": property(_ir.ReplicaGrouping.of)},
+    xljax.ReplicaGrouping: {
+        "_pb_replica_grouping": property(_ir.ReplicaGrouping.of),
+        "_to_variable_settings": lambda grouping, retrieval_mode=None: VariableSettings(
+            grouping, retrieval_mode
+        ),
+    },
     ExpectedConnection: {
         "_pb_ec": property(gradients.low_level_connection),
         "_from_pb": staticmethod(gradients.connection_from),

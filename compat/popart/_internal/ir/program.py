@@ -6,12 +6,14 @@ import copy
 import logging
 
 import xljax
+from popart._data_flow import DataFlow
 from popart._internal.ir.graph import Graph
 from popart._internal.ir.options import SessionOptions
 from popart._internal.ir.patterns import Patterns
 from popart._internal.ir.view_base import View
 from xljax import transforms
 from xljax.errors import ProgramError
+from xljax.ir.source import user_source
 
 
 class Ir(View[xljax.Ir]):
@@ -58,6 +60,16 @@ class Ir(View[xljax.Ir]):
         if Graph.unwrap(graph).ir is not self.target:
             raise ProgramError(f"The graph {graph.target.describe()} belongs to another Ir.")
         return graph.target
+
+    def setDataFlow(self, df: DataFlow) -> None:
+        """Set the number of host transfers, and the anchors of later low-level sessions."""
+        if not isinstance(df, DataFlow):
+            raise TypeError(f"Expected a DataFlow ({user_source()}), but got {df!r}.")
+        self.target.num_host_transfers = df.batchesPerStep()
+        self.target.options.hints["anchors"] = df.anchors()
+
+    def updateVertices(self) -> None:
+        """Do nothing: each edit of a graph keeps it up to date."""
 
     def getSessionOptions(self) -> SessionOptions:
         return SessionOptions.of(self.target.options)

@@ -70,6 +70,9 @@ class TensorInfo:
     def dataType(self) -> DataType:
         return DataType(self.spec.dtype) if self.isSet() else DataType.UNDEFINED
 
+    def data_type_lcase(self) -> str:
+        return self.spec.dtype.name if self.isSet() else "undefined"
+
     def shape(self) -> list[int]:
         return list(self.spec.shape)
 
