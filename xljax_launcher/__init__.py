@@ -1,1 +1,1 @@
-"""The `xljax` command. It is a package of its own so that it starts without importing JAX."""
+"""The `xljax` and `poprun` commands, in a package of their own so that they do not import JAX."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from xljax_launcher.instances import Instance
-from xljax_launcher.supervisor import supervise
+from xljax_launcher.supervisor import Command, supervise
 
 
 class _Scheduler(NamedTuple):
@@ -37,6 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="xljax")
     run = parser.add_subparsers(required=True, dest="command").add_parser(
         "run",
+        prog="xljax run",
         help="run a script as several processes that share its replicas",
         description='Run a script as instances that share the replicas of Ir("popdist").',
         usage="%(prog)s [options] script.py [arguments ...]",
@@ -53,14 +54,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
         instances = plan(options, os.environ)
     except ValueError as error:
         run.error(str(error))
-    return supervise(instances, script)
+    return supervise(instances, Command(script), run.prog)
+
+
+def add_sizes(parser: argparse.ArgumentParser) -> None:
+    """Add the options that say how large a job is."""
+    for flag, metavar, text in [
+        ("--num-instances", "N", "the processes on all hosts (default: 1)"),
+        ("--num-replicas", "R", "the replicas of all instances (default: one each)"),
+        ("--ipus-per-replica", "K", "only passed on, for popdist to report (default: 1)"),
+    ]:
+        parser.add_argument(flag, type=_count, metavar=metavar, help=text)
 
 
 def _add_options(run: argparse.ArgumentParser) -> None:
+    add_sizes(run)
     for flag, kind, metavar, text in [
-        ("--num-instances", _count, "N", "the processes on all hosts (default: 1)"),
-        ("--num-replicas", _count, "R", "the replicas of all instances (default: one each)"),
-        ("--ipus-per-replica", _count, "K", "only passed on, for popdist to report (default: 1)"),
         ("--coordinator", _address, "HOST:PORT", "where instance 0 listens (default: loopback)"),
         ("--instance-index", int, "I", "start only this instance, as other hosts start the rest"),
     ]:

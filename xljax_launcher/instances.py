@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 from typing import NamedTuple
@@ -35,6 +36,19 @@ class Instance(NamedTuple):
         """The index, among all replicas, of this instance's first."""
         return self.number * self.replicas
 
+    def own_gpus(self) -> list[int] | None:
+        """Return this instance's share of the GPUs, by JAX's ids, if its command started several.
+
+        None leaves the choice to JAX, as is also right where there are too few to share.
+        """
+        if self.started_here == 1:
+            return None
+        # Where no GPU can be counted, assume one for each, as JAX does under a scheduler.
+        gpus = _visible_gpus() or list(range(self.started_here))
+        if len(gpus) < self.started_here:
+            return None
+        return gpus[self.number_on_host :: self.started_here]
+
     def environment(self) -> dict[str, str]:
         """Return what makes a process this instance."""
         return {VARIABLE: json.dumps(self._asdict())}
@@ -56,6 +70,14 @@ class Report(NamedTuple):
     def decode(cls, line: bytes) -> Report:
         """Read a line that `encode` gave."""
         return cls(*json.loads(line))
+
+
+def _visible_gpus() -> list[int]:
+    """Return the ids of the host's GPUs. JAX cannot be asked, as it would take hold of them all."""
+    if chosen := os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        return [int(each) for each in chosen.split(",")]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return list(range(len(visible.split(",") if visible else glob.glob("/dev/nvidia[0-9]*"))))
 
 
 def is_launched() -> bool:

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, TextIO
 
 import psutil
@@ -36,6 +36,19 @@ _CHATTER = re.compile(rf"\d*(({_GLOO_WORDS})\d*)+\n")
 _output_lock = threading.Lock()
 
 
+class Command(NamedTuple):
+    """What each instance runs, and how."""
+
+    script: Sequence[str]
+    """A script's path, `-m` and a module, or `-c` and code. Its own arguments follow."""
+    python: Sequence[str] = (sys.executable,)
+    """The interpreter and its options."""
+    environment: Mapping[str, str] = {}
+    """Variables to set, besides those that are inherited."""
+    shown: Collection[int] | None = None
+    """The instances whose output is passed on. None stands for all."""
+
+
 class _Ending(NamedTuple):
     """Why a job ends early, and the signal with which to ask the instances to stop."""
 
@@ -46,8 +59,11 @@ class _Ending(NamedTuple):
     may_be_effect: bool = False
 
 
-def supervise(instances: Sequence[Instance], script: Sequence[str]) -> int:
-    """Run a script as each instance until all have finished or one fails. Return a status."""
+def supervise(instances: Sequence[Instance], command: Command, launcher: str) -> int:
+    """Run a command as each instance until all have finished or one fails. Return a status.
+
+    The message about a failure begins with `launcher`, the name of the user's command.
+    """
     if sys.platform == "linux":  # so that daemons which the script starts stay our descendants
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     job = _Job()
@@ -57,14 +73,14 @@ def supervise(instances: Sequence[Instance], script: Sequence[str]) -> int:
     ending = None
     try:
         for instance in instances:
-            job.start(instance, script)
+            job.start(instance, command)
         ending = job.wait()
     finally:
         job.stop(ending)
     if ending is None:
         return 0
     code = job.processes[ending.culprit].returncode if ending.culprit in job.processes else 0
-    _write(sys.stderr, f"xljax run: {ending.message}\n".encode())
+    _write(sys.stderr, f"{launcher}: {ending.message}\n".encode())
     return (128 - code if code < 0 else code) or ending.status
 
 
@@ -80,21 +96,25 @@ class _Job:
         # Nothing is written here. It closes when we die, even by SIGKILL, and instances see that.
         self._lifeline_end, self._lifeline = os.pipe()
 
-    def start(self, instance: Instance, script: Sequence[str]) -> None:
+    def start(self, instance: Instance, command: Command) -> None:
         pipes = (self._reports_end, self._lifeline_end)
+        runner = ["-u", "-m", "xljax.runtime.instance", *map(str, pipes)]
+        is_shown = command.shown is None or instance.number in command.shown
+        output = subprocess.PIPE if is_shown else subprocess.DEVNULL
         self.processes[instance.number] = process = subprocess.Popen(
-            [sys.executable, "-u", "-m", "xljax.runtime.instance", *map(str, pipes), *script],
+            [*command.python, *runner, *command.script],
             stdin=subprocess.DEVNULL if self.processes else None,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=os.environ | instance.environment(),
+            stdout=output,
+            stderr=output,
+            env={**os.environ, **command.environment, **instance.environment()},
             pass_fds=pipes,
             start_new_session=True,
         )
         label = f"[{instance.number}] ".encode()
         for source, sink in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
-            self._relays.append(threading.Thread(target=_relay, args=(source, label, sink)))
-            self._relays[-1].start()
+            if source is not None:
+                self._relays.append(threading.Thread(target=_relay, args=(source, label, sink)))
+                self._relays[-1].start()
 
     def wait(self) -> _Ending | None:
         """Wait for the first failure, or else for all instances to finish."""

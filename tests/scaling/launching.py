@@ -21,10 +21,10 @@ COMMAND = sys.executable, "-c", "from xljax_launcher.command import main; raise 
 
 
 @contextlib.contextmanager
-def launched(folder, *arguments, environment=(), command=COMMAND):
-    """Give a running `xljax run`, and end whatever is left of it afterwards."""
+def launched(folder, *arguments, environment=(), command=(*COMMAND, "run")):
+    """Give a running launcher, and end whatever is left of it afterwards."""
     with subprocess.Popen(
-        [*command, "run", *map(str, arguments)],
+        [*command, *map(str, arguments)],
         cwd=folder,
         env=ENVIRONMENT | dict(environment),
         stdin=subprocess.DEVNULL,

@@ -101,7 +101,10 @@ popdist.synchronize()
 """)
     arguments = ["--num-instances", "a b", "$HOME;*", "--", "-h", ""]
     options = *TWO, "--num-replicas", 6, "--ipus-per-replica", 4
-    job = launch(tmp_path, *options, "code/script.py", *arguments)
+    # JAX skips this platform where there is no GPU, which leaves only the CPU that we add.
+    job = launch(
+        tmp_path, *options, "code/script.py", *arguments, environment={"JAX_PLATFORMS": "cuda"}
+    )
     assert sorted(job.stdout.splitlines()) == [
         f"[{n}] " + json.dumps(["__main__", arguments, 4, True, 3, 6, 3 * n]) for n in range(2)
     ], job.stderr
@@ -113,7 +116,8 @@ popdist.synchronize()
 
 def test_the_main_module_exits_with_the_status_of_its_one_instance(tmp_path):
     (tmp_path / "script.py").write_text("raise SystemExit(3)")
-    job = launch(tmp_path, "script.py", command=(sys.executable, "-P", ROOT / "xljax/__main__.py"))
+    main = sys.executable, "-P", ROOT / "xljax/__main__.py", "run"
+    job = launch(tmp_path, "script.py", command=main)
     assert (job.returncode, job.stderr) == (3, "xljax run: instance 0 exited with status 3\n")
 
 
@@ -190,5 +194,5 @@ def test_a_wrong_command_line_starts_nothing(arguments, environment, message, mo
 
 
 def test_the_command_starts_without_importing_jax():
-    code = "import sys, xljax_launcher.command; sys.exit('jax' in sys.modules)"
+    code = "import sys, xljax_launcher.poprun; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], env=ENVIRONMENT).returncode == 0

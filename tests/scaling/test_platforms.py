@@ -13,6 +13,7 @@ import xljax
 from helpers import floats, store
 from xljax import ops
 from xljax.device import memory
+from xljax.device.distributed import connection
 from xljax.device.replicas import platforms
 from xljax.errors import ProgramError
 from xljax_launcher.instances import VARIABLE, Instance
@@ -93,6 +94,53 @@ def test_instances_on_one_host_divide_its_accelerators():
     devices = [accelerator(process, size) for process in range(2) for size in range(4)]
     shares = platforms.divide(devices, range(2), sharers=2)
     assert shares == {0: [devices[0], devices[2]], 1: [devices[5], devices[7]]}
+
+
+class Initialised(Exception):
+    """Carries what `jax.distributed.initialize` was given, in place of a connection."""
+
+
+@pytest.mark.parametrize(
+    ("variables", "nodes", "started_here", "expected"),
+    [
+        ({}, 0, 2, [[0], [1]]),
+        ({}, 4, 2, [[0, 2], [1, 3]]),
+        ({"CUDA_VISIBLE_DEVICES": "5,GPU-8932f937,7"}, 8, 2, [[0, 2], [1]]),
+        ({"JAX_LOCAL_DEVICE_IDS": "2,3"}, 8, 2, [[2], [3]]),
+        ({}, 1, 2, [None, None]),
+        ({}, 4, 1, [None, None]),
+    ],
+)
+def test_jax_is_told_each_instances_own_gpus(variables, nodes, started_here, expected, monkeypatch):
+    def initialize(*_, local_device_ids, **options):
+        raise Initialised(local_device_ids)
+
+    monkeypatch.setattr("os.environ", dict(variables))
+    monkeypatch.setattr("glob.glob", lambda _: [f"/dev/nvidia{n}" for n in range(nodes)])
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    for number, gpus in enumerate(expected):
+        with pytest.raises(Initialised) as call:
+            connection.connect(
+                Instance(number, 2, number_on_host=number, started_here=started_here)
+            )
+        assert call.value.args == (gpus,)
+
+
+@pytest.mark.parametrize(("visible", "expected"), [("0,1,2,3", 2), ("0", None)])
+def test_a_session_uses_all_of_an_instances_own_gpus(visible, expected, monkeypatch):
+    instance = Instance(total=2, started_here=2)
+    monkeypatch.setattr("os.environ", instance.environment() | {"CUDA_VISIBLE_DEVICES": visible})
+    devices = [accelerator(process) for process in range(2) for _ in range(expected or 1)]
+    devices[0].client = None
+    monkeypatch.setattr(jax, "devices", lambda _: devices)
+    monkeypatch.setattr(jax, "process_index", lambda _: 0)
+    monkeypatch.setattr(platforms, "require_connection", lambda: None)
+    if expected:
+        assert platforms.find_devices(xljax.Ir("popdist"), "gpu").size == expected
+    else:
+        with pytest.raises(ProgramError, match="needs a device of its own"):
+            platforms.find_devices(xljax.Ir("popdist"), "gpu")
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What `xljax run` starts: a script, run once this process is connected to the others.
 
-The arguments are the launcher's two pipes, the script, and the script's own arguments.
+The arguments are the launcher's two pipes, and then what Python itself would be given: a script,
+`-m` and a module, or `-c` and code, followed by its own arguments.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import runpy
 import signal
 import sys
 import threading
+from types import ModuleType
 
 import psutil
 
@@ -29,12 +31,12 @@ class _Runner:
         self._reports, self._instance, self._pid = reports, this_instance(), os.getpid()
         self._status = 0
 
-    def run(self, script: str) -> int:
+    def run(self) -> int:
         try:
             if self._instance.total > 1:
                 connect(self._instance)
             atexit.register(self._leave)  # so it comes after the script's handlers, before JAX's
-            runpy.run_path(os.path.abspath(script), run_name="__main__")
+            _run_as_main()
         except SystemExit as request:
             if not isinstance(code := request.code or 0, int):
                 print(code, file=sys.stderr)
@@ -85,6 +87,19 @@ class _Runner:
                 os.write(self._reports, Report(number, problem, may_be_effect).encode())
 
 
+def _run_as_main() -> None:
+    """Run what `sys.argv` names, with the `sys.argv` and `sys.path` that Python would give it."""
+    if sys.argv[0] == "-m":
+        runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
+    elif sys.argv[0] == "-c":
+        module = sys.modules["__main__"] = ModuleType("__main__")
+        exec(compile(sys.argv.pop(1), "<string>", "exec", dont_inherit=True), vars(module))
+    else:
+        if not sys.flags.safe_path:
+            sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
+        runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")
+
+
 def _die_with_launcher(lifeline: int) -> None:
     os.read(lifeline, 1)
     _orphaned.set()
@@ -103,9 +118,7 @@ def main() -> int:
         os.set_inheritable(pipe, False)
     threading.Thread(target=_die_with_launcher, args=(lifeline,), daemon=True).start()
     del sys.argv[:3]
-    if not sys.flags.safe_path:
-        sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
-    return _Runner(reports).run(sys.argv[0])
+    return _Runner(reports).run()
 
 
 if __name__ == "__main__":

@@ -23,12 +23,16 @@ def connect(instance: Instance) -> None:
     check_replica_count(instance.all_replicas)
     timeouts.lift("--xla_cpu_collective_timeout_seconds")  # Gloo's, which is half an hour
     jax.config.update("jax_enable_preemption_service", False)  # which would swallow SIGTERM
+    # Instances meet on their CPUs. As the last platform, the CPU does not become the default.
+    if (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms.split(","):
+        jax.config.update("jax_platforms", f"{platforms},cpu")
     if instance.coordinator and any(name.lower().endswith("_proxy") for name in os.environ):
         os.environ.setdefault("no_grpc_proxy", _host(instance.coordinator))
     jax.distributed.initialize(
         instance.coordinator,
         instance.total,
         instance.number,
+        local_device_ids=instance.own_gpus(),
         # Left to choose, JAX would also ask the metadata servers of some clouds.
         cluster_detection_method=instance.scheduler or "deactivate",
         coordinator_bind_address=instance.coordinator,

@@ -43,7 +43,8 @@ def find_devices(ir: Ir, platform: str | None) -> Pool:
         return Pool()
     devices = _devices_of("cpu" if platform is None else platform)
     here = jax.process_index(devices[0].client)
-    sharers = 1 if devices[0].platform == "cpu" else instance.started_here
+    sees_only_own = devices[0].platform == "cpu" or instance.own_gpus()
+    sharers = 1 if sees_only_own else instance.started_here
     shares = divide(devices, range(instance.total) if spans_instances else [here], sharers)
     if not all(shares.values()):
         raise ProgramError(
