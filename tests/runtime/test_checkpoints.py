@@ -1,8 +1,11 @@
 import contextlib
+import errno
 import json
 import os
 import signal
+import zlib
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,9 +16,10 @@ import xljax
 from helpers import floats
 from programs import accumulator, assert_same, run_python
 from xljax import ops
-from xljax.errors import CheckpointError
+from xljax.errors import CheckpointError, ProgramWarning
 
 VERSION_1 = Path(__file__).parent / "version_1.safetensors"
+WITH_CHECKSUMS = Path(__file__).parent / "version_1_checksums.safetensors"
 
 
 @pytest.fixture
@@ -97,9 +101,10 @@ def test_every_kind_of_variable_moves_to_another_number_of_replicas(each_layout,
         assert_every_kind(session, runs=2)
 
 
-def test_a_file_of_version_1_loads():
+@pytest.mark.parametrize("file", [VERSION_1, WITH_CHECKSUMS], ids=["plain", "checksums"])
+def test_a_file_of_version_1_loads(file):
     session = every_kind(2, zeros)
-    session.load(VERSION_1)
+    session.load(file)
     assert_every_kind(session, runs=0)
 
 
@@ -109,7 +114,10 @@ def test_the_format_is_that_of_version_1(path):
         safetensors.safe_open(path, "numpy") as new,
         safetensors.safe_open(VERSION_1, "numpy") as old,
     ):
-        assert new.metadata() == old.metadata()
+        checksums = {key: f"{zlib.crc32(old.get_tensor(key)):08x}" for key in old.keys()}  # noqa: SIM118
+        metadata = new.metadata()
+        assert json.loads(metadata.pop("xljax.checksums")) == checksums
+        assert metadata == old.metadata()
         assert new.metadata()["xljax.format_version"] == "1"
         assert_same(new.get_tensor("sharded"), counting(2, 7))
         for key in old.keys():  # noqa: SIM118
@@ -187,10 +195,27 @@ def test_another_number_of_groups_is_refused_even_if_the_shape_fits(path):
 def test_a_lenient_load_takes_the_common_variables_but_needs_one(path):
     session_of(a=floats(2), b=floats(3)).save(path)
     session = session_of(a=zeros(2), c=counting(2))
-    session.load(path, strict=False)
+    with pytest.warns(ProgramWarning, match="(?s)only 1 of 2 variables.*`c`.*`b`$"):
+        assert session.load(path, strict=False) == xljax.LoadResult(missing=["c"], unused=["b"])
     assert_same(np.stack([*values_of(session).values()]), np.stack([floats(2), counting(2)]))
     with pytest.raises(CheckpointError, match="Not in the file: `d`"):
         session_of(d=zeros(2)).load(path, strict=False)
+
+
+def test_no_flipped_bit_gives_a_wrong_value(path):
+    session_of(a=floats(2), b=floats(3)).save(path)
+    whole, session = path.read_bytes(), session_of(a=zeros(2), b=zeros(3))
+    for index in range(len(whole)):
+        path.write_bytes(
+            whole[:index] + bytes([whole[index] ^ 1 << index % 8]) + whole[index + 1 :]
+        )
+        if (left := len(whole) - index) <= 20:
+            with pytest.raises(CheckpointError, match=f"`{'b' if left <= 12 else 'a'}` is damaged"):
+                session.load(path)
+        else:
+            with contextlib.suppress(CheckpointError):  # some bits of the header do not matter
+                session.load(path)
+                assert_same(np.hstack([*values_of(session).values()]), np.r_[floats(2), floats(3)])
 
 
 def test_a_file_cut_anywhere_is_refused(path):
@@ -207,7 +232,6 @@ def test_a_file_cut_anywhere_is_refused(path):
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [
-        (None, "write_variables_data"),
         ({"xljax.format_version": "2"}, "version is 2"),
         ({"xljax.format_version": "1", "xljax.variables": json.dumps({})}, "damaged"),
     ],
@@ -225,6 +249,47 @@ def test_a_missing_file_and_a_folder_raise_pythons_errors(tmp_path):
     for method in (session.load, session.save):
         with pytest.raises(IsADirectoryError):
             method(tmp_path)
+
+
+def test_a_save_that_runs_out_of_room_names_the_file_and_leaves_the_old_one(path):
+    resource = pytest.importorskip("resource")
+    session_of(a=floats(2)).save(path)
+    old, session = path.read_bytes(), session_of(a=zeros(2**22))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**23, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large") as caught:
+            session.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (caught.value.errno, caught.value.filename) == (errno.EFBIG, str(path))
+    assert (path.read_bytes(), os.listdir(path.parent)) == (old, [path.name])
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (PermissionError(errno.EACCES, "Permission denied", "draft"), PermissionError),
+        (safetensors.SafetensorError("header too large"), CheckpointError),
+    ],
+)
+def test_any_failure_to_write_names_the_file(path, monkeypatch, error, kind):
+    monkeypatch.setattr(safetensors.numpy, "save_file", mock.Mock(side_effect=error))
+    with pytest.raises(kind, match=path.name):
+        session_of(a=zeros(2)).save(path)
+    assert not os.listdir(path.parent)
+
+
+def test_a_save_replaces_only_a_file(path, tmp_path):
+    session = session_of(a=zeros(2))
+    os.mkfifo(path)
+    with pytest.raises(CheckpointError, match=f"{path.name}.* a pipe"):
+        session.save(path)
+    with pytest.raises(NotADirectoryError, match="inner"):
+        session.save(path / "inner")
+    assert path.is_fifo()
+    session.save(longest := tmp_path / ("x" * 255))
+    assert session.load(longest) == ([], [])
 
 
 def test_a_process_killed_in_the_middle_of_writing_leaves_the_old_file(path):

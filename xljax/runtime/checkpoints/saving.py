@@ -1,0 +1,76 @@
+"""Writing a checkpoint so that no failure harms the file that it replaces."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import stat
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from xljax.errors import CheckpointError
+from xljax.ir.ir import Ir
+from xljax.ir.source import user_source
+from xljax.ir.variables import Variable
+from xljax.runtime.checkpoints import format
+
+
+def write(ir: Ir, path: Path) -> None:
+    """Replace the file, in one step, with one that holds the host copies."""
+    variables = format.by_name(ir)
+    for variable in variables.values():
+        _warn_if_replicas_differ(variable)
+    arrays = {name: format.as_stored(variable) for name, variable in variables.items()}
+    try:
+        # Through `realpath`, so that a link stays a link.
+        _replace(Path(os.path.realpath(path)), arrays, format.to_metadata(variables))
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        # These name the draft or nothing, and safetensors gives the system's error only as text.
+        quoted = re.search(r"\(os error (\d+)\)", str(error))
+        if code := int(quoted[1]) if quoted else getattr(error, "errno", None):
+            raise OSError(code, os.strerror(code), str(path)) from error
+        message = f"Nothing was saved to {str(path)!r} ({user_source()}). {error}"
+        raise CheckpointError(message) from error
+
+
+def _replace(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
+    mode = _mode_of_old_file(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(".partial", f".{path.name:.50}.", path.parent) as folder:
+        draft = Path(folder, "draft")
+        draft.touch()
+        mode = mode or draft.stat().st_mode  # safetensors makes its files private
+        safetensors.numpy.save_file(arrays, draft, metadata)
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.chmod(mode)
+        draft.replace(path)
+
+
+def _mode_of_old_file(path: Path) -> int | None:
+    """Return None if there is no such file, and raise if something else is in its place."""
+    try:
+        mode = path.stat().st_mode
+    except FileNotFoundError:
+        return None
+    if stat.S_ISDIR(mode):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+    if not stat.S_ISREG(mode):
+        raise ValueError("It is a pipe or a device, not a file.")
+    return mode
+
+
+def _warn_if_replicas_differ(variable: Variable) -> None:
+    each, groups = variable.replica_data, variable.replica_grouping.groups
+    if each is not None and any(
+        each[r].tobytes() != each[g[0]].tobytes() for g in groups for r in g
+    ):
+        variable.ir._warn(
+            f"The replicas of {variable.describe()} differ within a group, and a checkpoint holds "
+            "only the first. To save each, make it with "
+            "`replica_grouping=ir.replica_grouping(group_size=1)`."
+        )
