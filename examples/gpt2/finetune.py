@@ -84,7 +84,8 @@ class Trainer:
             self.loss = xljax.d2h_stream((), xljax.float32, "loss")
             self.steps = xljax.variable(0, name="steps")
             self.position = xljax.variable(0, name="position")  # in the text
-            outer = zip(weights.embedding + weights.norm, ("table", "positions", "gain", "shift"))
+            names = "table", "positions", "gain", "shift", "head_table"
+            outer = zip([*weights.embedding, *weights.norm, *weights.untied], names)
             ends = [tables.parameter([w], name, storage) for w, name in outer]
             inner = enumerate(zip(*weights.blocks))
             blocks = [tables.parameter(w, f"blocks.{i}", storage) for i, w in inner]
@@ -97,15 +98,16 @@ class Trainer:
 
     def step(self, batch: Batch, ends: list[Parameter], blocks: list[Parameter]) -> None:
         """Go forward and back. `ends` are the weights before and after the blocks."""
-        table, positions, *norm = ends
-        d_table, _, *d_norm = totals = [*map(tables.zero_gradient, ends)]
+        totals = [*map(tables.zero_gradient, ends)]
+        in_head = 0 if self.model.tied else 4, 2, 3
+        head, head_totals = [ends[i] for i in in_head], [totals[i] for i in in_head]
         count, loss = self.micro_batches, ops.init((), xljax.float32)
         row = xljax.constant(0)  # the only one that the ends have
-        embedding = functools.partial(tables.weights, [table, positions], row)
+        embedding = functools.partial(tables.weights, ends[:2], row)
 
         loop(count, self.embed, batch, embedding())
         loop(self.model.layers, self.forward, batch, blocks)
-        loop(count, self.head, batch, tables.weights([table, *norm], row), [d_table, *d_norm], loss)
+        loop(count, self.head, batch, tables.weights(head, row), head_totals, loss)
         loop(self.model.layers, self.backward, batch, blocks, self.steps)
         loop(count, self.embed_back, batch, embedding(), totals[:2])
         tables.update(ends, row, totals, self.steps, self.rate)
@@ -118,11 +120,14 @@ class Trainer:
         x = self.model.embed(batch.tokens[i][:, :-1], *weights, seed=batch.seed_for(i))
         tables.store((batch.activations, i, x))
 
+    def block(self, x: Tensor, layer: Tensor, *weights: Tensor, seed: Tensor) -> Tensor:
+        return self.model.block(x, *weights, layer=layer, seed=seed)
+
     def forward(self, layer: Tensor, batch: Batch, blocks: list[Parameter]) -> None:
         def micro_batch(i: Tensor, layer: Tensor, batch: Batch, weights: list[Tensor]) -> None:
             below, above = batch.row(layer, i), batch.row(layer + 1, i)
             (x,) = tables.load((batch.activations, below))
-            y = self.model.block(x, *weights, seed=batch.seed_for(above))
+            y = self.block(x, layer, *weights, seed=batch.seed_for(above))
             tables.store((batch.activations, above, y))
 
         loop(self.micro_batches, micro_batch, layer, batch, tables.weights(blocks, layer))
@@ -146,7 +151,7 @@ class Trainer:
         ) -> None:
             below, above = batch.row(layer, i), batch.row(layer + 1, i)
             x, dy = tables.load((batch.activations, below), (batch.activations, above))
-            dx, *gradients = pull_back(self.model.block, dy, batch.seed_for(above), x, *weights)
+            dx, *gradients = pull_back(self.block, dy, batch.seed_for(above), x, layer, *weights)
             tables.accumulate(totals, gradients)
             tables.store((batch.activations, below, dx))
 
@@ -201,17 +206,20 @@ def main(arguments: list[str] | None = None) -> None:
     if options.length > model.context:
         sys.exit(f"--length is beyond the model's context length of {model.context}.")
     text = corpus.read(options.text, tokenizer, least=options.length + 1)
+    pretrained.check_tokens(model, text)
     model = dataclasses.replace(model, dropout=options.dropout)
     weights = pretrained.load_weights(options.model, model)
-    build = functools.partial(Trainer, model, weights, shape, options.learning_rate)
 
     print("Storage   On each IPU: variables        peak   Remote, for each replica")
     for storage in get_args(Storage):
-        report = xljax.report.estimate(build(storage).ir)
+        candidate = Trainer(model, weights, shape, options.learning_rate, storage)
+        if storage == options.storage:
+            trainer = candidate
+        report = xljax.report.estimate(candidate.ir)
+        del candidate  # which holds three copies of the weights
         sizes = report.ipus[0].variable_bytes, report.ipus[0].peak_bytes, report.remote_bytes
         print("{:8}{:20.1f} MiB{:8.1f} MiB{:23.1f} MiB".format(storage, *np.divide(sizes, 2**20)))
 
-    trainer = build(options.storage)
     session = xljax.Session(trainer.ir, "ipu_model", weights_to_host_on_exit=False)
     try:
         if options.resume:

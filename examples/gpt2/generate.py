@@ -5,6 +5,7 @@ One run of one program reads the prompt in one pass, and then loops on the devic
 
 import argparse
 import dataclasses
+import itertools
 import sys
 import time
 
@@ -33,13 +34,16 @@ def distribute(weights: Weights, dtype: xljax.dtype) -> Weights:
         """Bring each part's queries, keys and values together."""
         return qkv.reshape(*qkv.shape[:-1], 3, parts, -1).swapaxes(-3, -2).reshape(qkv.shape)
 
+    def by_rows(table: np.ndarray) -> Tensor:
+        return place(np.pad(table, [(0, -len(table) % parts), (0, 0)]), 0)
+
     table, positions = weights.embedding
-    table = np.pad(table, [(0, -len(table) % parts), (0, 0)])
     blocks = ([*w[:2], *map(by_part, w[2:4]), *w[4:]] for w in weights.blocks)
     return Weights(
-        [place(table, 0), place(positions)],
+        [by_rows(table), place(positions)],
         [[*map(place, block, SPLIT_AXES)] for block in blocks],
         [*map(place, weights.norm)],
+        [*map(by_rows, weights.untied)],
     )
 
 
@@ -75,9 +79,9 @@ class Generator:
     ) -> tuple[Tensor, Tensor]:
         """Read tokens from the position `start` on. Return the next one, and its position."""
         x = self.model.embed(tokens, *weights.embedding, start=start)
-        for block, cache in zip(weights.blocks, caches):
-            x = self.model.block(x, *block, start=start, cache=cache)
-        logits = self.model.head(x[:, -1:], weights.embedding[0], *weights.norm).flatten()
+        for layer, (block, cache) in enumerate(zip(weights.blocks, caches)):
+            x = self.model.block(x, *block, layer=layer, start=start, cache=cache)
+        logits = self.model.head(x[:, -1:], *weights.head).flatten()
         token = ops.argmax(logits)
         ops.host_store(self.tokens, token)
         if self.logits is not None:
@@ -99,10 +103,16 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit("--tokens and --replicas must be at least 1.")
     if any("\ud800" <= character <= "\udfff" for character in options.prompt):
         sys.exit("The prompt has bytes that are not text in this terminal's encoding.")
-    model, tokenizer = pretrained.load(options.model)
+    model, tokenizer = pretrained.load(options.model, decoding=True)
     if model.heads % replicas:
         sys.exit(f"The model's {model.heads} heads cannot be divided among {replicas} replicas.")
-    prompt = tokenizer.encode(options.prompt).ids or [model.end_of_text]
+    if model.hidden % replicas:
+        sys.exit(f"The model's `n_inner`, {model.hidden}, cannot be divided among the replicas.")
+    prompt = tokenizer.encode(options.prompt).ids
+    if not prompt and model.end_of_text not in range(model.vocabulary):
+        sys.exit("Give a prompt: the model has no `bos_token_id` within its vocabulary.")
+    prompt = prompt or [model.end_of_text]
+    pretrained.check_tokens(model, prompt)
     if len(prompt) + count > model.context:
         sys.exit(
             f"The prompt's length of {len(prompt)} and {count} more tokens are beyond the model's "
@@ -115,8 +125,8 @@ def main(arguments: list[str] | None = None) -> None:
         started = time.perf_counter()
         streamed = session.run()[generator.tokens]
         seconds = time.perf_counter() - started
-    tokens = [*streamed.reshape(count, replicas)[:, 0].tolist(), model.end_of_text]
-    print(tokenizer.decode(prompt + tokens[: tokens.index(model.end_of_text)]))
+    tokens = streamed.reshape(count, replicas)[:, 0].tolist()
+    print(tokenizer.decode([*prompt, *itertools.takewhile(lambda t: t not in model.stops, tokens)]))
     print(f"[{count / seconds:.1f} tokens a second]", file=sys.stderr)
 
 

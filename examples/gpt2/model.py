@@ -12,6 +12,15 @@ import xljax
 from xljax import Tensor, ops
 from xljax.ops import collectives
 
+ACTIVATIONS = {
+    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], ops.gelu),
+    **dict.fromkeys(["gelu", "gelu_python"], ops.geluerf),
+    **dict.fromkeys(["silu", "swish"], ops.swish),
+    "relu": ops.relu,
+    "tanh": ops.tanh,
+}
+"""By their names in transformers."""
+
 
 class Cache(NamedTuple):
     """One block's keys and values, each of the shape `(batch, heads, positions, head_width)`."""
@@ -37,7 +46,20 @@ class GPT2:
     heads: int
     layers: int
     epsilon: float
-    end_of_text: int
+    end_of_text: int | None
+    """The token that stands before a new text."""
+    stops: tuple[int, ...]
+    """The tokens at which a generated text ends."""
+    hidden: int
+    activation: str = "gelu_new"
+    tied: bool = True
+    """Whether the head shares the embedding's table of tokens."""
+    scale_by_width: bool = True
+    """Whether attention's scores are divided by the square root of a head's width."""
+    scale_by_layer: bool = False
+    """Whether they are divided by the layer's number, from 1. Then `block` needs its `layer`."""
+    float32_scores: bool = False
+    """Whether the scores and their softmax are in float32 even if the rest is not."""
     dropout: float = 0.0
     """The probability. Where it is not 0, `embed` and `block` need a seed."""
     parts: int = 1
@@ -62,6 +84,7 @@ class GPT2:
         self,
         x: Tensor,
         *weights: Tensor,
+        layer: Tensor | int | None = None,
         seed: Tensor | None = None,
         start: Tensor | int = 0,
         cache: Cache | None = None,
@@ -76,14 +99,11 @@ class GPT2:
         q, k, v = ops.split(h, 3, axis=1)
         if cache is not None:
             k, v = cache.write(start, k, v)
-        scores = (q * self.head_width**-0.5) @ k.transpose((0, 1, 3, 2))
-        is_future = ops.greater(count(k.shape[2]), count(length).reshape((-1, 1)) + start)
-        scores = ops.where(is_future, xljax.constant(-np.inf, x.dtype), scores)
-        h = self._drop(ops.softmax(scores, axis=3), seed, 1) @ v
+        h = self._drop(self._attention(q, k, start, layer), seed, 1) @ v
         h = h.transpose((0, 2, 1, 3)).reshape((batch, length, -1))
         x = x + self._drop(self._sum_parts(h @ out) + out_bias, seed, 2)
 
-        h = ops.gelu(self._norm(x, gain2, shift2) @ up + up_bias)
+        h = ACTIVATIONS[self.activation](self._norm(x, gain2, shift2) @ up + up_bias)
         return x + self._drop(self._sum_parts(h @ down) + down_bias, seed, 3)
 
     def head(self, x: Tensor, *weights: Tensor) -> Tensor:
@@ -97,6 +117,22 @@ class GPT2:
     def loss(self, x: Tensor, labels: Tensor, *weights: Tensor) -> Tensor:
         """Return the mean cross-entropy of `head` for the tokens that really follow."""
         return ops.nll_loss(ops.log_softmax(self.head(x, *weights), axis=2), labels, log_prob=True)
+
+    def _attention(
+        self, q: Tensor, k: Tensor, start: Tensor | int, layer: Tensor | int | None
+    ) -> Tensor:
+        """Return the share that each query takes of each position."""
+        dtype = q.dtype
+        if self.float32_scores:
+            q, k = ops.cast(q, xljax.float32), ops.cast(k, xljax.float32)
+        if self.scale_by_width:
+            q = q * self.head_width**-0.5
+        if self.scale_by_layer:
+            q = q / ((ops.cast(layer, q.dtype) if isinstance(layer, Tensor) else layer) + 1)
+        is_future = ops.greater(count(k.shape[2]), count(q.shape[2]).reshape((-1, 1)) + start)
+        scores = q @ k.transpose((0, 1, 3, 2))
+        shares = ops.softmax(ops.where(is_future, xljax.constant(-np.inf, q.dtype), scores), axis=3)
+        return ops.cast(shares, dtype) if self.float32_scores else shares
 
     def _norm(self, x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
         rows = x.reshape((-1, self.width))

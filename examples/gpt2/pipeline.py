@@ -1,6 +1,7 @@
 """Score a text with GPT-2, or train on it, with the layers as a pipeline over several IPUs.
 
-The first IPU also has the embedding, and the last one the head. The two share the table of tokens.
+The first IPU also has the embedding, and the last one the head. The two share the table of tokens,
+unless the model unties it.
 """
 
 import argparse
@@ -42,36 +43,37 @@ class Pipeline:
             self.losses = xljax.d2h_stream((), xljax.float32, "losses")
             table, positions, *norm = map(xljax.variable, weights.embedding + weights.norm)
             blocks = [[*map(xljax.variable, block)] for block in weights.blocks]
-            self.weights = [table, positions, *norm, *itertools.chain(*blocks)]
+            untied = [*map(xljax.variable, weights.untied)]
+            self.weights = [table, positions, *norm, *itertools.chain(*blocks), *untied]
 
-            def stage(function, received, *own):
-                return Stage(ir.create_graph(function, *received, *own), *own, recompute=recompute)
+            def stage(function, layers, received, *ends):
+                own = [w for layer in layers for w in blocks[layer]], *ends
+                graph = ir.create_graph(function, int(layers[0]), *received, *own)
+                return Stage(graph, *own, recompute=recompute)
 
             x = xljax.TensorSpec((*shape[1:], model.width), xljax.float32)
-            first, *middle, last = (
-                [w for layer in layers for w in blocks[layer]]
-                for layers in np.array_split(range(model.layers), ipus)
-            )
+            first, *middle, last = np.array_split(range(model.layers), ipus)
             stages = [
-                stage(self.first, [], [table, positions], first),
-                *(stage(self.layers, [x], own) for own in middle),
-                stage(self.last, [x], last, [table, *norm]),
+                stage(self.first, first, [], [table, positions]),
+                *(stage(self.layers, layers, [x]) for layers in middle),
+                stage(self.last, last, [x], [*(untied or [table]), *norm]),
             ]
             trained = self.weights if learning_rate else []
             for w, grad in pipeline(stages, shape[0], grads_required=trained).grads.items():
                 with xljax.ipu(w.ipu):
                     ops.var_updates.accumulate_(w, grad, -learning_rate)
 
-    def first(self, embedding: list[Tensor], blocks: list[Tensor]) -> Tensor:
-        return self.layers(self.model.embed(ops.host_load(self.tokens), *embedding), blocks)
+    def first(self, layer: int, blocks: list[Tensor], embedding: list[Tensor]) -> Tensor:
+        return self.layers(layer, self.model.embed(ops.host_load(self.tokens), *embedding), blocks)
 
-    def layers(self, x: Tensor, blocks: list[Tensor]) -> Tensor:
-        for start in range(0, len(blocks), 12):
-            x = self.model.block(x, *blocks[start : start + 12])
+    def layers(self, layer: int, x: Tensor, blocks: list[Tensor]) -> Tensor:
+        """Apply the layers from `layer` on, each with 12 of the weights."""
+        for i in range(len(blocks) // 12):
+            x = self.model.block(x, *blocks[12 * i : 12 * (i + 1)], layer=layer + i)
         return x
 
-    def last(self, x: Tensor, blocks: list[Tensor], head: list[Tensor]) -> Tensor:
-        loss = self.model.loss(self.layers(x, blocks), ops.host_load(self.labels), *head)
+    def last(self, layer: int, x: Tensor, blocks: list[Tensor], head: list[Tensor]) -> Tensor:
+        loss = self.model.loss(self.layers(layer, x, blocks), ops.host_load(self.labels), *head)
         ops.host_store(self.losses, loss)
         return loss
 
@@ -99,6 +101,7 @@ def main(arguments: list[str] | None = None) -> None:
     if not 2 <= options.ipus <= model.layers:
         sys.exit(f"--ipus must be from 2 to the model's {model.layers} layers.")
     tokens = corpus.read(options.text, tokenizer, least=options.length + 1)
+    pretrained.check_tokens(model, tokens)
 
     weights = pretrained.load_weights(options.model, model)
     learning_rate = options.learning_rate if options.train else None

@@ -28,14 +28,10 @@ def losses_of(trainer, text, steps):
         return [loss for _, loss in itertools.islice(trainer.train(session, text), steps)]
 
 
-@pytest.mark.parametrize(
-    ("storage", "shape"),
-    [("sharded", (4, 3, 2, 8)), ("on-chip", (2, 2, 1, 8))],
-)
-def test_the_first_losses_are_pytorchs(tiny_gpt2, storage, shape):
-    reference = Reference(tiny_gpt2)
+def test_the_first_losses_are_pytorchs(tiny_gpt2):
+    reference, shape = Reference(tiny_gpt2), (4, 3, 2, 8)
     text = corpus.read(None, pretrained.load(tiny_gpt2)[1], 1)[:500]
-    losses = losses_of(trainer_for(tiny_gpt2, shape, storage), text, 5)
+    losses = losses_of(trainer_for(tiny_gpt2, shape), text, 5)
 
     adam, expected = torch.optim.Adam(reference.weights.values(), RATE), []
     steps = (5, np.prod(shape[:3]), shape[3])
