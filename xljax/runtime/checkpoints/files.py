@@ -106,7 +106,10 @@ def _choose_file(folder: Path) -> Path:
     names = sorted(os.listdir(folder))
     for pattern in _IN_A_FOLDER:
         if len(found := fnmatch.filter(names, pattern)) > 1:
-            raise CheckpointError(f"Name one of its files, such as {found[0]!r} or {found[1]!r}.")
+            raise CheckpointError(
+                "It has no model.safetensors, and no model.safetensors.index.json to list shards. "
+                f"Name the file to load, such as {found[0]!r} or {found[1]!r}."
+            )
         if found:
             return folder / found[0]
     reason = "Is a directory with no model.safetensors, index or other safetensors file"
