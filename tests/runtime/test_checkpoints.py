@@ -285,7 +285,7 @@ def test_a_save_replaces_only_a_file(path, tmp_path):
     os.mkfifo(path)
     with pytest.raises(CheckpointError, match=f"{path.name}.* a pipe"):
         session.save(path)
-    with pytest.raises(NotADirectoryError, match="inner"):
+    with pytest.raises(FileExistsError, match="inner"):
         session.save(path / "inner")
     assert path.is_fifo()
     session.save(longest := tmp_path / ("x" * 255))

@@ -38,8 +38,8 @@ def write(ir: Ir, path: Path) -> None:
 
 
 def _replace(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
-    mode = _mode_of_old_file(path)
     path.parent.mkdir(parents=True, exist_ok=True)
+    mode = _mode_of_old_file(path)
     with tempfile.TemporaryDirectory(".partial", f".{path.name:.50}.", path.parent) as folder:
         draft = Path(folder, "draft")
         draft.touch()
