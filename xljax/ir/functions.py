@@ -12,6 +12,7 @@ from xljax.ir import dtypes
 from xljax.ir.builder import check_operand
 from xljax.ir.context import get_current_context
 from xljax.ir.module import Module
+from xljax.ir.signatures import signature_of
 from xljax.ir.spec import TensorSpec, declared_spec
 from xljax.ir.tensor import Tensor, TensorByRef
 
@@ -46,9 +47,9 @@ def graph_output(t: Tensor) -> None:
 def build_graph(ir: Ir, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
     """Run `fn` once inside a new graph. If it raises, the Ir is left without that graph."""
     if isinstance(fn, Module):
-        name, signature = type(fn).__qualname__, inspect.signature(fn.build)
+        name, signature = type(fn).__qualname__, signature_of(fn.build)
     elif callable(fn) and hasattr(fn, "__qualname__"):
-        name, signature = fn.__qualname__, inspect.signature(fn)
+        name, signature = fn.__qualname__, signature_of(fn)
     else:
         raise TypeError(f"A graph is built from a function or a Module, not from {fn!r}.")
     try:
@@ -103,7 +104,9 @@ def _to_inputs(parameter: inspect.Parameter, value: Any) -> Any:
 
 def _is_by_ref(annotation: Any) -> bool:
     if isinstance(annotation, typing.ForwardRef):
-        annotation = annotation.__forward_arg__
+        # Python 3.14 sets aside the parts that it could evaluate, and leaves placeholders.
+        parts = getattr(annotation, "__extra_names__", None) or {}
+        return any(map(_is_by_ref, (annotation.__forward_arg__, *parts.values())))
     if isinstance(annotation, str):
         return bool(re.search(rf"\b{TensorByRef.__name__}\b", annotation))
     return annotation is TensorByRef or any(map(_is_by_ref, typing.get_args(annotation)))
