@@ -7,7 +7,7 @@ import pytest
 
 import xljax
 from helpers import run, store
-from xljax import TensorByRef, ops
+from xljax import TensorByRef, ops, transforms, trees
 from xljax.errors import ProgramWarning
 
 
@@ -40,7 +40,74 @@ def through_a_view(w):
     ops.relu_(ops.slice_(w, 0, 1))
 
 
+def square(w):
+    w **= 2.0
+
+
+def subtract_from_input(w):
+    w -= 1.0
+
+
+def assign_to_leaf(tree):
+    tree["w"] = tree["w"] * 2.0
+
+
+def bump_first(a: TensorByRef, b: TensorByRef):
+    a += 1.0
+
+
+def count(n: TensorByRef):
+    n += 1
+
+
+def forget_to_pass_on_a_count(n):
+    ops.call(graph_of(count, n), n)
+
+
+def read_a_constant_again(w):
+    store(ops.add_(c := xljax.constant([1.0, 1.0]), w) * c)
+
+
+def forget_to_store(w):
+    bump(ops.remote_load(xljax.remote_buffer((2,), xljax.float32), 0))
+
+
+def overlapping_references(w):
+    ops.call(xljax.gir().create_graph(bump_first, w, w), w, ops.slice_(w, 0, 2))
+
+
+def in_a_pipeline(w):
+    transforms.pipeline([transforms.Stage(graph_of(bump, w), w)], 2)
+
+
+def as_int(w):
+    return ops.cast(w, xljax.int8)
+
+
 MISTAKES = {
+    r"`\*\*=` makes a new tensor": (square, square),
+    "`-=` .* leaves `w`": (
+        lambda w: ops.call(graph_of(subtract_from_input, w), w),
+        subtract_from_input,
+    ),
+    "assigns to `tree.w`": (lambda w: trees.create_graph(assign_to_leaf, {"w": w}), None),
+    "updates the constant": (lambda w: bump(xljax.constant(1.0)), bump),
+    "`add_` .* never changes": (read_a_constant_again, read_a_constant_again),
+    "`call` .* the constant": (lambda w: ops.call(graph_of(bump_by_reference, w), [[0, 0]]), None),
+    "a copy, made by `slice`": (lambda w: bump(w[:1]), bump),
+    "a copy, made by `ipu_copy`": (lambda w: ops.relu_(ops.ipu_copy(w, 0, 0)), None),
+    "a copy, made by `remote_load`": (forget_to_store, bump),
+    "they share elements": (overlapping_references, overlapping_references),
+    "stage0` takes that input by value": (in_a_pipeline, bump),
+    "`call` .* updates `n`": (
+        lambda w: ops.call(graph_of(forget_to_pass_on_a_count, as_int(w)), as_int(w)),
+        forget_to_pass_on_a_count,
+    ),
+    "two values": (lambda w: trees.assign_([w, w], [w + 1.0, w + 2.0]), None),
+    "`value` is 300.0": (lambda w: ops.pad(as_int(w), 1, value=300), None),
+    "`min` is 0.5": (lambda w: ops.clip(as_int(w), 0.5, 1000), None),
+    "`ignore_index` is": (lambda w: ops.nll_loss(w, xljax.constant(0), 2**32), None),
+    "0.25 loses its fraction": (lambda w: ops.pow(as_int(w), 0.25), None),
     "only that it has a length": (lambda w: bool(w), None),
     "never equals a number": (lambda w: w == 0, None),
     "0.5 loses its fraction": (lambda w: ops.cast(w, xljax.int32) * 0.5, None),
@@ -85,6 +152,21 @@ def test_updates_that_have_an_effect_do_not_warn():
 
     with warnings.catch_warnings(action="error"):
         assert run(build, np.float32(1)) == -14
+
+
+def test_a_constant_or_a_copy_may_be_the_start_of_a_result():
+    def step(total, state: TensorByRef):
+        state += 1.0
+        return total + state
+
+    def build(x):
+        (total,) = ops.repeat(xljax.gir().create_graph(step, x, x), 2, x, 0.0)
+        copy = x.reshape(())
+        copy += ops.add_(xljax.constant(10.0), total)
+        return copy
+
+    with warnings.catch_warnings(action="error"):
+        assert run(build, np.float32(1)) == 1 + 10 + (1 + 1 + 2)
 
 
 def test_a_counter_that_a_loop_advances_by_reference_does_not_warn():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import xljax
-from helpers import run, store
+from helpers import on_purpose, run, store
 from xljax import TensorByRef, ops
 from xljax.errors import ProgramError
 from xljax.ir.validation import validate
@@ -51,6 +51,7 @@ def test_a_write_to_one_half_of_a_tensor_joined_to_itself_is_not_undone_by_the_o
     assert run(build, FOUR).tolist() == [11, 12, 3, 4] * 2
 
 
+@on_purpose
 def test_a_constant_never_changes():
     def build(x):
         c = xljax.constant(FOUR)
@@ -131,6 +132,7 @@ def test_unordered_use_of_what_is_written_is_refused_unless_the_check_is_off(ir,
     assert ir.to_jaxpr().eqns
 
 
+@on_purpose
 @pytest.mark.parametrize("name", UNAMBIGUOUS)
 def test_ordered_or_disjoint_use_is_accepted(ir, name):
     UNAMBIGUOUS[name](xljax.variable(FOUR))
@@ -147,6 +149,7 @@ def test_the_message_gives_both_lines_and_the_cure(ir):
         assert part in str(error.value)
 
 
+@on_purpose
 def test_a_write_to_a_view_that_is_partly_constant_changes_the_rest_and_has_no_result():
     def build(x, read_result):
         c = xljax.constant(FOUR, name="fixed")

@@ -116,8 +116,8 @@ def test_a_tensor_that_the_result_does_not_use_has_a_gradient_of_zero():
 
 
 def test_a_leaf_that_cannot_be_a_variable_is_named_and_none_is_made(ir):
-    with pytest.raises(ValueError, match=r"bfloat16.*`model.b`"):
-        trees.variables({"a": X, "b": X.astype(jnp.bfloat16)}, "model")
+    with pytest.raises(ValueError, match=r"does not fit.*`model.b`"):
+        trees.variables({"a": X, "b": np.int64(2**40)}, "model")
     assert ir.main_graph.tensors == ()
 
 

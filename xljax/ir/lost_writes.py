@@ -1,46 +1,127 @@
-"""Finding in-place updates of inputs that are passed by value, which nothing ever sees."""
+"""Finding in-place updates that never reach the tensor for which they were probably meant."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from xljax.ir.aliasing import Aliases, is_written
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
+from xljax.ir.operator import View
 from xljax.ir.tensor import Tensor
+from xljax.ir.variables import Constant
+
+_COPYING_OPS = frozenset(
+    {"cast", "dynamic_slice", "gather", "io_tile_copy", "ipu_copy", "remote_load"}
+    | {"replicated_all_gather", "replicated_slice", "split"}
+)
+"""Besides slices, reshapes and the like, the ops whose results can be taken for the original."""
 
 
-def warn_of_lost_writes(schedules: Mapping[Graph, Sequence[Op]]) -> None:
-    """Warn of each such update that is the last use of its input."""
+def warn_of_lost_writes(
+    schedules: Mapping[Graph, Sequence[Op]], also_read: Collection[Tensor] = ()
+) -> None:
+    """Warn of each such update. `also_read` are read at the end, as the graphs' outputs are."""
     aliases = Aliases()
     for graph, ops in schedules.items():
         copied_back = {
             site.parameter_at(i) for site in graph.call_sites for i in site.operator.writes
         }
-        unread = set(graph.inputs) - copied_back
-        unread.difference_update(*map(aliases.roots, graph.outputs))
-        for op in reversed(ops) if unread else ():
+        by_value = set(graph.inputs).difference(copied_back) if not graph.is_main else set()
+        read_later = set().union(*map(aliases.roots, (*graph.outputs, *also_read)))
+        for op in reversed(ops):
             for index in op.operator.writes:
-                for t in aliases.roots(op.operand(index)):
-                    inner = op.parameter_at(index)
-                    if t in unread and (inner is None or _is_meant_for_caller(inner)):
-                        graph.ir._warn(_message(op, t), op.source)
-            unread.difference_update(*map(aliases.roots, op.operands))
+                for problem in _unseen_write(op, index, aliases, by_value, read_later):
+                    graph.ir._warn(f"{op.describe()} updates {problem}", op.source)
+            for problem in (*_shared_references(op, aliases), *_unused_results(op, read_later)):
+                graph.ir._warn(problem, op.source)
+            read_later.update(*map(aliases.roots, op.operands))
 
 
-def _is_meant_for_caller(parameter: Tensor) -> bool:
-    """A counter or a seed is passed by reference to advance it from one iteration to the next."""
-    return not parameter.dtype.is_int and is_written(parameter)
+def _unseen_write(
+    op: Op, index: int, aliases: Aliases, by_value: set[Tensor], read_later: set[Tensor]
+) -> Iterator[str]:
+    for t in aliases.roots(op.operand(index)):
+        if isinstance(t, Constant):
+            # The op's result has storage of its own, so a program may use that instead.
+            has_use = any(op.results[output] in read_later for output in op.operator.aliases)
+            if _changes(op, index) if t in read_later else not has_use and _is_aim(op, index):
+                yield f"the constant {t.describe()}, which never changes. Make it a variable."
+        elif t in read_later:
+            continue
+        elif t in by_value and _is_aim(op, index):
+            branches = any(len(site.operator.callees) > 1 for site in t.graph.call_sites)
+            yield (
+                f"{t.describe()} to no effect: {t.graph.describe()} takes that input by value, "
+                "and nothing reads it afterwards. "
+            ) + (
+                "A conditional copies nothing back, so return the new value."
+                if branches
+                else "To update the caller's tensor, annotate the parameter with `TensorByRef`."
+            )
+        elif (copier := t.producer) and _makes_a_copy(copier, op) and _is_aim(op, index):
+            yield (
+                f"{t.describe()} to no effect: that is a copy, made by `{copier.operator.name}`, "
+                "and nothing reads it afterwards. Update the original or a view of it, such as "
+                "`ops.slice_` gives, or store the copy."
+            )
 
 
-def _message(op: Op, t: Tensor) -> str:
-    branches = any(len(site.operator.callees) > 1 for site in t.graph.call_sites)
-    cure = (
-        "A conditional copies nothing back, so return the new value."
-        if branches
-        else "To update the caller's tensor, annotate the parameter with `TensorByRef`."
-    )
-    return (
-        f"{op.describe()} updates {t.describe()} to no effect: {t.graph.describe()} takes that "
-        f"input by value, and nothing reads it afterwards. {cure}"
-    )
+def _makes_a_copy(op: Op, writer: Op) -> bool:
+    """A tensor of an earlier phase lasts from run to run, so the next run may read it."""
+    copies = isinstance(op.operator, View) or op.operator.name in _COPYING_OPS
+    return copies and op.phase is writer.phase
+
+
+def _changes(op: Op, index: int) -> bool:
+    """A call copies an input back whether or not its graph writes to it."""
+    return (parameter := op.parameter_at(index)) is None or is_written(parameter)
+
+
+def _is_aim(op: Op, index: int) -> bool:
+    """Return whether an op is there to update an input, and does not just use it as scratch."""
+    parameter = op.parameter_at(index)
+    if parameter is None or not is_written(parameter):
+        return parameter is None
+    # Counters, seeds and a loop's own state are passed by reference so that they advance inside.
+    is_own_state = op.operator.name == "repeat" and op.operand(index) not in op.graph.inputs
+    return not ((parameter.dtype.is_int or is_own_state) and _is_read(parameter))
+
+
+def _is_read(parameter: Tensor) -> bool:
+    """Return whether a graph does anything with an input but update it."""
+    pending = [parameter]
+    while pending:
+        t = pending.pop()
+        if t in t.graph.outputs:
+            return True
+        for op in t.consumers:
+            for index in op.indices_of(t):
+                if index not in op.operator.writes:
+                    return True
+                inner = op.parameter_at(index)
+                pending += op.results if inner is None else [inner]
+    return False
+
+
+def _shared_references(op: Op, aliases: Aliases) -> Iterator[str]:
+    """Each input that is passed by reference is copied back whole, over any that it overlaps."""
+    sharers: dict[Tensor, list[int]] = {}
+    for index in op.operator.writes if op.operator.callees else ():
+        for root in aliases.roots(op.operand(index)):
+            sharers.setdefault(root, []).append(index)
+    for indices in sharers.values():
+        for i, j in itertools.combinations(indices, 2):
+            first, second = op.operand(i), op.operand(j)
+            if aliases.overlap(first, second) and (_changes(op, i) or _changes(op, j)):
+                yield (
+                    f"{op.describe()} takes {first.describe()} and {second.describe()} by "
+                    "reference, but they share elements, so one is copied back over the other."
+                )
+
+
+def _unused_results(op: Op, read_later: set[Tensor]) -> Iterator[str]:
+    for t in op.results:
+        if t._rebinding_message and t not in read_later:
+            yield t._rebinding_message

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 
 from xljax.ir.host_data import is_key as is_key
 from xljax.ir.host_data import is_torch_tensor
+from xljax.ir.signatures import signature_of
 from xljax.ir.tensor import Tensor
 
 
@@ -67,10 +69,53 @@ def leaves_of(tree: Any, wanted: Callable[[Any], bool] = is_tensor) -> list[Any]
 
 
 def paths_of(tree: Any, wanted: Callable[[Any], bool] = is_tensor, root: str = "") -> list[str]:
-    """Return the key path of each wanted leaf, such as `root.layers.0.weight`."""
-    paths = (path for path, leaf in jax.tree.leaves_with_path(tree) if wanted(leaf))
-    names = (jax.tree_util.keystr(path, simple=True, separator=".") for path in paths)
-    return [".".join(filter(None, (root, name))) for name in names]
+    """Return a name for each wanted leaf, such as `root.layers.0.weight`. Two may be the same."""
+    return [place.name(root) for place in by_place(tree, wanted)]
+
+
+class Place(NamedTuple):
+    """Where a leaf is in a pytree. An attribute and a dict's key of one name are the same step."""
+
+    steps: tuple[Any, ...]
+    repeat: int
+    """How many earlier leaves have the same steps, as a custom node's keys allow."""
+
+    def name(self, root: str = "") -> str:
+        """Return the steps with dots between them."""
+        return ".".join(filter(None, (root, ".".join(map(str, self.steps)))))
+
+
+def by_place(tree: Any, wanted: Callable[[Any], bool] = is_tensor) -> dict[Place, Any]:
+    """Return the wanted leaves by their places, in JAX's order."""
+    found, counts = {}, Counter[tuple[Any, ...]]()
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        steps = tuple(map(_step, path))
+        if wanted(leaf):
+            found[Place(steps, counts[steps])] = leaf
+        counts[steps] += 1
+    return found
+
+
+def _step(key: Any) -> Any:
+    match key:
+        case DictKey(key=step) | GetAttrKey(name=step) | SequenceKey(idx=step):
+            return step
+        case FlattenedIndexKey(key=step):
+            return step
+    return str(key)
+
+
+def replaced_leaves(before: dict[Place, Any], tree: Any, returned: Any) -> dict[Place, Any]:
+    """Return the leaves that a function put in a tree in place of others, and did not return.
+
+    Args:
+        before: What `by_place` gave for the tree before the function ran.
+        tree: The function's own copy of an argument, so its caller never sees these leaves.
+        returned: The function's result.
+    """
+    kept = {id(leaf) for leaf in jax.tree.leaves(returned)}
+    after = by_place(tree, lambda leaf: id(leaf) not in kept)
+    return {place: new for place, new in after.items() if before.get(place, new) is not new}
 
 
 def with_leaves(tree: Any, new: Iterable[Any], wanted: Callable[[Any], bool] = is_tensor) -> Any:
@@ -88,7 +133,7 @@ def only_leaves(tree: Any, new: Iterable[Any], wanted: Callable[[Any], bool]) ->
 def argument_names(fn: Callable[..., Any], count: int) -> list[str]:
     """Return a name for each of a function's first positional arguments."""
     try:
-        parameters = list(inspect.signature(fn).parameters.values())
+        parameters = list(signature_of(fn).parameters.values())
     except ValueError:  # a built-in function
         parameters = []
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

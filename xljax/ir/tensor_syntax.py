@@ -28,12 +28,15 @@ def _binary(name: str, *, reflected: bool = False) -> Callable[[Any, Any], Tenso
 
 def _rebinding(name: str, symbol: str) -> Callable[[Any, Any], Tensor]:
     def method(self: Tensor, value: Any) -> Tensor:
+        message = (
+            f"`{symbol}=` makes a new tensor, and leaves {self.describe()} as it is. Only `+=` "
+            "and the ops whose names end in `_` update in place."
+        )
         if self._keeps_writes:
-            self.ir._warn(
-                f"`{symbol}=` makes a new tensor, and leaves {self.describe()} as it is. Only `+=` "
-                "and the ops whose names end in `_` update in place."
-            )
-        return _binary(name)(self, value)
+            self.ir._warn(message)
+        result = _binary(name)(self, value)
+        result._rebinding_message = message
+        return result
 
     return method
 
@@ -44,6 +47,8 @@ class TensorSyntax:
     __array_ufunc__ = None  # NumPy then defers to the reflected operators
     __iter__ = None  # or Python would iterate by adding one slice after another
     __contains__ = None
+    _rebinding_message: str | None = None
+    """For the result of `-=` or the like, the warning to give if nothing uses it."""
 
     __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
@@ -56,7 +61,9 @@ class TensorSyntax:
     __or__, __ror__ = _binary("logical_or"), _binary("logical_or", reflected=True)
 
     __isub__, __imul__ = _rebinding("sub", "-"), _rebinding("mul", "*")
-    __itruediv__ = _rebinding("div", "/")
+    __itruediv__, __imod__ = _rebinding("div", "/"), _rebinding("fmod", "%")
+    __ipow__, __imatmul__ = _rebinding("pow", "**"), _rebinding("matmul", "@")
+    __iand__, __ior__ = _rebinding("logical_and", "&"), _rebinding("logical_or", "|")
 
     def __iadd__(self, value: Any) -> Tensor:
         """Add in place. The other augmented assignments make a new tensor."""

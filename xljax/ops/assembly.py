@@ -14,7 +14,7 @@ from xljax.errors import ProgramError
 from xljax.ir.operator import Operator, Saves, View
 from xljax.ir.spec import Shape, TensorSpec, as_shape
 from xljax.ir.tensor import Tensor
-from xljax.ops.arguments import as_integers, check_choice, is_several
+from xljax.ops.arguments import as_integers, check_choice, is_several, require, warn_unless_fit
 from xljax.ops.bases import resized, resolve_axis
 from xljax.ops.precision import scalar_like, widened
 
@@ -162,6 +162,8 @@ def pad(t: Tensor, pad_width: Any, mode: PadMode = "constant", value: float = 0)
         mode: Whether the borders hold `value`, repeat the edge, mirror `t` or wrap around.
         value: The constant, which is converted to the dtype of `t`.
     """
+    require(t=t)
+    warn_unless_fit(t.dtype, value=float(value))
     widths = np.atleast_2d(pad_width)
     pairs = widths.repeat(2, axis=1) if widths.shape[1] == 1 else widths
     return Pad(tuple(map(as_shape, pairs.tolist())), mode, float(value))(t)

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from xljax.ir.operator import Saves, SavesRule
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
+from xljax.ops.arguments import require, warn_unless_fit
 from xljax.ops.bases import Elementwise, Unary, broadcast, check_same_dtype
 from xljax.ops.precision import scalar_like
 
@@ -86,7 +87,11 @@ class Clip(Unary):
 
 def clip(t: Tensor, min: float = float("-inf"), max: float = float("inf")) -> Tensor:
     """Limit `t` to two numbers, taken in its dtype. The gradient is 0 on and beyond them."""
-    return Clip(float(min), float(max))(t)
+    require(t=t)
+    low, high = float(min), float(max)
+    # Truncation moves a bound towards zero, which lets values past only if it moves outwards.
+    warn_unless_fit(t.dtype, min=low if low > 0 else 0, max=high if high < 0 else 0)
+    return Clip(low, high)(t)
 
 
 clamp = clip

@@ -16,7 +16,7 @@ from xljax.ir import dtypes
 from xljax.ir.operator import Operator
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.arguments import as_operand, check_choice
+from xljax.ops.arguments import as_operand, check_choice, warn_unless_fit
 from xljax.ops.extrema import larger
 from xljax.ops.factors import Factor
 from xljax.ops.precision import widened
@@ -132,6 +132,7 @@ def nll_loss(
     Probabilities are clamped from below, so that the loss and its gradient are finite. Items
     labelled `ignore_index` add nothing to either, and the mean does not count them.
     """
+    _check_ignore_index(ignore_index)
     return NllLoss(ignore_index, reduction, log_prob)(probs, labels)
 
 
@@ -158,7 +159,14 @@ def nll_loss_with_softmax_grad(
 
     The gradient is multiplied by `loss_grad`. The op itself cannot be differentiated.
     """
+    _check_ignore_index(ignore_index)
     with as_operand(loss_grad, dtypes.float32) as factor:
         op = NllLossWithSoftmaxGrad(ignore_index, reduction).emit(probs, labels, factor)
     loss, dx = op.results
     return loss, dx
+
+
+def _check_ignore_index(index: int | None) -> None:
+    """Labels are compared by their 32 bits, so an index may be of either sign."""
+    if index is not None:
+        warn_unless_fit(dtypes.int32 if index < 0 else dtypes.uint32, ignore_index=index)

@@ -21,7 +21,7 @@ from xljax.ir.spec import Shape, TensorSpec, as_shape
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import constant
 from xljax.ops import random_bits
-from xljax.ops.arguments import require
+from xljax.ops.arguments import require, warn_unless_fit
 from xljax.ops.bases import Elementwise, check_broadcasts_to
 from xljax.ops.precision import widened
 
@@ -85,7 +85,9 @@ def random_uniform(
     dtype: dtypes.dtype = dtypes.float32,
 ) -> Tensor:
     """Return numbers drawn uniformly from `low` to `high`. Rounding may give either bound."""
-    return RandomUniform(TensorSpec(shape, dtype), float(low), float(high))(seed_tensor)
+    t = RandomUniform(TensorSpec(shape, dtype), float(low), float(high))(seed_tensor)
+    warn_unless_fit(t.dtype, low=float(low), high=float(high))
+    return t
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,9 @@ def random_normal(
     dtype: dtypes.dtype = dtypes.float32,
 ) -> Tensor:
     """Return numbers drawn from a normal distribution."""
-    return RandomNormal(TensorSpec(shape, dtype), float(mean), float(std))(seed_tensor)
+    t = RandomNormal(TensorSpec(shape, dtype), float(mean), float(std))(seed_tensor)
+    warn_unless_fit(t.dtype, mean=float(mean), std=float(std))
+    return t
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,11 @@ def _is_input(leaf: Any) -> bool:
     return isinstance(leaf, Tensor | TensorSpec)
 
 
+def _is_dropped(t: Tensor) -> bool:
+    """Return whether an op made a new tensor for nothing. The result of an update is not new."""
+    return t.producer is not None and not t.producer.operator.writes and not t.consumers
+
+
 def _build(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Graph, Any]:
@@ -101,8 +106,18 @@ def _build(
     graph = ir.create_empty_graph(pytrees.name_of(fn))
     try:
         with graph:
-            positional = [*map(as_inputs, args, pytrees.argument_names(fn, len(args)))]
-            result = fn(*positional, **{key: as_inputs(kwargs[key], key) for key in kwargs})
+            roots = [*pytrees.argument_names(fn, len(args)), *kwargs]
+            trees = [*map(as_inputs, [*args, *kwargs.values()], roots)]
+            originals = [*map(pytrees.by_place, trees)]
+            result = fn(*trees[: len(args)], **dict(zip(kwargs, trees[len(args) :])))
+            for root, tree, before in zip(roots, trees, originals):
+                for place, new in pytrees.replaced_leaves(before, tree, result).items():
+                    if isinstance(new, Tensor) and _is_dropped(new):
+                        ir._warn(
+                            f"`{pytrees.name_of(fn)}` assigns to `{place.name(root)}`, which "
+                            "changes only its own copy of the pytree. To overwrite the caller's "
+                            "tensor, use `trees.assign_`."
+                        )
             for t in pytrees.leaves_of(result):
                 graph_output(t)
     except BaseException:

@@ -21,7 +21,7 @@ from xljax.ir.pytrees import is_inexact_tensor
 from xljax.ir.variables import Variable
 from xljax.ops.arguments import require_choice
 from xljax.ops.custom import custom_op
-from xljax.trees.storage import assign_, counterparts, variables
+from xljax.trees.storage import assign_, counterparts, on_host, variables
 
 Reduction: TypeAlias = Literal["mean", "add"]
 
@@ -75,11 +75,11 @@ class Optimizer:
             require_choice("reduction", reduction, Reduction)
         trained = _trained(params, where)
         self.params = params
-        state, grouping = self._initial_state(transformation, trained)
+        with on_host():
+            state, grouping = self._initial_state(transformation, trained)
         narrow = tuple(getattr(x, "dtype", None) == jnp.bfloat16 for x in jax.tree.leaves(state))
         self._rule = _Rule(transformation, reduction, tuple(t._grouping for t in trained), narrow)
-        held = _cast(state, narrow, jnp.float32)
-        self.state = variables(held, name, downcast=False, replica_grouping=grouping)
+        self.state = variables(state, name, downcast=False, replica_grouping=grouping)
 
     def update_(self, grads: Any, /, **extra_args: Any) -> None:
         """Add one step to the current graph. It overwrites the parameters and the state.

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from xljax import ops
+from xljax.device.replicas import cpu_devices
 from xljax.ir import pytrees
+from xljax.ir.aliasing import Aliases
 from xljax.ir.builder import check_operand
 from xljax.ir.context import get_current_context, in_sequence
+from xljax.ir.host_data import to_device_type
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import variable
 from xljax.ops.var_updates.copy import CopyVarUpdate
@@ -22,8 +26,9 @@ def variables(tree: Any, name: str, **options: Any) -> Any:
     """Return a pytree with a new variable in place of each array. Other leaves are kept.
 
     Args:
-        tree: A pytree of NumPy or JAX arrays, such as an Equinox module or Flax's parameters.
-            Typed random keys are held as their integers, and are keys again in a custom op.
+        tree: A pytree of NumPy, JAX or PyTorch arrays, such as an Equinox module or a
+            `state_dict`. Typed random keys are held as their integers, and are keys again in a
+            custom op.
         name: The start of each variable's name. Its key path follows: `name.layers.0.weight`.
         options: Further arguments of `xljax.variable`, such as `replica_grouping`, for all leaves.
     """
@@ -41,18 +46,27 @@ def variables(tree: Any, name: str, **options: Any) -> Any:
 
 
 def read(session: Session, tree: Any) -> Any:
-    """Return a pytree with the current value of each variable, as a JAX array, in its place."""
+    """Return a pytree with the current value of each variable, as a JAX array, in its place.
+
+    The arrays are on a CPU, but not committed to it, so JAX moves them to where they are used.
+    """
     if not isinstance(session, Session):
         raise TypeError(f"`read` takes a Session and then a pytree, but got {session!r:.60} first.")
     tensors = pytrees.leaves_of(tree)
     data = session.get_tensors_data(tensors)
-    with jax.enable_x64(True):  # or JAX would narrow float64
-        arrays = [jax.device_put(_on_device(np.array(data[t]), t)) for t in tensors]
-    return pytrees.wrap_keys(pytrees.with_leaves(tree, arrays))
+    with on_host(), jax.enable_x64(True):  # or JAX would narrow float64
+        arrays = [jax.device_put(to_device_type(np.array(data[t]), t.dtype)) for t in tensors]
+        return pytrees.wrap_keys(pytrees.with_leaves(tree, arrays))
 
 
-def _on_device(array: np.ndarray, t: Tensor) -> np.ndarray:
-    return array.view(t.dtype.as_jax()) if t.dtype.is_float8 else array.astype(t.dtype.as_jax())
+@contextlib.contextmanager
+def on_host() -> Iterator[None]:
+    """Make JAX's new arrays on a CPU: its default device may be a GPU that others are using."""
+    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
+    has_cpu = not platforms or "cpu" in platforms.split(",")
+    devices = jax.local_devices(backend="cpu") if has_cpu else cpu_devices(1)
+    with jax.default_device(devices[0]), jax.set_mesh(None):
+        yield
 
 
 def assign_(tree: Any, values: Any) -> None:
@@ -72,12 +86,21 @@ def assign_(tree: Any, values: Any) -> None:
                 f"{target.describe()} cannot be given {source.describe()}, of another dtype "
                 f"({get_current_context().source()})."
             )
-    overwritten = set(targets)
+    aliases, overwritten = Aliases(), dict[Tensor, list[tuple[Tensor, Tensor]]]()
+    for target, source in zip(targets, sources):
+        for root in aliases.roots(target):
+            for other, value in overwritten.setdefault(root, []):
+                if (other is not target or value is not source) and aliases.overlap(other, target):
+                    target.ir._warn(
+                        f"`assign_` gives {target.describe()} two values, {value.describe()} and "
+                        f"{source.describe()}, so one is lost."
+                    )
+            overwritten[root].append((target, source))
     with in_sequence():
         pairs = [
-            (target, ops.identity(source) if source in overwritten else source)
-            for target, source in zip(targets, sources)
-            if source is not target
+            (target, ops.identity(t) if overwritten.keys() & aliases.roots(t) else t)
+            for target, t in zip(targets, sources)
+            if t is not target
         ]
         for target, source in pairs:
             readers = list(target.consumers)
@@ -93,20 +116,24 @@ def counterparts(
     """Return the tensor of `other` for each wanted leaf, once both are known to fit the graph."""
     context = get_current_context()
     where = f"`{parameter}` ({context.source()})"
-    own, paths = pytrees.leaves_of(tree, wanted), pytrees.paths_of(tree, wanted)
-    found = dict(zip(pytrees.paths_of(other), pytrees.leaves_of(other)))
+    own, found = pytrees.by_place(tree, wanted), pytrees.by_place(other)
     is_flat = type(other) in (list, tuple) and all(map(pytrees.is_tensor, other))
     if is_flat and len(other) == len(own):
-        found = dict(zip(paths, other))
-    if extra := found.keys() - {*paths, *pytrees.paths_of(tree)}:
-        raise ValueError(f"{where} has a tensor at `{min(extra)}`, where none is expected.")
-    for path, t in zip(paths, own):
-        if path not in found:
-            raise ValueError(f"{where} has no tensor at `{path}`, for {t.describe()}.")
-        check_operand(context.graph, "The target", t)
-        check_operand(context.graph, parameter, found[path])
-        if found[path].shape != t.shape:
+        found = dict(zip(own, other))
+    expected = own | pytrees.by_place(tree)
+    for place in found:
+        if place not in expected:
             raise ValueError(
-                f"{where} has {found[path].describe()} for {t.describe()}, of another shape."
+                f"{where} has a tensor at `{place.name()}`, where none is expected. "
+                f"Its keys are {list(place.steps)}."
             )
-    return [found[path] for path in paths]
+    for place, t in own.items():
+        if place not in found:
+            raise ValueError(f"{where} has no tensor at `{place.name()}`, for {t.describe()}.")
+        check_operand(context.graph, "The target", t)
+        check_operand(context.graph, parameter, found[place])
+        if found[place].shape != t.shape:
+            raise ValueError(
+                f"{where} has {found[place].describe()} for {t.describe()}, of another shape."
+            )
+    return [found[place] for place in own]
