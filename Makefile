@@ -52,5 +52,5 @@ $(BIN)/pip:
 $(WITH)%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) --no-compile -c constraints.txt hatchling editables
 	$(PIP) --no-compile -c constraints.txt --no-build-isolation -e ".[$*]"
-	test $* = examples || $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
+	test $* = examples || $(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@
