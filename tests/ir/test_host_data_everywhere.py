@@ -93,7 +93,6 @@ MISFITS = [
     (np.int64(300), xljax.int8, "does not fit"),
     (-1, xljax.uint32, "does not fit"),
     (2**63, xljax.int64, "does not fit"),
-    (2, xljax.bool, "does not fit"),
     (2.7, xljax.int32, "loses its fraction"),
     (float("nan"), xljax.int32, "does not fit"),
     (float("inf"), xljax.uint8, "does not fit"),
@@ -134,6 +133,12 @@ def test_rounding_is_no_misfit():
     assert convert([3.0, -0.0, 255 + 0j], xljax.uint8).tolist() == [3, 0, 255]
     assert convert(2**70 + 1, xljax.float32) == 2.0**70
     assert convert(to_numpy([3.0], float8_143), xljax.int8) == 3
+
+
+def test_any_number_has_a_truth_value_but_only_0_and_1_fit_in_bool():
+    assert to_numpy([0.5, 0, 2], xljax.bool).tolist() == [True, False, True]
+    with pytest.raises(ValueError, match="2 does not fit in bool"):
+        convert([1, 2], xljax.bool)
 
 
 def test_data_without_values_is_refused():

@@ -95,7 +95,8 @@ def cast(
     if dtype is not own and is_float8:
         packed = pack_float8(array, dtype, log2_scale or 0, nan_on_overflow is not False)
         return Cast(packed, _misfit(array, packed, dtype) if nan_on_overflow is None else None)
-    return _cast(array, dtype, copy)
+    result = _cast(array, dtype, copy)
+    return Cast(result.array) if dtype is dtypes.bool else result  # asking for bool tests for zero
 
 
 def convert(data: HostTensor, dtype: dtypes.dtype) -> np.ndarray:

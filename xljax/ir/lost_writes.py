@@ -42,7 +42,8 @@ def warn_of_lost_writes(
 def _unseen_write(
     op: Op, index: int, aliases: Aliases, by_value: set[Tensor], read_later: set[Tensor]
 ) -> Iterator[str]:
-    for t in aliases.roots(op.operand(index)):
+    roots = aliases.roots(op.operand(index))
+    for t in roots:
         if isinstance(t, Constant):
             # The op's result has storage of its own, so a program may use that instead.
             has_use = any(op.results[output] in read_later for output in op.operator.aliases)
@@ -60,6 +61,8 @@ def _unseen_write(
                 if branches
                 else "To update the caller's tensor, annotate the parameter with `TensorByRef`."
             )
+        elif not read_later.isdisjoint(roots):
+            continue
         elif (copier := t.producer) and _makes_a_copy(copier, op) and _is_aim(op, index):
             yield (
                 f"{t.describe()} to no effect: that is a copy, made by `{copier.operator.name}`, "
