@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 from jax.sharding import PartitionSpec
 
 REPLICA_AXIS = "replica"
@@ -41,3 +42,12 @@ def define(
     mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=multiple_results))
     DEFINITIONS[primitive] = function
     return primitive
+
+
+def _first_of_pack(operands: Any, axes: Any) -> tuple[Any, None]:
+    return lax.index_in_dim(operands[0], 0, axes[0], keepdims=False), None
+
+
+assume_equal_p = define("assume_equal", lambda x: x)
+"""Marks a value that is certainly equal on all replicas, so that packed ones hold it once."""
+batching.primitive_batchers[assume_equal_p] = _first_of_pack

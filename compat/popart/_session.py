@@ -11,9 +11,10 @@ import numpy as np
 import xljax
 from popart._data_flow import PyStepIO
 from popart._internal.ir.program import Ir
+from xljax.ir.host_copies import HostValue
 from xljax.ir.source import user_source
 from xljax.ir.streams import HostToDeviceStream, Stream
-from xljax.runtime import host_copies
+from xljax.runtime import variable_data
 
 S = TypeVar("S", bound=Stream)
 
@@ -71,10 +72,9 @@ class InferenceSession:
         if unknown := sorted(weightsIo.weights.keys() - variables.keys()):
             raise xljax.errors.ProgramError(f"There are no variables with the ids {unknown}.")
         given = {variables[name]: data for name, data in weightsIo.weights.items()}
-        values = {v: host_copies.checked_value(v, _shaped(v, data)) for v, data in given.items()}
+        values = {v: variable_data.checked_value(v, _shaped(v, data)) for v, data in given.items()}
         for variable, value in values.items():
-            host_copies.write(variable, value)
-        ir._host_version += 1
+            ir._host_copies.write(variable, HostValue(value))
 
     def weightsFromHost(self) -> None:
         self._session.weights_from_host()

@@ -4,7 +4,7 @@ import pytest
 import xljax
 from helpers import store
 from xljax import ops
-from xljax.device import memory
+from xljax.device import memory_limit
 from xljax.errors import ProgramError
 
 MIB = 2**20
@@ -21,7 +21,7 @@ def program(replicas):
 
 
 def test_temporaries_and_all_replicas_count_towards_the_limit(monkeypatch):
-    monkeypatch.setattr(memory, "capacity", lambda: 30 * MIB)
+    monkeypatch.setattr(memory_limit, "capacity", lambda: 30 * MIB)
     xljax.device.compile(program(1))
     ir = program(4)
     figures = r"(?s)has 30.0 MiB.*factor is 4.*4.0 MiB for variables.*MiB for temporaries"
@@ -32,7 +32,7 @@ def test_temporaries_and_all_replicas_count_towards_the_limit(monkeypatch):
 
 
 def test_the_limits_of_control_groups_and_their_parents_are_found(tmp_path):
-    assert list(memory.control_group_limits(tmp_path)) == []
+    assert list(memory_limit.control_group_limits(tmp_path)) == []
     for name, text in {
         "proc/self/cgroup": "4:memory:/old\n1:cpu:/other\n0::/outer/inner\n",
         "sys/fs/cgroup/memory/old/memory.limit_in_bytes": "300\n",
@@ -41,4 +41,4 @@ def test_the_limits_of_control_groups_and_their_parents_are_found(tmp_path):
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(memory.control_group_limits(tmp_path)) == [300, 200]
+    assert list(memory_limit.control_group_limits(tmp_path)) == [300, 200]

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 import xljax
-from xljax.ops.collectives.lowering import Groups
+from xljax.ops.collectives.transport import Groups
 
 
 def partitions(replicas, size):

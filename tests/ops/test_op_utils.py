@@ -5,9 +5,9 @@ import pytest
 import xljax
 from op_checks import assert_refused, integers, zeros
 from xljax import ops
+from xljax.analysis.shard_groups import elementwise_operands
 from xljax.ops import utils
 from xljax.ops.bases import Unary
-from xljax.transforms.sharding import elementwise_operands
 
 
 def test_a_tensor_of_another_graph_is_named_by_its_keyword(ir):

@@ -12,9 +12,8 @@ import popxl
 import xljax
 from helpers import floats, store
 from xljax import ops
-from xljax.device import memory
+from xljax.device import memory_limit, platforms
 from xljax.device.distributed import connection
-from xljax.device.replicas import platforms
 from xljax.errors import ProgramError
 from xljax_launcher.instances import VARIABLE, Instance
 
@@ -86,8 +85,8 @@ def accelerator(process_index=0, size=2**50):
 
 
 def test_accelerators_are_held_to_their_own_memory_and_not_to_the_hosts():
-    assert memory.capacity_of([accelerator(), accelerator()]) == 2**51
-    assert memory.capacity_of(jax.devices("cpu")) == memory.capacity()
+    assert memory_limit.capacity_of([accelerator(), accelerator()]) == 2**51
+    assert memory_limit.capacity_of(jax.devices("cpu")) == memory_limit.capacity()
 
 
 def test_instances_on_one_host_divide_its_accelerators():

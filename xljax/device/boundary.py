@@ -25,20 +25,19 @@ class Boundary(NamedTuple):
     transfers: int
     shared: Collection[Key]
 
-    def axes(self, keys: Sequence[Key]) -> list[int | None]:
-        """Return the axis of the replicas in each array."""
-        return [
-            None if key in self.shared else int(isinstance(key, Stream) and self.transfers > 1)
-            for key in keys
-        ]
+    def axis(self, key: Key) -> int | None:
+        """Return the axis of the replicas in an array, if it has one."""
+        if self.replicas == 1 or key in self.shared:
+            return None
+        return int(isinstance(key, Stream) and self.transfers > 1)
 
     def types(self, keys: Sequence[Key]) -> list[jax.ShapeDtypeStruct]:
         """Return the type of each array."""
         types = []
-        for key, axis in zip(keys, self.axes(keys)):
+        for key in keys:
             like = type_of(key)
             shape = list(like.shape[self._is_one_row(key) :])
-            if axis is not None:
+            if (axis := self.axis(key)) is not None:
                 shape.insert(axis, self.replicas)
             types.append(jax.ShapeDtypeStruct(shape, like.dtype))
         return types

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from xljax.analysis.variable_layout import Layout
 from xljax.device.devices import Device
 from xljax.device.executable import Executable
 from xljax.device.running.host_io import HostIO
 from xljax.device.running.state import DeviceState
 from xljax.device.running.watcher import Watcher
-from xljax.device.variable_layout import Layout
 from xljax.errors import RunError, TargetError
+from xljax.ir.host_copies import HostValue
 from xljax.ir.host_data import HostTensor
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.source import user_source
@@ -39,8 +40,12 @@ class Engine:
         self._device: Device | None = None
         self._attachment: object | None = None
         self._lock = threading.RLock()
-        # Engines share the host copies. This is the version of them that last matched our state.
-        self._host_version: int | None = None
+        self._copies = self._ir._host_copies
+        self._matched: dict[Variable, int] = {}
+        """The version of each host copy that last matched the device's value."""
+        self._trained: frozenset[Variable] = frozenset()
+        """The variables that a run may have changed since they were uploaded."""
+        self._has_unsaved_runs = False
 
     @property
     def executable(self) -> Executable:
@@ -71,7 +76,7 @@ class Engine:
                 f"\n  It was compiled for: {self._executable.target}"
                 f"\n  The device has:      {device.target}"
             )
-        with self._lock:
+        with self._copies.lock, self._lock:
             device.attach()
             self.unload()
             self._device, self._attachment = device, device._attachment
@@ -89,44 +94,37 @@ class Engine:
             state.settle()
 
     def upload(self, only: Collection[Variable] | None = None) -> None:
-        """Overwrite the device's variables, all or `only` some, with their host copies."""
-        executable = self._executable
-        with self._lock:
+        """Overwrite the device's variables, all or `only` some, with their host copies.
+
+        With `only`, no other variable changes. Of what the upload phase makes, only that which
+        depends on those variables is made anew.
+        """
+        layouts, replicas = self._executable.layouts, self._executable.replicas
+        with self._copies.lock, self._lock:
             self._settled_state()
-            chosen = [lay for v, lay in executable.layouts.items() if only is None or v in only]
-            replicas = executable.replicas
-            values = {  # which may refuse one
-                lay: lay.spread(replicas.holders(lay.home), replicas.first) for lay in chosen
+            chosen = [
+                variable for variable in (layouts if only is None else only) if variable in layouts
+            ]
+            # All values are made before any is placed, as the device may be unable to hold one.
+            values = {
+                layouts[v]: layouts[v].spread(replicas.holders(v._home), replicas.first)
+                for v in chosen
             }
             with replicas.in_step("uploads the weights of"):
-                if (
-                    only is not None
-                    and ExecutionContext.WeightsFromHostFragment in executable.phases
-                ):
-                    # That phase is about to load shards from their buffers, so save them there.
-                    self._run_if_any(ExecutionContext.WeightsToHostFragment)
-                self._place(values)
-                self._run_if_any(ExecutionContext.WeightsFromHostFragment)
                 if only is None:
-                    self._host_version = self._ir._host_version
+                    self._place(values)
+                    self._run_if_any(ExecutionContext.WeightsFromHostFragment)
+                    self._has_unsaved_runs = False
+                else:
+                    self._place_some(values)
+                self._trained = self._trained.difference(chosen)
+                for variable in chosen:
+                    variable.replica_data = None
+                    self._matched[variable] = self._copies.versions.setdefault(variable, 0)
 
     def download(self) -> None:
         """Overwrite the variables' host copies with their values on the device."""
-        layouts, ir = self._executable.layouts, self._ir
-        with self._lock:
-            self._settled_state()
-            for variable in layouts:
-                if not variable.host_data.flags.writeable:
-                    raise Exception(
-                        f"Weights cannot be read back ({user_source()}), as "
-                        f"{variable.describe()} is a read-only memmap."
-                    )
-            with self._executable.replicas.in_step("downloads the weights of"):
-                self._run_if_any(ExecutionContext.WeightsToHostFragment)
-                ir._host_version += 1
-                for layout in layouts.values():
-                    layout.gather(functools.partial(self._read_variable, layout))
-                self._host_version, ir._host_in_sync = ir._host_version, True
+        self._download(sparing=())
 
     def run(
         self,
@@ -145,7 +143,8 @@ class Engine:
             rows = io.feed({} if inputs is None else inputs, downcast_inputs)
             if outputs is not None:
                 io.check_outputs(outputs)
-            self._ir._host_in_sync, self._host_version = False, None
+            self._copies.in_sync, self._has_unsaved_runs = False, True
+            self._trained = self._executable.updated
             results = state.run(self._main, rows)
             stored = io.receive(results)
             if outputs is None:
@@ -153,6 +152,41 @@ class Engine:
             for stream, array in stored.items():
                 io.deliver(stream, array, self._rows_stored(stream, results), outputs[stream])
         return dict(outputs)
+
+    def _download(self, sparing: Collection[Variable]) -> dict[Variable, HostValue]:
+        """Download the variables. Return the values of those whose host copies are spared."""
+        layouts, copies, spared = self._executable.layouts, self._copies, {}
+        with copies.lock, self._lock:
+            self._settled_state()
+            for variable in layouts:
+                if not variable.host_data.flags.writeable:
+                    raise Exception(
+                        f"Weights cannot be read back ({user_source()}), as "
+                        f"{variable.describe()} is a read-only memmap."
+                    )
+            with self._executable.replicas.in_step("downloads the weights of"):
+                self._run_if_any(ExecutionContext.WeightsToHostFragment)
+                for variable, layout in layouts.items():
+                    value = layout.gather(functools.partial(self._read_variable, layout))
+                    if variable in sparing:
+                        spared[variable] = value
+                    else:
+                        is_new = variable in self._trained or self._is_outdated(variable)
+                        self._matched[variable] = copies.write(variable, value, is_new)
+                copies.in_sync, self._has_unsaved_runs = True, False
+        return spared
+
+    def _matches_host(self) -> bool:
+        """Return whether the host copies are known to be what a download would make them."""
+        unchanged = self._matched.items() <= self._copies.versions.items()
+        return self._copies.in_sync and not self._has_unsaved_runs and unchanged
+
+    def _superseded(self) -> set[Variable]:
+        """Return the variables that no run has changed here, and whose host copies have."""
+        return {v for v in self._matched if v not in self._trained and self._is_outdated(v)}
+
+    def _is_outdated(self, variable: Variable) -> bool:
+        return self._matched[variable] != self._copies.versions[variable]
 
     def _settled_state(self) -> DeviceState:
         if not self.is_loaded:
@@ -173,13 +207,33 @@ class Engine:
             return replicas.get(cursor, results[cursor]).tolist()
         return [self._main.program.rows_stored[stream]] * replicas.count
 
+    def _place_some(self, values: dict[Layout, np.ndarray]) -> None:
+        """Place some variables and what the upload phase derives from them, and keep all else."""
+        written = {layout.variable for layout in values}
+        homes = {variable._home for variable in written}
+        derived = {
+            key
+            for key, sources in self._executable.derived.items()
+            if not sources.isdisjoint(written) and (key in homes or not isinstance(key, Variable))
+        }
+        if not derived:
+            return self._place(values)
+        before, renewed = dict(self._state.arrays), set()
+        try:
+            # The upload phase loads shards from their buffers, so they have to be saved there.
+            self._run_if_any(ExecutionContext.WeightsToHostFragment)
+            self._place(values)
+            self._run_if_any(ExecutionContext.WeightsFromHostFragment)
+            renewed = derived | homes
+        finally:
+            self._state.arrays |= {key: old for key, old in before.items() if key not in renewed}
+
     def _place(self, values: dict[Layout, np.ndarray]) -> None:
         """Move values to the device, and let go of each there, so that few exist twice."""
         state = self._state
         new: dict[Key, np.ndarray] = {}
         for layout in list(values):
             value = values.pop(layout)
-            layout.variable.replica_data = None
             if (slot := layout.slot) is None:
                 # The device may keep the very memory that it is given.
                 new[layout.variable] = value if value.flags.owndata else value.copy()

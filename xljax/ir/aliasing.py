@@ -94,6 +94,10 @@ class Aliases:
         """Return whether `t` is cut from a concatenation that uses some storage twice."""
         return self._of(t).tangled
 
+    def is_whole(self, t: Tensor) -> bool:
+        """Return whether a write to `t` replaces every element of its roots."""
+        return self._of(t).whole and not self._of(t).tangled
+
     def overlap(self, a: Tensor, b: Tensor) -> bool:
         """Return whether two tensors have an element in common."""
         shared = set(self.roots(a)) & set(self.roots(b))

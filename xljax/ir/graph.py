@@ -29,6 +29,8 @@ class Graph(GraphEditing):
 
     safe_to_differentiate: bool
     """If false, a caller can be differentiated only with this graph's gradient supplied."""
+    _is_glue = False
+    """Whether a transform made it only to call others, so that it is no level of the user's."""
     _by_ref_inputs: set[Tensor]
     _hooks: dict[int, Callable[[Op], Any]]
     _hook_handles: Iterator[int]

@@ -15,6 +15,7 @@ from xljax.ir.context import get_current_context
 from xljax.ir.functions import build_graph
 from xljax.ir.graph import Graph
 from xljax.ir.grouping import ReplicaGrouping
+from xljax.ir.host_copies import HostCopies
 from xljax.ir.module import Module
 from xljax.ir.options import Options, check_replica_count, share_replicas
 from xljax.ir.placement import Arguments
@@ -60,9 +61,7 @@ class Ir:
         self._arguments: dict[Tensor, Arguments] = {}
         self._prepared = False
         self._warned: set[Source] = set()
-        # Sessions share the variables' host copies, and tell by these whose values are there.
-        self._host_in_sync = True
-        self._host_version = 0
+        self._host_copies = HostCopies()
         self._main_graph = self.add_graph("")
         self.num_host_transfers = 1
         if replication == "popdist":
@@ -137,11 +136,16 @@ class Ir:
         graph = self._graphs[graph_id] = Graph._create(self, graph_id)
         return graph
 
-    def add_derived_graph(self, graph: Graph, suffix: str) -> Graph:
-        """Return a new graph named after another, with a number added if that id is taken."""
+    def add_derived_graph(self, graph: Graph, suffix: str, *, glue: bool = False) -> Graph:
+        """Return a new graph named after another, with a number added if that id is taken.
+
+        A graph that is only `glue` around another does not count towards the limit on nesting.
+        """
         wanted = f"{graph.id}_{suffix}"
         ids = itertools.chain([wanted], (f"{wanted}_{n}" for n in itertools.count()))
-        return self.add_graph(next(i for i in ids if i not in self._graphs))
+        derived = self.add_graph(next(i for i in ids if i not in self._graphs))
+        derived._is_glue = glue
+        return derived
 
     def remove_graph(self, graph: Graph) -> None:
         """Remove a graph that nothing calls."""

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from xljax.ir.settings import Placement
     from xljax.ir.streams import Stream
     from xljax.ir.tensor import Tensor
+    from xljax.ops.collectives.base import ReplicaCollective
 
 
 class Saves(enum.Flag):
@@ -154,6 +155,19 @@ class Operator:
     def aliases(self) -> Mapping[int, int]:
         """The outputs that are new names for overwritten inputs, each with that input."""
         return {0: 0} if self.in_place else {}
+
+    @property
+    def sources(self) -> Sequence[Sequence[int] | None] | None:
+        """For each output, the inputs that decide its value, or None if it comes from outside.
+
+        By default, which is None, all inputs decide all outputs.
+        """
+        return None
+
+    @property
+    def collective(self) -> ReplicaCollective | None:
+        """The collective across replicas that the op takes part in, if any."""
+        return None
 
     @property
     def only_target_is_ordered(self) -> bool:

@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from xljax.errors import ProgramError
+from xljax.ir.settings import ExecutionContext
 
 if TYPE_CHECKING:
     from xljax.ir.graph import Graph
     from xljax.ir.op import Op
 
 Node = TypeVar("Node", bound="Op | Graph")
+Schedules: TypeAlias = Mapping["Graph", Sequence["Op"]]
+"""Each graph's ops in order. Callees come before their callers, and so the main graph last."""
 
 
 def schedule(graph: Graph) -> list[Op]:
     """Return the ops phase by phase in program order, with what an op needs moved up before it."""
     return list(_needs_first(_in_order(graph.ops), _predecessors, "These ops wait for each other"))
+
+
+def by_phase(ops: Iterable[Op]) -> dict[ExecutionContext, list[Op]]:
+    """Return the ops of a schedule for each phase that has any."""
+    return {phase: [*own] for phase, own in itertools.groupby(ops, lambda op: op.phase)}
+
+
+def in_a_run(ops: Iterable[Op]) -> list[Op]:
+    """Leave out the ops that run only when weights are written or read."""
+    return [op for op in ops if op.phase is ExecutionContext.Normal or not op.graph.is_main]
 
 
 def reachable_graphs(root: Graph) -> list[Graph]:

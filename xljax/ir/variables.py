@@ -65,6 +65,11 @@ class Variable(DataTensor):
         return self._grouping or self.ir.replica_grouping()
 
     @property
+    def _home(self) -> Variable | RemoteBuffer:
+        """The state on the device that holds the variable: itself, or its remote buffer."""
+        return self if self.remote_slot is None else self.remote_slot.buffer
+
+    @property
     def shape_on_replica(self) -> Shape:
         """The same as `shape`."""
         return self.shape
@@ -85,7 +90,7 @@ class Variable(DataTensor):
     @property
     def in_sync_with_ipu(self) -> bool:
         """Whether the host's copy is current."""
-        return self.ir._host_in_sync
+        return self.ir._host_copies.in_sync
 
 
 def variable(

@@ -7,13 +7,13 @@ import functools
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import or_
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.custom_batching import sequential_vmap
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun, subjaxprs
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes, pytrees
@@ -24,11 +24,10 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator
 from xljax.ir.source import Source
 from xljax.ir.spec import TensorSpec
+from xljax.jaxprs import equations_in
 from xljax.ops.custom_rules import traced, with_rules_traced
-from xljax.primitives import REPLICA_AXIS
 
 _DTYPES = {t.as_jax(): t for t in (dtypes.float8_143, dtypes.float8_152)}
-_NOT_FOR_VMAP = {"ffi_call", "pure_callback", "rng_bit_generator"}
 
 
 @dataclass(frozen=True)
@@ -63,11 +62,29 @@ class Custom(Operator):
     def apply(self, *xs: Array) -> list[Array]:
         return [*map(jnp.asarray, jaxpr_as_fun(self.jaxpr)(*xs))]
 
-    def apply_on_replicas(self, *xs: Any) -> list[Array]:
-        """Do as `apply`, but let packed replicas take turns if `vmap` would change the meaning."""
-        if self.has_effects:  # each replica has them, even if all have the same operands
-            return sequential_vmap(lambda _, xs: self.apply(*xs))(lax.axis_index(REPLICA_AXIS), xs)
-        return (sequential_vmap(self.apply) if _resists_vmap(self.jaxpr.jaxpr) else self.apply)(*xs)
+    @functools.cached_property
+    def leaves_jax(self) -> bool:
+        """Whether the function calls the host or foreign code, either of which may fail."""
+        names = (equation.primitive.name for equation in equations_in(self.jaxpr))
+        return self.has_effects or any(name.endswith(("ffi_call", "_callback")) for name in names)
+
+    @functools.cached_property
+    def sources(self) -> list[list[int] | None]:
+        jaxpr, outside = self.jaxpr.jaxpr, 1 << len(self.input_specs)
+        masks: dict[Any, int] = {variable: 1 << i for i, variable in enumerate(jaxpr.invars)}
+
+        def mask_of(atom: Any) -> int:
+            return 0 if isinstance(atom, Literal) else masks.get(atom, 0)
+
+        for equation in jaxpr.eqns:
+            mask = functools.reduce(
+                or_, map(mask_of, equation.invars), outside * bool(equation.effects)
+            )
+            masks |= dict.fromkeys(equation.outvars, mask)
+        return [
+            None if mask & outside else [i for i in range(mask.bit_length()) if mask >> i & 1]
+            for mask in map(mask_of, jaxpr.outvars)
+        ]
 
     def gradient(self, op: Op, wrt: Sequence[int], given: Sequence[int]) -> Custom:
         """Return the operator from the `given` outputs' gradients and all inputs to `wrt`'s."""
@@ -153,15 +170,6 @@ def _trace(function: Callable[..., Any], specs: Sequence[TensorSpec]) -> ClosedJ
     float64 = any(spec.dtype in (dtypes.float64, dtypes.complex128) for spec in specs)
     with jax.enable_x64(float64), jax.set_mesh(None):
         return with_rules_traced(traced(function, [spec.as_jax() for spec in specs]))
-
-
-def _resists_vmap(jaxpr: Jaxpr) -> bool:
-    """Return whether it calls out of JAX, or has "rbg" keys, of which `vmap` uses only one."""
-    return any(
-        equation.primitive.name in _NOT_FOR_VMAP
-        or any("rbg" in str(getattr(v.aval, "dtype", "")) for v in equation.invars)
-        for equation in jaxpr.eqns
-    ) or any(map(_resists_vmap, subjaxprs(jaxpr)))
 
 
 @contextlib.contextmanager

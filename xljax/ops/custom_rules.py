@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, primitives
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun, primitives
 
 from xljax.ir.pytrees import is_key
+from xljax.jaxprs import map_equations, map_inside
 
 
 def traced(function: Callable[..., Any], types: Sequence[Any]) -> ClosedJaxpr:
@@ -22,29 +23,17 @@ def traced(function: Callable[..., Any], types: Sequence[Any]) -> ClosedJaxpr:
     return ClosedJaxpr(jaxpr.jaxpr, [c if is_key(c) else np.array(c) for c in jaxpr.consts])
 
 
-def with_rules_traced(item: Any) -> Any:
-    """Return a jaxpr, or an equation's parameter, whose rules no longer depend on Python state."""
-    if isinstance(item, Jaxpr | ClosedJaxpr):
-        equations = [*map(_settled, item.eqns)]
-        if all(new is old for new, old in zip(equations, item.eqns)):
-            return item
-        if isinstance(item, Jaxpr):
-            return item.replace(eqns=equations)
-        return ClosedJaxpr(item.jaxpr.replace(eqns=equations), item.consts)
-    if type(item) is tuple:
-        items = tuple(map(with_rules_traced, item))
-        return item if all(new is old for new, old in zip(items, item)) else items
-    return item
+def with_rules_traced(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    """Return a jaxpr whose rules no longer depend on Python state."""
+    return map_equations(_settled, jaxpr)
 
 
 def _settled(equation: JaxprEqn) -> JaxprEqn:
-    if equation.primitive in (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p):
-        with contextlib.suppress(Exception):  # which `autodiff` reports, if it needs the rule
-            return _with_own_rule(equation)
-        return equation
-    values = tuple(equation.params.values())
-    new = with_rules_traced(values)
-    return equation if new is values else equation.replace(params=dict(zip(equation.params, new)))
+    if equation.primitive not in (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p):
+        return map_inside(_settled, equation)
+    with contextlib.suppress(Exception):  # which `autodiff` reports, if it needs the rule
+        return _with_own_rule(equation)
+    return equation
 
 
 def _with_own_rule(equation: JaxprEqn) -> JaxprEqn:

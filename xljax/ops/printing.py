@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from operator import index
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -91,6 +92,14 @@ class PrintTensor(Elementwise):
 
     def grad(self, dy: Array) -> Array:
         return dy
+
+    def text(self, values: np.ndarray, summarised: bool, label: str) -> str:
+        """Return the lines to print, with a label behind the title."""
+        if values.itemsize == 1 and jnp.issubdtype(values.dtype, jnp.floating):
+            values = values.astype(np.float32)
+        body = self.style.text(values, summarised)
+        space = "\n" if "\n" in body else " "
+        return f"{self.title}{label}:{space}{body}"
 
     def adjoint(self, op: Op) -> Operator | None:
         if not self.print_gradient:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
 
+from xljax.analysis.shard_groups import ShardTracer
 from xljax.device.targets import Target
 from xljax.errors import ProgramError
 from xljax.ir.ir import Ir
@@ -17,7 +18,6 @@ from xljax.report.figures import IpuUsage, RemoteUsage, Report, ShardingGroup
 from xljax.report.memory import Memory
 from xljax.report.text import buffer_name, implied_ops
 from xljax.report.totals import Schedules, Totals
-from xljax.transforms.sharding import ShardTracer
 
 
 def estimate(ir: Ir, target: Target | str | None = None) -> Report:

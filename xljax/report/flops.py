@@ -16,7 +16,7 @@ from xljax.ops.assembly import Pad, Split, Stack
 from xljax.ops.bases import Elementwise
 from xljax.ops.casts import Cast
 from xljax.ops.collectives.across_ipus import AllReduce
-from xljax.ops.collectives.operators import ReplicaCollective
+from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.convolution import Conv, ConvTranspose
 from xljax.ops.copies import Init, Move
 from xljax.ops.dynamic import Windowed

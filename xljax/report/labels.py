@@ -10,7 +10,7 @@ from xljax.ir.op import Op
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import Constant, Variable
-from xljax.ops.collectives.operators import ReplicaCollective
+from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.control_flow.operators import Conditional, Repeat
 from xljax.ops.copies import Identity, Init, Move
 from xljax.ops.exchange import HostExchange, MultiExchange, RemoteExchange, transfers_of

@@ -18,7 +18,7 @@ from xljax.ir.tensor import Tensor
 from xljax.ir.validation import ipus_of
 from xljax.ir.variables import DataTensor, Variable
 from xljax.ops.collectives.across_ipus import AllReduce
-from xljax.ops.collectives.operators import ReplicaCollective
+from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.control_flow.operators import Call, Conditional, Repeat
 from xljax.ops.copies import Move
 from xljax.ops.exchange import Exchange

@@ -7,7 +7,7 @@ import io
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from xljax.device.memory import format_bytes
+from xljax.device.memory_limit import format_bytes
 from xljax.report.figures import Report
 from xljax.report.palette import NEUTRAL, colour_of, round_of
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
-from xljax.device.memory import format_bytes
+from xljax.device.memory_limit import format_bytes
 from xljax.report.figures import IpuUsage, Report
 from xljax.report.words import listed, one_line
 

@@ -10,7 +10,7 @@ from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.settings import ExecutionContext
 from xljax.ops.collectives.across_ipus import AllReduce
-from xljax.ops.collectives.operators import ReplicaCollective
+from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.control_flow.operators import Repeat
 from xljax.ops.copies import IpuCopy
 from xljax.ops.exchange import HostExchange, RemoteExchange, transfers_of

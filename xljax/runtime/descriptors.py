@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from xljax.device import ConnectionType, Device, DeviceKind, DeviceManager, Target
-from xljax.device.executable import count_ipus, smallest_target
+from xljax.device.compiling import count_ipus, smallest_target
 from xljax.device.targets import architecture_of
 from xljax.ir.ir import Ir
 from xljax.ir.source import user_source

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from xljax.device import Device, Engine, compile
-from xljax.device.distributed import meetings
 from xljax.device.interrupts import uninterrupted
+from xljax.ir.host_copies import HostValue
 from xljax.ir.host_data import HostTensor
 from xljax.ir.ir import Ir
 from xljax.ir.source import user_source
 from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import Constant, DataTensor, Variable
-from xljax.runtime import checkpoints, host_copies
+from xljax.runtime import checkpoints, variable_data
 from xljax.runtime.descriptors import device_for
 
 
@@ -35,9 +35,9 @@ class Session:
         device_desc: A Device, `"cpu"`, `"ipu_model"`, `"ipu_hw"` or the name of a system such as
             `"ipu2"`. All are emulated in the same way, but `"cpu"` has room for only one IPU of
             one replica.
-        weights_to_host_on_exit: Whether the host copies are updated when the block ends without
-            an exception. An exception that leaves the block, Ctrl-C included, discards what the
-            device has computed since the last download.
+        weights_to_host_on_exit: Whether the host copies are updated when the block ends normally
+            or by Ctrl-C. Any other exception that leaves the block discards what the device has
+            computed since the last download.
         watch: Tensors of any graph, or their names, whose values `watched` gives after a run.
         debug_nans: Whether a run raises `FloatingPointError` for the first op that gives NaN, or
             makes an infinity from finite operands.
@@ -57,7 +57,7 @@ class Session:
     ) -> None:
         if not isinstance(ir, Ir):
             raise TypeError(f"A Session ({user_source()}) takes an Ir, but got {ir!r}.")
-        self._ir = ir
+        self._ir, self._copies = ir, ir._host_copies
         self._device = device_for(ir, device_desc)
         target = self._device.target
         self._engine = Engine(
@@ -123,8 +123,14 @@ class Session:
         if self._was_attached_stack.pop():
             return
         try:
-            if kind is None and self.weights_to_host_on_exit and self.is_attached:
-                self.weights_to_host()
+            saves = kind is None or issubclass(kind, KeyboardInterrupt)
+            if saves and self.weights_to_host_on_exit and self.is_attached:
+                with uninterrupted():  # so that a second Ctrl-C loses nothing either
+                    self._download()
+        except Exception as problem:
+            if error is None:
+                raise
+            error.add_note(f"The weights could not be downloaded: {problem}")
         finally:
             self._detach()
 
@@ -159,17 +165,18 @@ class Session:
         outputs: Mapping[DeviceToHostStream, np.ndarray] | None = None,
         downcast_inputs: bool = True,
     ) -> None:
-        """Do as `run`, but fill the caller's arrays."""
+        """Execute the main graph once, and put the output streams into the caller's arrays."""
         outputs = {} if outputs is None else outputs
         self._loaded_engine().run(inputs, outputs, downcast_inputs=downcast_inputs)
 
     def weights_from_host(self) -> None:
         """Overwrite the variables on the device with their host copies."""
         self._require_attached()
-        if self._engine.is_loaded:
-            self._engine.upload(self._uploading_only)
-        else:
-            self._engine.load(self._device)
+        with self._copies.lock:
+            if self._engine.is_loaded:
+                self._engine.upload(self._uploading_only)
+            else:
+                self._engine.load(self._device)
 
     def weights_to_host(self) -> None:
         """Overwrite the variables' host copies with their values on the device."""
@@ -185,24 +192,24 @@ class Session:
     def get_tensors_data(
         self, tensors: Iterable[Variable | Constant]
     ) -> dict[Variable | Constant, np.ndarray]:
-        """Do as `get_tensor_data` for several tensors, with at most one download."""
+        """Return the current values of several tensors, with at most one download."""
         tensors = list(tensors)
         for tensor in tensors:
-            host_copies.check_holder(self._ir, tensor, DataTensor)
-        if any(isinstance(t, Variable) for t in tensors):
-            self._refresh_host_copies()
-        return {tensor: host_copies.read(tensor) for tensor in tensors}
+            variable_data.check_holder(self._ir, tensor, DataTensor)
+        with self._copies.lock:
+            own = self._refresh() if any(isinstance(t, Variable) for t in tensors) else {}
+            return {tensor: variable_data.read(tensor, own.get(tensor)) for tensor in tensors}
 
     def write_variable_data(self, tensor: Variable, data: HostTensor) -> None:
         """Give a variable a new value, of exactly its dtype and its shape on the host."""
         self.write_variables_data({tensor: data})
 
     def write_variables_data(self, tensors: Mapping[Variable, HostTensor]) -> None:
-        """Do as `write_variable_data` for several variables: for all, or for none if it raises."""
+        """Give several variables new values. If one value does not fit, no variable changes."""
         values = {}
         for variable, data in tensors.items():
-            host_copies.check_holder(self._ir, variable, Variable)
-            values[variable] = host_copies.checked_value(variable, data)
+            variable_data.check_holder(self._ir, variable, Variable)
+            values[variable] = variable_data.checked_value(variable, data)
         self._write(values)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -220,10 +227,11 @@ class Session:
                 "This checkpoint lacks the session's last runs, as its `with` block ended without "
                 "downloading the weights. Save inside the block."
             )
-        self._refresh_host_copies()
-        with self._together("saves a checkpoint") as is_first:
-            if is_first:
-                checkpoints.write(self._ir, Path(path))
+        with self._copies.lock:
+            own = self._refresh()
+            with self._together("saves a checkpoint") as is_first:
+                if is_first:
+                    checkpoints.write(self._ir, Path(path), own)
 
     def load(
         self,
@@ -259,34 +267,40 @@ class Session:
         return result
 
     def _together(self, what: str) -> AbstractContextManager[bool]:
-        return meetings.together(what) if self._ir.options.distributed else nullcontext(True)
+        return self._engine.executable.replicas.together(what)
 
-    def _refresh_host_copies(self) -> None:
-        if self._engine.is_loaded and not (self._ir._host_in_sync and self._host_is_current()):
+    def _refresh(self) -> Mapping[Any, HostValue]:
+        """Download if that is needed. Return the values that the host copies do not show."""
+        return (
+            self._download() if self._engine.is_loaded and not self._engine._matches_host() else {}
+        )
+
+    def _download(self) -> Mapping[Any, HostValue]:
+        """Download, but never put a value that was only uploaded over another session's result."""
+        with self._copies.lock:
+            if self._engine.is_loaded and (superseded := self._engine._superseded()):
+                return self._engine._download(sparing=superseded)
             self.weights_to_host()
+        return {}
 
     def _write(self, values: Mapping[Variable, np.ndarray]) -> None:
-        with uninterrupted():
-            was_current, self._discarded_runs = self._host_is_current(), False
+        with self._copies.lock, uninterrupted():
+            self._discarded_runs = False
             for variable, value in values.items():
-                host_copies.write(variable, value)
-            self._ir._host_version += 1
+                self._copies.write(variable, HostValue(value))
             if self.is_attached:
                 self._uploading_only = values  # the other host copies may be stale
                 try:
                     self.weights_from_host()
                 finally:
                     self._uploading_only = None
-                if was_current:
-                    self._engine._host_version = self._ir._host_version
-
-    def _host_is_current(self) -> bool:
-        return self._engine._host_version == self._ir._host_version
 
     def _loaded_engine(self) -> Engine:
         if not self._engine.is_loaded:  # as when something else attached the device
-            self._require_attached()
-            self._engine.load(self._device)
+            with self._copies.lock:
+                self._require_attached()
+                if not self._engine.is_loaded:
+                    self._engine.load(self._device)
         return self._engine
 
     def _require_attached(self) -> None:
@@ -296,6 +310,6 @@ class Session:
             )
 
     def _detach(self) -> None:
-        self._discarded_runs = not self._ir._host_in_sync and not self._host_is_current()
+        self._discarded_runs = self._engine._has_unsaved_runs
         self._device.detach()
         self._engine.unload()

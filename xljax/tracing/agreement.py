@@ -11,20 +11,23 @@ conditional holds the same groups, so it lets in all of those replicas or none.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from xljax import primitives
+from xljax.analysis import Tally
+from xljax.analysis.equality import Equality
 from xljax.errors import RunError
-from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.operator import Check
-from xljax.ops.collectives.lowering import Groups, poll_p
-from xljax.ops.collectives.operators import ReplicaCollective
-from xljax.ops.control_flow.operators import Conditional, Repeat
-from xljax.transforms.gradients.operators import Grad
+from xljax.ir.schedule import Schedules, ops_called_by
+from xljax.ops.collectives.base import define
+from xljax.ops.collectives.transport import Groups, Transport
+from xljax.ops.control_flow.operators import Conditional
 
 if TYPE_CHECKING:
     from xljax.tracing.interpreter import Frame
@@ -33,39 +36,35 @@ if TYPE_CHECKING:
 class Agreements:
     """The groups of replicas that must agree on each of a program's conditionals."""
 
-    def __init__(self, schedules: Mapping[Graph, Sequence[Op]]) -> None:
-        self._of_graphs: dict[Graph, dict[Groups, Op]] = {}
-        for graph, ops in schedules.items():
-            self._of_graphs[graph] = self._collectives(ops)
+    def __init__(self, schedules: Schedules) -> None:
+        self._groups = Tally(schedules, _waits_for)
+        self.equality: Equality | None = None
+        """Once it is known, replicas are not polled on a condition that is certainly equal."""
 
-    def needed_by(self, op: Op) -> dict[Groups, Op]:
-        """Return each grouping that must agree on an op, with the first collective that uses it."""
-        return self._collectives([op]) if isinstance(op.operator, Conditional) else {}
+    def needed_by(self, op: Op) -> list[Groups]:
+        """Return the groupings whose groups must each take one branch of an op, but might not."""
+        if not isinstance(op.operator, Conditional) or self.is_unanimous(op):
+            return []
+        return [*self._groups.of([op])]
 
-    def _collectives(self, ops: Iterable[Op]) -> dict[Groups, Op]:
-        found: dict[Groups, Op] = {}
-        for op in ops:
-            match op.operator:
-                case (ReplicaCollective(communicates=True) as collective) | Grad(
-                    forward=ReplicaCollective(gradient_communicates=True) as collective
-                ):
-                    groups = collective.groups_among(op.graph.ir.replication_factor)
-                    if groups.size > 1:
-                        found.setdefault(groups, op)
-                case Repeat(count=0):
-                    pass
-                case operator:
-                    for callee in operator.callees:
-                        for groups, inner in self._of_graphs[callee.graph].items():
-                            found.setdefault(groups, inner)
-        return found
+    def is_unanimous(self, op: Op) -> bool:
+        """Return whether all of several replicas certainly take the same branch of an op."""
+        return self.equality is not None and self.equality.of_input(op, 0).everywhere
 
 
-def verify(frame: Frame, op: Op, condition: Array, collectives: Mapping[Groups, Op]) -> Array:
+def _waits_for(op: Op) -> list[Groups]:
+    if (collective := op.operator.collective) is None or not collective.communicates:
+        return []
+    groups = collective.groups_among(op.graph.ir.replication_factor)
+    return [groups] * (groups.size > 1)
+
+
+def verify(frame: Frame, op: Op, condition: Array, groupings: Sequence[Groups]) -> Array:
     """Return whether the connected replicas agree on a condition, and record a fault if not."""
-    votes = poll_p.bind(condition, groups=tuple(collectives), ipu=op.placement.ipu)
+    votes = _poll_p.bind(condition, groups=tuple(groupings), ipu=op.placement.ipu)
     agreed = jnp.bool_(True)
-    for groups, collective in collectives.items():
+    for groups in groupings:
+        collective = next(inner for inner in ops_called_by(op) if groups in _waits_for(inner))
         members = groups.members()
         split = votes[members].min(axis=1) != votes[members].max(axis=1)
         problem = (
@@ -78,3 +77,24 @@ def verify(frame: Frame, op: Op, condition: Array, collectives: Mapping[Groups, 
         frame.check(Check(~split.any(), first, problem, RunError))
         agreed &= ~split.any()
     return agreed
+
+
+def _poll(transport: Transport, condition: Array, *, groups: Sequence[Groups], **_: Any) -> Array:
+    """Share a condition among the replicas that `groups` connect, directly or through one another.
+
+    The result has an entry for each replica: 1 for false, 2 for true, and 0 if it is not connected.
+    """
+    labels = np.arange(groups[0].replicas)
+    vote = jnp.where(labels == transport.replica(), 1 + condition.astype(jnp.int32), 0)
+    for members in (row for group in groups for row in group.members()):
+        labels = np.where(np.isin(labels, labels[members]), labels[members].min(), labels)
+    return transport.add_within(
+        vote, [np.flatnonzero(labels == n).tolist() for n in np.unique(labels)]
+    )
+
+
+def _abstract_poll(condition: Any, *, groups: Sequence[Groups], **_: Any) -> Any:
+    return primitives.reshaped(condition, (groups[0].replicas,)).update(dtype=np.dtype(np.int32))
+
+
+_poll_p = define("replicated_poll", _poll, _abstract_poll)

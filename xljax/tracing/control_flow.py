@@ -14,6 +14,7 @@ from xljax.ir.operator import Callee
 from xljax.ir.remote import RemoteBuffer
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import LOOP_HEADER, Call, Conditional, Repeat
+from xljax.primitives import assume_equal_p
 from xljax.tracing import accesses, agreement
 from xljax.tracing.state import Signal, State
 
@@ -45,9 +46,11 @@ def conditional(frame: Frame, op: Op, operator: Conditional, inputs: Sequence[An
 
     if_true, if_false = (functools.partial(branch, callee) for callee in operator.callees)
     condition = inputs[0].reshape(()).astype(bool)
-    if not (collectives := frame.tracer.usage.agreements.needed_by(op)):
+    if frame.tracer.usage.agreements.is_unanimous(op):
+        condition = assume_equal_p.bind(condition)
+    if not (groupings := frame.tracer.usage.agreements.needed_by(op)):
         return _choose(frame, op, condition, if_false, if_true)
-    agreed = agreement.verify(frame, op, condition, collectives)
+    agreed = agreement.verify(frame, op, condition, groupings)
     index = jnp.where(agreed, condition, jnp.int32(2))
     return _choose(frame, op, index, if_false, if_true, _zeros(op.results))
 
@@ -57,7 +60,7 @@ def _zeros(like: Sequence[Tensor]) -> Branch:
 
 
 def _choose(frame: Frame, op: Op, index: Array, *branches: Branch) -> list[Array]:
-    changed = frame.tracer.usage.footprint([op]).changed
+    changed = frame.tracer.usage.footprint(op).changed
 
     def pure(branch: Branch, old: list[Array]) -> tuple[list[Array], list[Array]]:
         state = frame.state | dict(zip(changed, old))
@@ -75,7 +78,7 @@ def _choose(frame: Frame, op: Op, index: Array, *branches: Branch) -> list[Array
 
 def repeat(frame: Frame, op: Op, loop: Repeat, inputs: Sequence[Any]) -> list[Array]:
     """Return a loop's outputs, then the final values of the inputs that are copied back."""
-    changed = frame.tracer.usage.footprint([op]).changed
+    changed = frame.tracer.usage.footprint(op).changed
     carried = range(LOOP_HEADER, LOOP_HEADER + loop.carried)
     counter = loop.graph.inputs[0]
     counts = bool(counter.consumers) or counter in loop.graph.outputs

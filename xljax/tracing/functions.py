@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.sharding import AbstractMesh, use_abstract_mesh
 
+from xljax.analysis.nesting import check_nesting
 from xljax.errors import ProgramError
 from xljax.ir import pytrees
 from xljax.ir.aliasing import written_among
@@ -23,13 +24,14 @@ from xljax.ir.settings import ExecutionContext
 from xljax.ir.source import user_source
 from xljax.ir.tensor import Tensor
 from xljax.ir.validation import validate
-from xljax.ops.collectives.operators import ReplicaCollective
+from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.control_flow.operators import Call, Calling
 from xljax.primitives import REPLICA_AXIS
 from xljax.tracing.config import neutral_arithmetic
 from xljax.tracing.gradients import Plain
 from xljax.tracing.interpreter import Frame, Tracer
 from xljax.tracing.program import needs_float64
+from xljax.tracing.usage import NO_PROBES, Usage
 
 
 def to_jax(graph: Graph) -> Callable[..., tuple[Array, ...]]:
@@ -78,6 +80,7 @@ def trace_graph(
     graph: Graph, parameters: Sequence[Tensor], results: Sequence[Tensor]
 ) -> TracedGraph:
     """Trace the map from some tensors' initial values to others' final ones, into plain JAX."""
+    check_nesting(graph)
     schedules, replicas = validate(graph.ir, graph), graph.ir.replication_factor
     for op in _all_ops(schedules):
         if op.operator.resources:
@@ -93,7 +96,7 @@ def trace_graph(
     plain = {own: [*map(_as_plain, ops)] for own, ops in schedules.items()}
 
     def function(*values: Array) -> list[Array]:
-        frame = Frame(Tracer(plain, transfers=1), dict(zip(parameters, values)), {})
+        frame = Frame(Tracer(Usage(plain, 1, NO_PROBES, None)), dict(zip(parameters, values)), {})
         frame.run(plain[graph])
         return [*map(frame.storage.read, results)]
 

@@ -17,7 +17,7 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator, as_values
 from xljax.ir.pytrees import is_inexact_tensor
 from xljax.ops.collectives.across_ipus import AllReduce
-from xljax.ops.collectives.operators import ReplicaCollective
+from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.copies import Move
 from xljax.primitives import DEFINITIONS, REPLICA_AXIS
 from xljax.tracing.config import neutral_arithmetic

@@ -20,30 +20,29 @@ from xljax.ops.custom import Custom
 from xljax.ops.exchange import Exchange
 from xljax.ops.printing import PrintTensor
 from xljax.tracing import (
+    callbacks,
     control_flow,
+    custom_ops,
     faults,
     non_finite,
     outlining,
-    printouts,
     transfers,
     watching,
 )
 from xljax.tracing.state import Signal, State
 from xljax.tracing.storage import Storage
-from xljax.tracing.usage import NO_PROBES, Probes, Usage
+from xljax.tracing.usage import Usage
 
 
 class Tracer:
     """What all graphs of a program share while it is traced."""
 
-    def __init__(
-        self, schedules: Mapping[Graph, Sequence[Op]], transfers: int, probes: Probes = NO_PROBES
-    ) -> None:
-        self.schedules = schedules
-        self.usage = Usage(schedules, transfers, probes)
+    def __init__(self, usage: Usage) -> None:
+        self.usage, self.schedules = usage, usage.schedules
         self.aliases = Aliases()
         self.faults: list[faults.Fault] = []
-        self._outlined = outlining.worth_outlining(schedules, self.usage)
+        self.mailbox = callbacks.Mailbox()
+        self._outlined = outlining.worth_outlining(usage)
         self._functions: dict[Graph, Callable[..., Any]] = {}
 
     def inline(
@@ -60,8 +59,7 @@ class Tracer:
         self, graph: Graph, arguments: Sequence[Array], state: State
     ) -> tuple[list[Array], list[Array]]:
         """Do as `inline`, through a function that is traced only the first time."""
-        footprint = self.usage.footprints[graph]
-        keys, changed = footprint.keys, footprint.changed
+        keys, changed = self.usage.footprint(graph)
 
         def function(arguments: list[Array], values: list[Array]) -> Any:
             own = dict(zip(keys, values))
@@ -125,13 +123,15 @@ class Frame:
             case Conditional():
                 return control_flow.conditional(self, op, operator, inputs)
             case PrintTensor(print_self=True):
-                x, queue = self.storage.read(op.operand(0)), self.state[Signal.PRINTS]
-                self.state[Signal.PRINTS] = printouts.send(operator, x, queue)
+                x, turn = self.storage.read(op.operand(0)), self.state[Signal.TURN]
+                self.state[Signal.TURN] = callbacks.send_print(
+                    operator, x, turn, self.tracer.mailbox
+                )
         try:
             for check in operator.checks(op, *inputs):
                 self.check(check)
-            if isinstance(operator, Custom) and op.graph.ir.replication_factor > 1:
-                return operator.apply_on_replicas(*inputs)
+            if isinstance(operator, Custom):
+                return custom_ops.evaluate(op, operator, inputs, self.tracer.mailbox)
             return as_values(operator.apply(*inputs))
         except Exception as error:
             raise _refusal(op, str(error).partition("\n")[0]) from error

@@ -15,7 +15,7 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Check
 from xljax.ir.pytrees import is_inexact_tensor
 from xljax.ir.tensor import Tensor
-from xljax.ops.collectives.operators import ReplicaCollective
+from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.exchange import Exchange, RemoteLoad, transfers_of
 
 Values: TypeAlias = Sequence[tuple[Tensor, Array]]

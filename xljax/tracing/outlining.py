@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn
 
+from xljax.analysis.folds import Tally, once
 from xljax.ir.graph import Graph
-from xljax.ir.op import Op
 from xljax.tracing.state import Cursor, Key, Recording
 from xljax.tracing.usage import Usage
 
@@ -21,11 +22,10 @@ BIG_PROGRAM = 2000
 _SMALLEST_OUTLINED = 10
 
 
-def worth_outlining(schedules: Mapping[Graph, Sequence[Op]], usage: Usage) -> set[Graph]:
-    """Return the graphs to keep as calls, given all graphs with callees first."""
-    sizes: dict[Graph, int] = {}
-    for graph, ops in schedules.items():
-        sizes[graph] = len(ops) + sum(sizes[c.graph] for op in ops for c in op.operator.callees)
+def worth_outlining(usage: Usage) -> set[Graph]:
+    """Return the graphs to keep as calls."""
+    expanded = Tally(usage.schedules, lambda _: ["ops"], either=operator.add, times=once).of_graphs
+    sizes = {graph: total["ops"] for graph, total in expanded.items()}
     if max(sizes.values()) < BIG_PROGRAM:
         return set()
     return {
@@ -34,7 +34,7 @@ def worth_outlining(schedules: Mapping[Graph, Sequence[Op]], usage: Usage) -> se
         if len(graph.call_sites) > 1
         and size >= _SMALLEST_OUTLINED
         # XLA copies the whole of anything that a kept call updates.
-        and all(map(_is_watching, usage.footprints[graph].changed))
+        and all(map(_is_watching, usage.footprint(graph).changed))
         and not any(site.operator.writes for site in graph.call_sites)
     }
 

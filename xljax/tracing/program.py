@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -11,6 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
+from xljax.analysis.nesting import check_nesting
+from xljax.analysis.shard_order import check_shard_order
+from xljax.analysis.variable_layout import lay_out
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
 from xljax.ir.graph import Graph
@@ -25,12 +28,12 @@ from xljax.ir.validation import validate
 from xljax.ir.variables import Constant, Variable
 from xljax.primitives import REPLICA_AXIS
 from xljax.tracing import watching
+from xljax.tracing.callbacks import Mailbox
 from xljax.tracing.config import neutral_config
 from xljax.tracing.faults import Fault
 from xljax.tracing.interpreter import Frame, Tracer
 from xljax.tracing.state import Cursor, Key, Recording, Signal, State, type_of
-from xljax.tracing.usage import NO_PROBES, Footprint, Probes
-from xljax.transforms.sharding_check import check_sharding
+from xljax.tracing.usage import NO_PROBES, Footprint, Probes, Usage
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Program:
     rows_stored: Mapping[Stream, int]
     """For each output stream, how many rows a run fills, unless its cursor is a result."""
     faults: Sequence[Fault]
+    mailbox: Mailbox
+    usage: Usage
     uses_float64: bool
     recordings: Mapping[Tensor, Recording]
     """Where each watched tensor's values go. Unless it is filled, its cursor is a result too."""
@@ -59,10 +64,11 @@ def trace(
 ) -> dict[ExecutionContext, Program]:
     """Validate a program, and trace some phases of its main graph with a matmul precision."""
     try:
+        check_nesting(ir.main_graph)
         schedules = validate(ir)
-        check_sharding(schedules)
+        check_shard_order(schedules)
         warn_of_lost_writes(schedules)
-        tracer = Tracer(schedules, ir.num_host_transfers, probes)
+        tracer = Tracer(Usage(schedules, ir.num_host_transfers, probes, lay_out(ir)))
         float64 = needs_float64(schedules)
         with neutral_config(float64, precision):
             return {phase: _trace_phase(ir, tracer, phase, float64) for phase in phases}
@@ -81,30 +87,28 @@ def needs_float64(schedules: Mapping[Graph, Sequence[Op]]) -> bool:
 
 def _trace_phase(ir: Ir, tracer: Tracer, phase: ExecutionContext, float64: bool) -> Program:
     ops = [op for op in tracer.schedules[ir.main_graph] if op.phase is phase]
-    footprint = _tensor_footprint(tracer, tracer.schedules[ir.main_graph], phase)
-    recordings = tracer.usage.recordings if phase is ExecutionContext.Normal else {}
-    watched = [t for t in recordings if t.graph.is_main]
-    for key, changes in tracer.usage.footprint(ops, watched).changes.items():
-        footprint.add(key, changes)
-    held = [t for t in tracer.usage.watched[ir.main_graph] if watching.is_held(t)]
+    usage, is_run = tracer.usage, phase is ExecutionContext.Normal
+    recordings = usage.recordings if is_run else {}
+    uses = [*_tensor_uses(tracer, tracer.schedules[ir.main_graph], phase)]
+    uses += usage.uses.of(ops, ir.main_graph if is_run else None)
+    held = [t for t in usage.watched[ir.main_graph] if watching.is_held(t)]
     for root in (root for t in held for root in tracer.aliases.roots(t)):
         is_made_here = root.producer is not None and root.producer.phase is phase
         if is_made_here or (recordings and not isinstance(root, Constant)):
-            footprint.add(root, is_made_here)
-    changed = footprint.changed
+            uses.append((root, is_made_here))
+    keys, changed = Footprint.of(uses)
 
     def select(keys: Iterable[Key], *kinds: type) -> list[Key]:
         return [k for kind in kinds for k in keys if isinstance(k, kind) and _has_elements(k)]
 
-    uses = tracer.usage.uses
     outputs = [key for key in changed if isinstance(key, DeviceToHostStream)]
-    arguments = select(footprint.keys, Tensor, RemoteBuffer, HostToDeviceStream)
-    arguments += [key for key in (Signal.LIVE, Signal.PRINTS) if key in footprint.changes]
+    arguments = select(keys, Tensor, RemoteBuffer, HostToDeviceStream)
+    arguments += [Signal.LIVE] * (Signal.LIVE in keys)
     results = select(changed, Tensor, RemoteBuffer, DeviceToHostStream)
-    results += [Cursor(stream) for stream in outputs if uses.least[stream] != uses.most[stream]]
+    results += [Cursor(stream) for stream in outputs if usage.least[stream] != usage.most[stream]]
     results += select(recordings.values(), Recording)
     results += [Cursor(recording) for recording in recordings.values() if not recording.is_filled]
-    results += [key for key in (Signal.FAULT, Signal.PRINTS) if key in changed]
+    results += [key for key in (Signal.FAULT, Signal.TURN) if key in changed]
 
     def step(state: State) -> list[Array]:
         tensors = {key: value for key, value in state.items() if isinstance(key, Tensor)}
@@ -115,7 +119,7 @@ def _trace_phase(ir: Ir, tracer: Tracer, phase: ExecutionContext, float64: bool)
 
     def function(*values: Array) -> list[Array]:
         state: State = dict(zip(arguments, values))
-        for key in footprint.keys:
+        for key in keys:
             if key not in state:
                 state[key] = jnp.zeros(type_of(key).shape, type_of(key).dtype)
         if Signal.LIVE in state and any(isinstance(key, RemoteBuffer) for key in changed):
@@ -132,25 +136,33 @@ def _trace_phase(ir: Ir, tracer: Tracer, phase: ExecutionContext, float64: bool)
 
     make_jaxpr = jax.make_jaxpr(function, axis_env=[(REPLICA_AXIS, ir.replication_factor)])
     jaxpr = make_jaxpr(*map(type_of, arguments))
-    rows_stored: dict[Stream, int] = {stream: uses.most[stream] for stream in outputs}
+    rows_stored: dict[Stream, int] = {stream: usage.most[stream] for stream in outputs}
     return Program(
-        jaxpr, tuple(arguments), tuple(results), rows_stored, tracer.faults, float64, recordings
+        jaxpr,
+        tuple(arguments),
+        tuple(results),
+        rows_stored,
+        tracer.faults,
+        tracer.mailbox,
+        usage,
+        float64,
+        recordings,
     )
 
 
-def _tensor_footprint(tracer: Tracer, ops: Sequence[Op], phase: ExecutionContext) -> Footprint:
-    """Return the variables, and the tensors that outlive a phase, which a phase touches."""
-    footprint = Footprint()
+def _tensor_uses(
+    tracer: Tracer, ops: Sequence[Op], phase: ExecutionContext
+) -> Iterator[tuple[Key, bool]]:
+    """Yield the variables, and the tensors that outlive a phase, which a phase reads or changes."""
     for op in ops:
         writes = set(op.operator.writes)
         for index, t in enumerate(op.inputs):
             for root in () if t is None else tracer.aliases.roots(t):
                 made_in = op.phase if root.producer is None else root.producer.phase
                 if op.phase is phase and (isinstance(root, Variable) or made_in is not phase):
-                    footprint.add(root, index in writes)
+                    yield root, index in writes
                 elif made_in is phase and op.phase is not phase:
-                    footprint.add(root, True)
-    return footprint
+                    yield root, True
 
 
 def _has_elements(key: Key) -> bool:

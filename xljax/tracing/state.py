@@ -33,8 +33,8 @@ class Signal(enum.Enum):
 
     FAULT = enum.auto()
     """The number of the first check that failed, counting from 1, and the value that it saw."""
-    PRINTS = enum.auto()
-    """The address of the engine's Printer, and the number of prints that it has been sent."""
+    TURN = enum.auto()
+    """What each print takes and gives, which orders them. Any program that calls out has it."""
     LIVE = enum.auto()
     """Always true, but XLA cannot know: what runs under it is not moved, merged or fused."""
 
@@ -59,4 +59,4 @@ def type_of(key: Key) -> jax.ShapeDtypeStruct:
             return key.tensor.spec.as_jax(key.rows)
         case Signal.LIVE:
             return jax.ShapeDtypeStruct((), np.bool_)
-    return jax.ShapeDtypeStruct((2,) if key in (Signal.FAULT, Signal.PRINTS) else (), np.uint32)
+    return jax.ShapeDtypeStruct((2,) if key is Signal.FAULT else (), np.uint32)

@@ -1,5 +1,6 @@
 """Transforms: functions and blocks that rewrite graphs or derive new ones."""
 
+from xljax.analysis.shard_groups import Ports, ShardGroup, ShardTracer
 from xljax.transforms.gradients.autodiff import autodiff
 from xljax.transforms.gradients.decompose import decompose_sum
 from xljax.transforms.gradients.info import (
@@ -12,7 +13,6 @@ from xljax.transforms.merging import io_tile_exchange, merge_exchange
 from xljax.transforms.patterns import apply_in_place, apply_patterns, pattern_names
 from xljax.transforms.pipelining.pipeline import PipelineResult, pipeline
 from xljax.transforms.pipelining.stages import Stage
-from xljax.transforms.sharding import Ports, ShardGroup, ShardTracer
 
 __all__ = [
     "ExpectedConnection",

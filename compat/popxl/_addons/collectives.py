@@ -10,15 +10,12 @@ from jax import Array
 from popxl._addons.bases import WithoutGradient
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator
-from xljax.ops.collectives import lowering
+from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.collectives.combining import CollectiveOps
-from xljax.ops.collectives.lowering import Groups
-from xljax.ops.collectives.operators import (
-    ReplicaCollective,
-    ReplicatedAllGather,
-    ReplicatedAllReduce,
-    ReplicatedReduceScatter,
-)
+from xljax.ops.collectives.gathering import ReplicatedAllGather
+from xljax.ops.collectives.reducing import ReplicatedAllReduce, all_reduce_p
+from xljax.ops.collectives.scattering import ReplicatedReduceScatter
+from xljax.ops.collectives.transport import Groups
 
 
 @dataclass(frozen=True)
@@ -66,4 +63,4 @@ class AcrossGroup(ReplicaCollective):
 
     def reduced(self, x: Array, op: CollectiveOps) -> Array:
         """Return a value reduced over the group."""
-        return lowering.all_reduce_p.bind(x, op=op, group=self.group, ipu=self.ipu)
+        return all_reduce_p.bind(x, op=op, group=self.group, ipu=self.ipu)

@@ -1,6 +1,6 @@
-"""From the jaxpr of one replica to that of one device.
+"""From the jaxpr of one replica to the function that one device runs.
 
-`packing` puts several replicas on a device through `jax.vmap`, with rules for their collectives
-and products. `all_reduce_buckets` merges small all-reduces between devices. Both are built on
-`interpreter`.
+`packing` puts several replicas on a device through `jax.vmap`, with `transports` for their
+collectives and `matmuls` for their gradients. `all_reduce_buckets` merges small all-reduces between
+devices. Both are built on `interpreter`. `ordered_effects` lets each device order its callbacks.
 """

@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from xljax.device.rewrites.interpreter import Rewrite, Step, Value
-from xljax.ops.collectives.lowering import all_reduce_p
+from xljax.ops.collectives.reducing import all_reduce_p
 from xljax.tracing.outlining import is_outlined
 
 LARGEST_MERGED = 2**15
@@ -22,7 +22,7 @@ LARGEST_MERGED = 2**15
 class Bucketing(Rewrite):
     """Runs steps in rounds: all that need no further small all-reduce, then those, merged.
 
-    A jaxpr is pure, so any order that puts producers first gives the same results.
+    Any order gives the same results that puts producers first and keeps that of the effects.
     """
 
     def inlines(self, call: JaxprEqn) -> bool:
@@ -32,8 +32,11 @@ class Bucketing(Rewrite):
         ready_in: dict[Value, int] = {}
         others: dict[int, list[Step]] = defaultdict(list)
         buckets: dict[int, dict[Hashable, list[Step]]] = defaultdict(lambda: defaultdict(list))
+        last_effect = 0
         for step in steps:
             round_ = max((ready_in.get(value, 0) for value in step.inputs), default=0)
+            if step.equation.effects:
+                round_ = last_effect = max(round_, last_effect)
             if (kind := _bucket(step)) is None:
                 others[round_].append(step)
             else:
@@ -41,10 +44,10 @@ class Bucketing(Rewrite):
             ready_in.update(dict.fromkeys(step.outputs, round_ + (kind is not None)))
 
         for round_ in range(len(buckets) + 1):
-            for step in others[round_]:
-                self.run(step)
+            super().run_all(others[round_])
             for members in buckets[round_].values():
-                _run_as_one(members)
+                with members[0].in_place_of_original():
+                    _run_as_one(members)
 
 
 def _bucket(step: Step) -> Hashable | None:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, primitives
 
+from xljax.jaxprs import equations_in
 from xljax.primitives import DEFINITIONS
 
 
@@ -26,11 +29,18 @@ class Step(NamedTuple):
     equation: JaxprEqn
     inputs: list[Value]
     outputs: list[Value]
+    scope: Any
+    """The name stack, which holds the IPU, from the start of the jaxpr that is evaluated."""
 
     @property
     def arrays(self) -> list[Any]:
         """The inputs' arrays."""
         return [value.array for value in self.inputs]
+
+    def in_place_of_original(self) -> AbstractContextManager[None]:
+        """Give a block whose equations get the original's name stack and line."""
+        scope = source_info_util.current_name_stack() + self.scope
+        return source_info_util.user_context(self.equation.source_info.traceback, name_stack=scope)
 
     def finish(self, result: Any) -> None:
         """Give the outputs what the primitive returned."""
@@ -44,7 +54,9 @@ class Rewrite:
 
     def run_all(self, steps: list[Step]) -> None:
         """Give all steps their outputs."""
-        raise NotImplementedError
+        for step in steps:
+            with step.in_place_of_original():
+                self.run(step)
 
     def inlines(self, call: JaxprEqn) -> bool:
         """Return whether the steps of a call join those of its caller, or are left alone."""
@@ -53,7 +65,12 @@ class Rewrite:
     def evaluate(self, jaxpr: ClosedJaxpr, *arguments: Any) -> list[Any]:
         """Return the results of a jaxpr."""
         steps: list[Step] = []
-        results = self._flatten(jaxpr, [Value(argument) for argument in arguments], steps)
+        results = self._flatten(
+            jaxpr,
+            [Value(argument) for argument in arguments],
+            steps,
+            source_info_util.new_name_stack(),
+        )
         self.run_all(_live(steps, results))
         return [jnp.asarray(value.array) for value in results]
 
@@ -65,7 +82,7 @@ class Rewrite:
         step.finish(primitive.bind(*step.arrays, **primitive.get_bind_params(params)))
 
     def _flatten(
-        self, jaxpr: ClosedJaxpr, arguments: list[Value], steps: list[Step]
+        self, jaxpr: ClosedJaxpr, arguments: list[Value], steps: list[Step], outer: Any
     ) -> list[Value]:
         """Append the steps of a jaxpr, and return its results."""
         values: dict[Var, Value] = dict(zip(jaxpr.jaxpr.invars, arguments))
@@ -76,10 +93,11 @@ class Rewrite:
 
         for equation in jaxpr.eqns:
             inputs = [read(atom) for atom in equation.invars]
+            scope = outer + equation.source_info.name_stack
             if equation.primitive is primitives.jit_p and self.inlines(equation):
-                outputs = self._flatten(equation.params["jaxpr"], inputs, steps)
+                outputs = self._flatten(equation.params["jaxpr"], inputs, steps, scope)
             else:
-                steps.append(step := Step(equation, inputs, outputs := []))
+                steps.append(step := Step(equation, inputs, outputs := [], scope))
                 outputs += (Value(producer=step) for _ in equation.outvars)
             values.update(zip(equation.outvars, outputs))
         return [read(atom) for atom in jaxpr.jaxpr.outvars]
@@ -106,9 +124,7 @@ def _live(steps: list[Step], results: list[Value]) -> list[Step]:
 
 def _holds_our_primitives(params: dict[str, Any]) -> bool:
     return any(
-        equation.primitive in DEFINITIONS
-        or equation.primitive is jax.lax.axis_index_p
-        or _holds_our_primitives(equation.params)
+        equation.primitive in DEFINITIONS or equation.primitive is jax.lax.axis_index_p
         for jaxpr in jaxprs_in_params(params)
-        for equation in jaxpr.eqns
+        for equation in equations_in(jaxpr)
     )

@@ -37,6 +37,7 @@ class HostIO:
         self._transfers, self._replicas = executable.num_host_transfers, executable.replicas.count
         self._leading = tuple(size for size in (self._transfers, self._replicas) if size > 1)
         self._inputs, self._outputs = executable.inputs, executable.outputs
+        self._get_stream = executable.replicas.get_stream
         self._copies_inputs = not executable.replicas.runs_in_caller
         # The arrays that need no conversion, by their dtypes and shapes.
         self._ready = {
@@ -68,14 +69,14 @@ class HostIO:
 
     def receive(self, results: Mapping[Any, jax.Array]) -> dict[DeviceToHostStream, np.ndarray]:
         """Return fresh arrays with what a run stored. Streams without elements have no result."""
-        arrays = {}
+        arrays, get = {}, self._get_stream
         for stream in self._outputs:
             if stream not in results:
                 arrays[stream] = self._zeros(stream)
             elif stream in self._ready:
-                arrays[stream] = np.array(results[stream])
+                arrays[stream] = get(stream, results[stream])
             else:
-                arrays[stream] = to_host_type(np.array(results[stream]), stream.dtype)
+                arrays[stream] = to_host_type(get(stream, results[stream]), stream.dtype)
         return arrays
 
     def check_outputs(self, outputs: Mapping[Any, Any]) -> None:

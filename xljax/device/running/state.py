@@ -15,7 +15,6 @@ from xljax.device.executable import Executable, Phase
 from xljax.device.interrupts import uninterrupted
 from xljax.device.running.watcher import Watcher
 from xljax.tracing.faults import first_error
-from xljax.tracing.printouts import Printer
 from xljax.tracing.state import Key, Signal
 
 _AS_IS = contextlib.nullcontext()
@@ -38,7 +37,6 @@ class DeviceState:
         self.arrays: dict[Key, Any] = {}
         self._watcher = watcher
         self._executable, self._replicas = executable, executable.replicas
-        self._printer = Printer()
         self._in_flight: tuple[Phase, dict[Key, Any], _Snapshot | None] | None = None
 
     def read(self, key: Key, replicas: Sequence[int] | None = None, part: Any = ...) -> np.ndarray:
@@ -47,8 +45,6 @@ class DeviceState:
             return self._replicas.get(key, self.arrays[key], replicas, part)
         like = self._executable.state_types[key]
         count = self._replicas.holders(key) if replicas is None else len(replicas)
-        if key is Signal.PRINTS:
-            return self._printer.queue(count)
         initial = np.ones if key is Signal.LIVE else np.zeros
         return initial((count, *like.shape), like.dtype)[:, part]
 
@@ -59,24 +55,14 @@ class DeviceState:
                 self.arrays[key] = self._replicas.put(key, array)
 
     def run(self, phase: Phase, inputs: Mapping[Any, Any]) -> dict[Key, Any]:
-        """Run a phase, and return its results when they are ready."""
-        program, arrays = phase.program, self.arrays
-        arguments = [arrays[key] if key in arrays else inputs[key] for key in program.arguments]
-        before = self._snapshot(phase) if phase.may_fault else None
-        special = program.uses_float64 or any(_disruptive_settings(jax.config))
-        with uninterrupted(), tracing.neutral_config(program.uses_float64) if special else _AS_IS:
-            results = dict(zip(program.results, phase.function(self._replicas.token, *arguments)))
-            for key in phase.kept:
-                arrays[key] = results[key]
-            if program.recordings:
-                self._watcher.keep(results)
-            self._in_flight = phase, results, before
-        if (error := self.settle()) is not None:
-            raise error
-        return results
+        """Run a phase, and return its results when they are ready. If it fails, it is undone."""
+        if not phase.calls_out:
+            return self._run(phase, inputs)
+        with phase.program.mailbox.lock, uninterrupted():  # all engines of a program share that
+            return self._run(phase, inputs)
 
     def settle(self) -> Exception | None:
-        """Wait for the last call. If it recorded a fault, undo it and return the exception.
+        """Wait for the last call. If it failed, undo it and return the exception.
 
         After Ctrl-C this is left to the next use: calls that overlap can deadlock in XLA.
         """
@@ -86,18 +72,37 @@ class DeviceState:
         try:
             if results:
                 next(iter(results.values())).block_until_ready()  # all are ready together
-        except Exception:
-            self._in_flight = None
-            raise
-        error = None
-        if before is not None:
-            records = self._replicas.get(Signal.FAULT, results[Signal.FAULT])
-            if (error := first_error(phase.program.faults, records)) is not None:
-                self._restore(phase, before)
+            if phase.calls_out:
+                with self._replicas.together("ends a run"):
+                    phase.program.mailbox.empty()
+            error = None
+            if phase.may_fault:
+                records = self._replicas.get(Signal.FAULT, results[Signal.FAULT])
+                error = first_error(phase.program.faults, records)
+        except Exception as raised:
+            error = raised
+        if error is not None and before is not None:
+            self._restore(phase, before)
         self._in_flight = None
-        if self._printer.pending:
-            self._printer.flush()
         return error
+
+    def _run(self, phase: Phase, inputs: Mapping[Any, Any]) -> dict[Key, Any]:
+        program, arrays = phase.program, self.arrays
+        arguments = [arrays[key] if key in arrays else inputs[key] for key in program.arguments]
+        before = self._snapshot(phase) if phase.restored or phase.restored_entries else None
+        special = program.uses_float64 or any(_disruptive_settings(jax.config))
+        with uninterrupted(), tracing.neutral_config(program.uses_float64) if special else _AS_IS:
+            results = dict(
+                zip(program.results, self._replicas.call(phase.function, program, arguments))
+            )
+            for key in phase.kept:
+                arrays[key] = results[key]
+            if program.recordings:
+                self._watcher.keep(results)
+            self._in_flight = phase, results, before
+        if (error := self.settle()) is not None:
+            raise error
+        return results
 
     def _snapshot(self, phase: Phase) -> _Snapshot:
         entries = {key: self.read(key, part=at) for key, at in phase.restored_entries.items()}

@@ -9,16 +9,18 @@ from xljax.ops.collectives.across_ipus import (
     all_reduce_identical_inputs,
 )
 from xljax.ops.collectives.combining import CollectiveOps
-from xljax.ops.collectives.replicated import (
+from xljax.ops.collectives.gathering import (
     replica_sharded_slice,
     replicated_all_gather,
+    replicated_slice,
+)
+from xljax.ops.collectives.reducing import (
     replicated_all_reduce,
     replicated_all_reduce_,
     replicated_all_reduce_identical_grad_inputs,
     replicated_all_reduce_identical_inputs,
-    replicated_reduce_scatter,
-    replicated_slice,
 )
+from xljax.ops.collectives.scattering import replicated_reduce_scatter
 
 __all__ = [
     "CollectiveOps",

@@ -19,7 +19,7 @@ CollectiveOps: TypeAlias = Literal["add", "mean", "mul", "min", "max", "and", "o
 Fold: TypeAlias = Callable[[Array, Array], Array]
 """Combines two members' values."""
 
-_FOLDS: dict[str, Fold] = {"mul": jnp.multiply, "min": smaller, "max": larger}
+FOLDS: dict[str, Fold] = {"add": jnp.add, "mul": jnp.multiply, "min": smaller, "max": larger}
 
 
 def check_op(op: str) -> None:
@@ -48,7 +48,7 @@ def combine(op: CollectiveOps, x: Array, size: int, over: Callable[[Fold, Array]
     Narrow types accumulate in 32 bits, and are rounded or wrapped once.
     """
     terms = as_number(x != 0 if op in ("and", "or") else x)
-    total = over(_FOLDS.get(op, jnp.add), terms * terms if op == "square_add" else terms)
+    total = over(FOLDS.get(op, jnp.add), terms * terms if op == "square_add" else terms)
     if op == "mean":
         total = lax.div(total, jnp.asarray(size, total.dtype))
     elif op in ("and", "or"):

@@ -104,6 +104,10 @@ class AccumulatorScale(Update):
         check_given("f", self.f, others[0])
         return t
 
+    @property
+    def sources(self) -> list[list[int]] | None:
+        return [[]] if self.f == 0 else None
+
     def apply(self, t: Array, f: Array | None) -> Array:
         if self.f == 0:
             return jnp.zeros_like(t)

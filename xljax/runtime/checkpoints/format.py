@@ -49,9 +49,9 @@ def by_name(ir: Ir) -> dict[str, Variable]:
     return keyed
 
 
-def as_stored(variable: Variable) -> np.ndarray:
-    """Return a view of the host's copy in a type that every reader of safetensors has."""
-    array = np.asarray(variable.host_data)
+def as_stored(data: np.ndarray) -> np.ndarray:
+    """Return a view of a host's copy in a type that every reader of safetensors has."""
+    array = np.asarray(data)
     if array.dtype.kind == "c":
         return array[..., None].view(array.real.dtype)
     return array.view(np.uint8) if array.dtype.kind == "V" else array
@@ -62,13 +62,15 @@ def checksum(array: np.ndarray) -> str:
     return f"{zlib.crc32(array.reshape(-1).view(np.uint8).data):08x}"
 
 
-def to_metadata(variables: Mapping[str, Variable]) -> dict[str, str]:
-    """Return the metadata of a file that holds these variables."""
+def to_metadata(
+    variables: Mapping[str, Variable], arrays: Mapping[str, np.ndarray]
+) -> dict[str, str]:
+    """Return the metadata of a file that holds these arrays for these variables."""
     table = {
         name: {"dtype": v.dtype.name, "groups": v.replica_grouping.num_groups}
         for name, v in variables.items()
     }
-    checksums = {name: checksum(as_stored(v)) for name, v in variables.items()}
+    checksums = {name: checksum(array) for name, array in arrays.items()}
     return {
         _VERSION_KEY: VERSION,
         _VARIABLES_KEY: json.dumps(table),

@@ -11,7 +11,7 @@ from xljax.ir import host_data
 from xljax.ir.ir import Ir
 from xljax.ir.source import user_source
 from xljax.ir.variables import Variable
-from xljax.runtime import host_copies
+from xljax.runtime import variable_data
 from xljax.runtime.checkpoints import files, format, matching
 
 
@@ -39,13 +39,13 @@ def _value(variable: Variable, stored: files.StoredArray) -> np.ndarray:
         value = _converted(variable, stored)
     else:
         value = _restored(variable, stored, stored.entry)
-    host_copies.check_writable(variable, value)
+    variable_data.check_writable(variable, value)
     return value
 
 
 def _restored(variable: Variable, stored: files.StoredArray, saved: format.Entry) -> np.ndarray:
     """Read an array that xljax saved, which must have the variable's dtype and groups."""
-    groups, like = variable.replica_grouping.num_groups, format.as_stored(variable)
+    groups, like = variable.replica_grouping.num_groups, format.as_stored(variable.host_data)
     if saved.groups != groups:
         problem = f"has {groups} replica groups, but was saved with {saved.groups}"
     elif saved.dtype != variable.dtype.name:

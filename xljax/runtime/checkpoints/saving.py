@@ -7,27 +7,30 @@ import os
 import re
 import stat
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 
 from xljax.errors import CheckpointError
+from xljax.ir.host_copies import HostValue
 from xljax.ir.ir import Ir
 from xljax.ir.source import user_source
 from xljax.ir.variables import Variable
 from xljax.runtime.checkpoints import format
 
 
-def write(ir: Ir, path: Path) -> None:
-    """Replace the file, in one step, with one that holds the host copies."""
-    variables = format.by_name(ir)
-    for variable in variables.values():
-        _warn_if_replicas_differ(variable)
-    arrays = {name: format.as_stored(variable) for name, variable in variables.items()}
+def write(ir: Ir, path: Path, values: Mapping[Variable, HostValue]) -> None:
+    """Replace the file, in one step. A variable that is not in `values` has its host copy saved."""
+    variables, arrays = format.by_name(ir), {}
+    for name, variable in variables.items():
+        data, each = values.get(variable) or HostValue.of(variable)
+        _warn_if_replicas_differ(variable, each)
+        arrays[name] = format.as_stored(data)
     try:
         # Through `realpath`, so that a link stays a link.
-        _replace(Path(os.path.realpath(path)), arrays, format.to_metadata(variables))
+        _replace(Path(os.path.realpath(path)), arrays, format.to_metadata(variables, arrays))
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         # These name the draft or nothing, and safetensors gives the system's error only as text.
         quoted = re.search(r"\(os error (\d+)\)", str(error))
@@ -64,8 +67,8 @@ def _mode_of_old_file(path: Path) -> int | None:
     return mode
 
 
-def _warn_if_replicas_differ(variable: Variable) -> None:
-    each, groups = variable.replica_data, variable.replica_grouping.groups
+def _warn_if_replicas_differ(variable: Variable, each: np.ndarray | None) -> None:
+    groups = variable.replica_grouping.groups
     if each is not None and any(
         each[r].tobytes() != each[g[0]].tobytes() for g in groups for r in g
     ):

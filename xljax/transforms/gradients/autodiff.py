@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, overload
 
+from xljax.analysis.nesting import check_nesting
 from xljax.errors import ProgramError
 from xljax.ir.context import get_current_context
 from xljax.ir.graph import Graph
@@ -80,6 +81,7 @@ def derive(
     exact: bool,
 ) -> dict[Graph, GradGraphInfo]:
     """Return the gradients of a graph and its callees. See `Backward.build` for `exact`."""
+    check_nesting(graph)
     infos = dict(supplied)
 
     def differentiate(forward: Graph) -> Backward:

@@ -26,7 +26,7 @@ class Backward:
 
     def __init__(self, forward: Graph, info_of: Callable[[Graph], GradGraphInfo]) -> None:
         self._forward, self._info_of = forward, info_of
-        self._graph = forward.ir.add_derived_graph(forward, "bwd")
+        self._graph = forward.ir.add_derived_graph(forward, "bwd", glue=forward._is_glue)
         self._terms: dict[Tensor, list[Tensor]] = defaultdict(list)
         self._gradients: dict[Tensor, Tensor] = {}
         self._saved: dict[Tensor, Tensor] = {}

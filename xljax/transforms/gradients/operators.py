@@ -15,6 +15,7 @@ from xljax.errors import ProgramError
 from xljax.ir.operator import Operator, Saves, as_values
 from xljax.ir.spec import TensorSpec
 from xljax.ops.bases import Elementwise
+from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.precision import is_inexact, widened
 
 
@@ -35,6 +36,11 @@ class Grad(Operator):
     @property
     def name(self) -> str:
         return f"{self.forward.name.rstrip('_')}_grad"
+
+    @property
+    def collective(self) -> ReplicaCollective | None:
+        collective = self.forward.collective
+        return collective if collective and collective.gradient_communicates else None
 
     @property
     def is_per_operand(self) -> bool:

@@ -30,7 +30,7 @@ def recompute(grad_info: GradGraphInfo) -> GradGraphInfo:
     settings = Settings(placement, ExecutionContext.Normal, (), get_current_context().source())
 
     with undone_on_error(forward):
-        inner = Writer(forward.ir.add_derived_graph(gradient, "replay"), settings)
+        inner = Writer(forward.ir.add_derived_graph(gradient, "replay", glue=True), settings)
         replay = Replay(inner.graph, set(forward.inputs).__contains__, inner.capture)
         connections = dict(zip(gradient.inputs, grad_info.expected_inputs))
         saved = {t: c.fwd_tensor for t, c in connections.items() if not c.is_gradient}
@@ -41,7 +41,7 @@ def recompute(grad_info: GradGraphInfo) -> GradGraphInfo:
         _call(inner, Call(gradient, modified=_indices(by_ref, gradient.inputs)), arguments)
 
         # XLA would merge the replay with the forward pass, so it runs in an isolated call.
-        outer = Writer(forward.ir.add_derived_graph(gradient, "recomputed"), settings)
+        outer = Writer(forward.ir.add_derived_graph(gradient, "recomputed", glue=True), settings)
         seeds = [t for t in connections if t not in saved]
         kept = sorted((t for t in inner.captured if t.graph is forward), key=lambda t: t.id)
         for t in (*seeds, *kept, *gradient.inputs[len(connections) :]):

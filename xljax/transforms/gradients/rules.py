@@ -163,7 +163,9 @@ def _conditional(request: Request) -> dict[int, Tensor]:
     op, writer = request.op, request.writer
     branches, results = [], []
     for callee in op.operator.callees:
-        branch = Writer(op.graph.ir.add_derived_graph(callee.graph, "branch_bwd"), op.settings)
+        branch = Writer(
+            op.graph.ir.add_derived_graph(callee.graph, "branch_bwd", glue=True), op.settings
+        )
         branches.append(branch)
         results.append(_call(request, callee, branch, branch.capture))
     if not (wrt := [index for dxs in results for index in dxs]):
@@ -198,7 +200,7 @@ def _repeat(request: Request, loop: Repeat) -> dict[int, Tensor]:
         return {}
     initial |= {i: [] for i in reached if i not in initial}
 
-    body = Writer(op.graph.ir.add_derived_graph(graph, "reversed"), op.settings)
+    body = Writer(op.graph.ir.add_derived_graph(graph, "reversed", glue=True), op.settings)
     iteration = add_loop_header(body.graph, op.source)
     state = {i: body.graph.add_input("gradient", op.operand(i).spec, op.source) for i in initial}
     results = graph.outputs[1:]

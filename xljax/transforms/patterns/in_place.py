@@ -12,7 +12,7 @@ from xljax.ir.operator import View
 from xljax.ir.tensor import Tensor
 from xljax.ops.activations import Gelu, Geluerf, Relu, Swish
 from xljax.ops.arithmetic import Add, IncrementMod, Mul, ScaledAdd, Sub
-from xljax.ops.collectives.operators import ReplicatedAllReduce
+from xljax.ops.collectives.reducing import ReplicatedAllReduce
 from xljax.ops.dynamic import DynamicUpdate
 from xljax.ops.elementary import Exp
 from xljax.transforms.patterns.editor import Editor

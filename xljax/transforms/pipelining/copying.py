@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
+from xljax.analysis.nesting import check_nesting
 from xljax.errors import ProgramError
 from xljax.ir.aliasing import Aliases, view_operator
 from xljax.ir.graph import Graph
@@ -15,7 +16,7 @@ from xljax.ir.settings import Settings
 from xljax.ir.tensor import Tensor
 from xljax.ir.validation import ipus_of
 from xljax.ops.collectives.across_ipus import AllReduce
-from xljax.ops.collectives.operators import ReplicaCollective
+from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.control_flow.operators import Call, Conditional, Repeat
 from xljax.ops.copies import Move
 from xljax.ops.exchange import MultiExchange
@@ -51,11 +52,14 @@ class _Copier:
 
 def moved_to(ipu: int, root: Graph, suffix: str) -> Graph:
     """Return a copy of a graph, and of all that it calls, with every op on one IPU."""
+    check_nesting(root)
     originals = reachable_graphs(root)
     _check_one_ipu([op for graph in originals for op in graph.ops])
     graphs: dict[Graph, Graph] = {}
     for original in originals:
-        graph = graphs[original] = root.ir.add_derived_graph(original, suffix)
+        graph = graphs[original] = root.ir.add_derived_graph(
+            original, suffix, glue=original._is_glue
+        )
         graph.safe_to_differentiate = original.safe_to_differentiate
         copier = _Copier(graph)
         copier.inputs(original)

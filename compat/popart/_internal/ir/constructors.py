@@ -37,7 +37,7 @@ from xljax.ops import (
 )
 from xljax.ops.collectives.across_ipus import AllReduce
 from xljax.ops.collectives.combining import CollectiveOps
-from xljax.ops.collectives.operators import ReplicatedAllGather
+from xljax.ops.collectives.gathering import ReplicatedAllGather
 from xljax.ops.control_flow.operators import Call, Repeat
 from xljax.ops.var_updates.base import Update
 from xljax.transforms.gradients.operators import AddN

@@ -9,9 +9,9 @@ import xljax
 from popart._internal.ir.program import Ir
 from popart._internal.ir.tensor import Tensor
 from popart._internal.ir.view_base import View
+from xljax.analysis.shard_groups import Ports, ShardGroup, ShardTracer
 from xljax.errors import InternalError
 from xljax.ir.op import Op
-from xljax.transforms.sharding import Ports, ShardGroup, ShardTracer
 
 __all__ = [
     "ReplicatedTensorShardingGroup",

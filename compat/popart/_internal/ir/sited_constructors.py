@@ -12,9 +12,9 @@ from xljax.ir.operator import Operator
 from xljax.ir.source import user_source
 from xljax.ir.streams import Stream
 from xljax.ops import exchange
-from xljax.ops.collectives import operators
+from xljax.ops.collectives import gathering, reducing, scattering
 from xljax.ops.collectives.combining import CollectiveOps
-from xljax.ops.collectives.lowering import Groups
+from xljax.ops.collectives.transport import Groups
 
 FLAT = (-1,)
 """The shape of a gathered tensor, until the op has its input."""
@@ -40,11 +40,11 @@ class Site(NamedTuple):
 
 
 def _all_reduce(site: Site, op: CollectiveOps, group: ReplicaGrouping) -> Operator:
-    return operators.ReplicatedAllReduce(site.groups_of(group), op, ipu=site.ipu)
+    return reducing.ReplicatedAllReduce(site.groups_of(group), op, ipu=site.ipu)
 
 
 def _all_gather(site: Site, group: ReplicaGrouping) -> Operator:
-    return operators.ReplicatedAllGather(site.groups_of(group), FLAT, ipu=site.ipu)
+    return gathering.ReplicatedAllGather(site.groups_of(group), FLAT, ipu=site.ipu)
 
 
 def _reduce_scatter(
@@ -54,7 +54,7 @@ def _reduce_scatter(
     configureOutputForReplicatedTensorSharding: bool = False,
 ) -> Operator:
     groups, sharded = site.groups_of(group), bool(configureOutputForReplicatedTensorSharding)
-    return operators.ReplicatedReduceScatter(groups, sharded, op=op, ipu=site.ipu)
+    return scattering.ReplicatedReduceScatter(groups, sharded, op=op, ipu=site.ipu)
 
 
 def _host(kind: type[exchange.HostExchange], direction: type[Stream]) -> Callable[..., Operator]:

@@ -8,14 +8,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from xljax.analysis.shard_groups import ShardTracer
 from xljax.errors import ProgramError
+from xljax.ir.host_copies import HostValue
 from xljax.ir.host_data import to_device_type, to_host_type
 from xljax.ir.ir import Ir
 from xljax.ir.remote import RemoteBuffer
 from xljax.ir.remote_variables import shard_size
 from xljax.ir.variables import RemoteSlot, Variable
-from xljax.ops.collectives.operators import ReplicatedAllGather, Scattering
-from xljax.transforms.sharding import ShardTracer
+from xljax.ops.collectives.base import Scattering
+from xljax.ops.collectives.gathering import ReplicatedAllGather
 
 
 def lay_out(ir: Ir) -> dict[Variable, Layout]:
@@ -53,14 +55,10 @@ class Layout:
         self._shape = variable.shape if self.slot is None else self.slot.buffer.tensor_shape
 
     @property
-    def home(self) -> Variable | RemoteBuffer:
-        """The state that holds the variable."""
-        return self.variable if self.slot is None else self.slot.buffer
-
-    @property
-    def is_uniform(self) -> bool:
-        """Whether an upload gives all replicas the same value."""
-        return self._grouping.num_groups == self.shard_count == 1
+    def pieces(self) -> np.ndarray:
+        """For each replica, which piece of the host's copy it starts with."""
+        held = np.remainder(self._grouping.const_rg.ranks(), self.shard_count)
+        return np.multiply(self._grouping.assignment, self.shard_count) + held
 
     def spread(self, replicas: int, first: int = 0) -> np.ndarray:
         """Return the values of consecutive replicas, which may be a view of the host's copy."""
@@ -73,26 +71,21 @@ class Layout:
         if padding := -variable.nelms % self.shard_count:
             flat = np.concatenate([flat, np.zeros((len(flat), padding), flat.dtype)], axis=1)
         pieces = flat.reshape(len(flat) * self.shard_count, *self._shape)
-        held = np.remainder(grouping.const_rg.ranks(), self.shard_count)
-        chosen = (np.multiply(grouping.assignment, self.shard_count) + held)[first:][:replicas]
+        chosen = self.pieces[first:][:replicas]
         is_run = (np.diff(chosen) == 1).all()
         return pieces[chosen[0] : chosen[-1] + 1] if is_run else pieces[chosen]
 
-    def gather(self, read: Callable[[Sequence[int]], np.ndarray]) -> None:
-        """Update the host's copy in place, given a way to read some replicas' values."""
-        variable, grouping = self.variable, self._grouping
+    def gather(self, read: Callable[[Sequence[int]], np.ndarray]) -> HostValue:
+        """Return the value for the host, given a way to read some replicas' values."""
+        variable, grouping, each = self.variable, self._grouping, None
         holders = {group[0]: group[: self.shard_count] for group in grouping.const_rg.groups}
         values = read([replica for group in grouping.groups for replica in holders[group[0]]])
         flat = values.reshape(grouping.num_groups, values.size // grouping.num_groups)
         whole = flat[:, : variable.nelms].reshape(variable.shape_on_host)
-        variable.host_data[...] = to_host_type(whole, variable.dtype)
-        if isinstance(variable.host_data, np.memmap):
-            variable.host_data.flush()
         if variable.retrieval_mode == "all_replicas" and not (self.slot and self.slot.sharded):
-            each = read(range(grouping.num_replicas)).reshape(
-                grouping.num_replicas, *variable.shape
-            )
-            variable.replica_data = to_host_type(each, variable.dtype)
+            rows = read(range(grouping.num_replicas))
+            each = to_host_type(rows.reshape(len(rows), *variable.shape), variable.dtype)
+        return HostValue(to_host_type(whole, variable.dtype), each)
 
     def _fit(self, slot: RemoteSlot, group_sizes: Callable[[RemoteBuffer], set[int]]) -> int:
         """Return the number of shards in which the variable fits its buffer."""

@@ -17,7 +17,7 @@ from xljax.ir.spec import Shape
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import Variable
 from xljax.ops.bases import Elementwise
-from xljax.ops.collectives.operators import ReplicaCollective
+from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.control_flow.operators import LOOP_HEADER, Repeat
 from xljax.ops.exchange import Exchange, RemoteExchange, transfers_of
 

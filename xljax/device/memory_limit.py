@@ -7,8 +7,10 @@ import math
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from xljax.device.executable import Phase
+from xljax.device.replicas import Replicas
 from xljax.errors import ProgramError
 from xljax.ir.ir import Ir
 from xljax.ir.remote import RemoteBuffer
@@ -16,10 +18,6 @@ from xljax.ir.schedule import reachable_graphs
 from xljax.ir.streams import Stream
 from xljax.ir.tensor import Tensor
 from xljax.tracing.state import Key, Recording, type_of
-
-if TYPE_CHECKING:
-    from xljax.device.executable import Phase
-    from xljax.device.replicas import Replicas
 
 
 def check_declared(ir: Ir, homes: Iterable[Key], available: float) -> None:

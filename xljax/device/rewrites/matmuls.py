@@ -12,7 +12,6 @@ from jax.interpreters import batching
 
 from xljax.device.rewrites.interpreter import Value
 from xljax.ops.collectives.combining import fold_rows
-from xljax.ops.precision import widened
 from xljax.primitives import REPLICA_AXIS, define
 
 _DEEPEST_PRODUCT = 32
@@ -53,11 +52,13 @@ def sum_of_products(value: Value) -> Array | None:
 
 
 def _sum_of_products(value: Value, depth: int, known: dict[Value, Array | None]) -> Array | None:
-    if (step := value.producer) is None or not depth or not _is_float(value):
+    if (step := value.producer) is None or not depth or not _is_wide_float(value):
         return None
     primitive, params = step.equation.primitive, step.equation.params
+    if any(array.dtype != value.array.dtype for array in map(jnp.asarray, step.arrays)):
+        return None  # each replica rounds or widens its own part before the sum
     if primitive is primitives.dot_general_p:
-        return _summed_product(step.arrays, widened(value.array).dtype, params)
+        return _summed_product(step.arrays, params)
 
     is_sum = primitive in (primitives.add_p, primitives.add_jaxvals_p)
     if not is_sum and primitive not in _SEEN_THROUGH:
@@ -69,10 +70,9 @@ def _sum_of_products(value: Value, depth: int, known: dict[Value, Array | None])
     if all(total is None for total in totals):
         return None
     if not is_sum:
-        rounds = primitive is primitives.convert_element_type_p  # which is left until the end
-        return totals[0] if rounds else primitive.bind(*totals, **params)
+        return primitive.bind(*totals, **params)
     lhs, rhs = (
-        _total(widened(jnp.asarray(array))) if total is None else total
+        _total(jnp.asarray(array)) if total is None else total
         for total, array in zip(totals, step.arrays)
     )
     return lhs + rhs
@@ -82,21 +82,21 @@ def _total(x: Array) -> Array:
     return fold_rows(jnp.add, lax.all_gather(x, REPLICA_AXIS))
 
 
-def _summed_product(operands: Sequence[Array], dtype: Any, params: Any) -> Array | None:
+def _summed_product(operands: Sequence[Array], params: Any) -> Array | None:
     """Contract the replicas as part of the first contracted axis, which XLA does without copies."""
-    contracted, _ = dimensions = params["dimension_numbers"]
+    contracted, _ = params["dimension_numbers"]
     if not contracted[0]:
         return None
     lhs, rhs = (
-        lax.all_gather(widened(jnp.asarray(x)), REPLICA_AXIS, axis=axes[0], tiled=True)
+        lax.all_gather(jnp.asarray(x), REPLICA_AXIS, axis=axes[0], tiled=True)
         for x, axes in zip(operands, contracted)
     )
-    return lax.dot_general(lhs, rhs, dimensions, params["precision"], preferred_element_type=dtype)
+    return lax.dot_general(lhs, rhs, params["dimension_numbers"], params["precision"])
 
 
 _SEEN_THROUGH = (primitives.convert_element_type_p, primitives.reshape_p, primitives.transpose_p)
 
 
-def _is_float(value: Value) -> bool:
-    """Return whether a value is a float so wide that skipping its rounding only adds accuracy."""
-    return jnp.issubdtype(value.array.dtype, jnp.floating) and value.array.dtype.itemsize > 1
+def _is_wide_float(value: Value) -> bool:
+    """Return whether a value has the type that an all-reduce would accumulate it in."""
+    return jnp.issubdtype(value.array.dtype, jnp.floating) and value.array.dtype.itemsize >= 4

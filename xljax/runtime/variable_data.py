@@ -1,4 +1,4 @@
-"""Reading and writing the host's copies of variables."""
+"""The arrays that a user gets for a variable, and the checks of those that a user gives."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from xljax.ir.host_copies import HostValue
 from xljax.ir.host_data import HostTensor, as_array, convert, stands_for, to_device_type
 from xljax.ir.ir import Ir
 from xljax.ir.source import user_source
@@ -27,25 +28,21 @@ def check_holder(ir: Ir, tensor: Any, kind: type[DataTensor]) -> None:
         raise ValueError(f"{tensor.describe()} belongs to another Ir ({user_source()}).")
 
 
-def read(tensor: DataTensor) -> np.ndarray:
-    """Return a view of the host's copy or, where that is not what is asked for, a fresh array."""
-    data = tensor.host_data
+def read(tensor: DataTensor, value: HostValue | None = None) -> np.ndarray:
+    """Return a view of the host's copy or, where that is not what is asked for, a fresh array.
+
+    A `value` stands in for the host's copy.
+    """
+    data, each = value or HostValue.of(tensor)
     if isinstance(tensor, Variable):
         grouping = tensor.replica_grouping
         if _is_expanded(tensor):
-            if tensor.replica_data is not None:
-                return tensor.replica_data.copy()
+            if each is not None:
+                return each.copy()
             return np.asarray(data).reshape(grouping.num_groups, *tensor.shape)[grouping.assignment]
         if not grouping.is_const:
             return data.copy()
     return data if isinstance(data, np.memmap) else data.view()
-
-
-def write(variable: Variable, value: np.ndarray) -> None:
-    """Overwrite the host's copy in place, so that earlier views and any file follow."""
-    variable.host_data[...], variable.replica_data = value, None
-    if isinstance(variable.host_data, np.memmap):
-        variable.host_data.flush()
 
 
 def checked_value(variable: Variable, data: HostTensor) -> np.ndarray:

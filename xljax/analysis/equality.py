@@ -1,0 +1,141 @@
+"""The groups of replicas in which each value is certainly equal."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from xljax.analysis.interpreter import Analysis, Entries, stored_buffers
+from xljax.analysis.variable_layout import Layout
+from xljax.ir.aliasing import targets_of
+from xljax.ir.op import Op
+from xljax.ir.remote import RemoteBuffer
+from xljax.ir.schedule import Schedules
+from xljax.ir.tensor import Tensor
+from xljax.ir.variables import Variable
+from xljax.ops.collectives.transport import Groups
+
+Labels: TypeAlias = tuple[int, ...]
+"""For each replica, the lowest replica that certainly has the same value."""
+
+
+class Equal(NamedTuple):
+    """Which replicas certainly hold the same value."""
+
+    labels: Labels
+    cause: Op | Variable | None = None
+    """Unless all do, the op at which they may first differ, or the variable that starts so."""
+
+    @property
+    def everywhere(self) -> bool:
+        """Whether all replicas hold the same value."""
+        return not any(self.labels)
+
+    def within(self, groups: Iterable[Iterable[int]]) -> bool:
+        """Return whether the members of each of these groups hold the same value."""
+        return all(len({self.labels[replica] for replica in group}) == 1 for group in groups)
+
+
+class Equality(Analysis[Equal]):
+    """Finds where replicas agree, in every run and whatever the streams carry.
+
+    Replicas are taken to compute the same result from the same operands, and so are two groups of
+    one collective.
+
+    Args:
+        schedules: The program.
+        layouts: What an upload gives each replica.
+        may_fail: Whether a run can stop halfway, which it may do on some replicas only.
+    """
+
+    def __init__(
+        self, schedules: Schedules, layouts: Mapping[Variable, Layout], may_fail: bool
+    ) -> None:
+        super().__init__(schedules)
+        count = self.main.ir.replication_factor
+        self.fixed, self.unknown = Equal((0,) * count), Equal(tuple(range(count)))
+        self._layouts = layouts
+        self._results: dict[Tensor, Equal] = {}
+        self._inputs: dict[Op, Sequence[Equal]] = {}
+        start = self.start()
+        if may_fail:
+            # A failed run restores the variables. Other entries keep what it stored until then.
+            residents = Counter(map(self.home_of, self.main.variables))
+            for buffer in stored_buffers(schedules):
+                spare = (e for e in self.entries[buffer] if residents[e] < self.size_of(e))
+                start |= dict.fromkeys(spare, self.unknown)
+        self._state = self.follow_all_runs(start)
+
+    def of_result(self, t: Tensor) -> Equal:
+        """Return what holds of an op's result whenever the op has just run."""
+        return self._results.get(t, self.fixed)
+
+    def of_input(self, op: Op, index: int) -> Equal:
+        """Return what holds of an op's input whenever the op is about to run."""
+        return self._inputs[op][index] if op in self._inputs else self.fixed
+
+    def between_runs(self, state: Tensor | RemoteBuffer) -> Equal:
+        """Return what holds of a variable, a buffer or another tensor that outlives its phase."""
+        if isinstance(state, Variable):
+            return self._state[self.home_of(state)]
+        if isinstance(state, Tensor):
+            return self.read(state, self._state)
+        parts = (*self.entries[state], Entries(state, None))
+        return self.join_all(self._state.get(part, self.fixed) for part in parts)
+
+    def join(self, first: Equal, second: Equal) -> Equal:
+        if first is second or second is self.fixed:
+            return first
+        labels = _common(first.labels, second.labels)
+        if labels == first.labels:
+            return first
+        return second if labels == second.labels else Equal(labels, first.cause)
+
+    def uploaded(self, variable: Variable) -> Equal:
+        return self._fact(_labels(self._layouts[variable].pieces.tolist()), variable)
+
+    def external(self, op: Op) -> Equal:
+        return self._fact(self.unknown.labels, op)
+
+    def compute(self, op: Op, inputs: Sequence[Equal]) -> Sequence[Equal]:
+        if (collective := op.operator.collective) is None:
+            return super().compute(op, inputs)
+        before = self.join_all(inputs)
+        groups = collective.groups_among(len(before.labels))
+        labels = _after(before.labels, groups, collective.communicates, collective.depends_on_rank)
+        is_new = _common(labels, before.labels) != before.labels
+        return [self._fact(labels, op if is_new else before.cause)] * len(targets_of(op))
+
+    def observe(self, op: Op, inputs: Sequence[Equal], targets: Sequence[Equal]) -> None:
+        if op in self._inputs:
+            inputs = [*map(self.join, self._inputs[op], inputs)]
+            targets = [*map(self.join, map(self._results.__getitem__, op.results), targets)]
+        self._inputs[op] = inputs
+        self._results.update(zip(op.results, targets))
+
+    def _fact(self, labels: Labels, cause: Op | Variable | None) -> Equal:
+        return Equal(labels, cause) if any(labels) else self.fixed
+
+
+def _labels(keys: Iterable[Hashable]) -> Labels:
+    """Return the labels of replicas whose values follow from these keys."""
+    first: dict[Hashable, int] = {}
+    return tuple(first.setdefault(key, replica) for replica, key in enumerate(keys))
+
+
+@functools.lru_cache(1024)
+def _common(first: Labels, second: Labels) -> Labels:
+    return _labels(zip(first, second))
+
+
+@functools.lru_cache(1024)
+def _after(before: Labels, groups: Groups, communicates: bool, depends_on_rank: bool) -> Labels:
+    """Return the labels of a collective's result, given those of its operands."""
+    keys: list[Hashable] = list(before)
+    for members in groups.members().tolist():
+        everyone = tuple(before[replica] for replica in members)
+        for rank, replica in enumerate(members):
+            keys[replica] = everyone if communicates else before[replica], rank * depends_on_rank
+    return _labels(keys)

@@ -1,0 +1,89 @@
+"""Choosing how many of a program's replicas share an XLA device."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import get_args
+
+from xljax.analysis import Tally
+from xljax.device.platforms import Pool
+from xljax.device.replicas import Replicas, cpu_devices
+from xljax.errors import ProgramError
+from xljax.ir.ir import Ir
+from xljax.ir.op import Op
+from xljax.ir.options import ReplicaLayout
+from xljax.ir.remote import RemoteBuffer
+from xljax.ir.tensor import Tensor
+from xljax.ops.control_flow.operators import Conditional
+from xljax.ops.convolution import Convolution
+from xljax.ops.custom import Custom
+from xljax.ops.printing import PrintTensor
+from xljax.tracing.state import Key, Signal
+from xljax.tracing.usage import Usage
+
+_BRIEF = 10**8
+"""A run that computes fewer elements than this is over before anyone would press Ctrl-C."""
+
+
+def arrange(ir: Ir, usage: Usage, state: Collection[Key], pool: Pool) -> Replicas:
+    """Return the replicas of a program that keeps `state` between its runs."""
+    per_device, shared = _per_device(ir, usage, pool), set()
+    if usage.equality is not None and per_device > 1:
+        held = (key for key in state if isinstance(key, Tensor | RemoteBuffer))
+        shared = {Signal.LIVE, *(k for k in held if usage.equality.between_runs(k).everywhere)}
+    count = ir.instance_replication_factor // per_device
+    if (devices := pool.take(count)) is not None:
+        return Replicas(ir, devices, per_device, shared)
+    if count > 1:
+        # A client and its threads are never freed, so similar counts share one.
+        return Replicas(ir, cpu_devices(1 << (count - 1).bit_length())[:count], per_device, shared)
+    elements = Tally(usage.schedules, _elements).of_graphs[ir.main_graph]["elements"]
+    is_brief = per_device * elements < _BRIEF
+    return Replicas(ir, cpu_devices(1, not is_brief), per_device, shared, runs_in_caller=is_brief)
+
+
+def _per_device(ir: Ir, usage: Usage, pool: Pool) -> int:
+    layout, count = ir.options.replica_layout, ir.instance_replication_factor
+    if layout not in get_args(ReplicaLayout):
+        raise ValueError(f"`replica_layout` is one of {get_args(ReplicaLayout)}, not {layout!r}.")
+    ops = [op for each in usage.schedules.values() for op in each]
+    conditionals = (op for op in ops if isinstance(op.operator, Conditional))
+    branches = [op for op in conditionals if not usage.agreements.is_unanimous(op)]
+    # Packed, both branches run if the replicas may differ, and a convolution's weight gradient
+    # becomes a grouped convolution, at which XLA is slow.
+    awkward = branches or any(isinstance(op.operator, Convolution) for op in ops)
+    if layout == "packed" or (layout == "auto" and pool.platform is None and not awkward):
+        devices, reason = 1, 'Set `ir.options.replica_layout` to "auto".'
+    else:
+        devices = max(n for n in range(1, min(count, pool.size) + 1) if count % n == 0)
+        reason = f"Each of the {count} replicas here needs a device, but there are {pool.size}."
+        if devices < count and layout == "spread":
+            raise ProgramError(f'The `replica_layout` cannot be "spread". {reason}')
+    if devices == count:
+        return 1
+
+    if branches and any(map(_tells_host, ops)):
+        raise ProgramError(
+            f"Replicas that print or call the host, and may disagree at {branches[0].describe()}, "
+            f"cannot be packed, as they would call or print in both branches. {reason}"
+        )
+    branch = next(filter(usage.agreements.needed_by, branches), None)
+    if branch is None or count // devices == ir.replication_factor:
+        return count // devices
+    if count < ir.replication_factor:
+        raise ProgramError(
+            f"The replicas of several instances cannot be packed, as {branch.describe()} "
+            f"holds a collective, which some devices might skip. {reason}"
+        )
+    return count
+
+
+def _tells_host(op: Op) -> bool:
+    match op.operator:
+        case PrintTensor(print_self=True) | Custom(has_effects=True):
+            return True
+    return False
+
+
+def _elements(op: Op) -> dict[str, int]:
+    return {"elements": 1 if op.operator.callees else sum(t.nelms for t in op.results)}

@@ -1,0 +1,133 @@
+"""From an Ir to an Executable."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import TypeVar
+
+from xljax import tracing
+from xljax.analysis.dependence import derived_from
+from xljax.device import memory_limit
+from xljax.device.arrangement import arrange
+from xljax.device.executable import Executable, Phase
+from xljax.device.platforms import find_devices
+from xljax.device.replicas import Replicas
+from xljax.device.targets import Target
+from xljax.errors import ProgramError
+from xljax.ir.ir import Ir
+from xljax.ir.options import check_replica_count
+from xljax.ir.remote import RemoteBuffer
+from xljax.ir.schedule import reachable_graphs
+from xljax.ir.settings import ExecutionContext
+from xljax.ir.source import user_source
+from xljax.ir.streams import Stream
+from xljax.ir.tensor import Tensor
+from xljax.ir.validation import ipus_of
+from xljax.ir.variables import Variable
+from xljax.tracing import watching
+from xljax.tracing.state import Key, Signal, type_of
+from xljax.tracing.usage import Probes
+
+S = TypeVar("S", bound=Stream)
+
+
+def count_ipus(ir: Ir) -> int:
+    """Return the number of IPUs that each replica needs."""
+    graphs = reachable_graphs(ir.main_graph)
+    ipus = {ipu or 0 for graph in graphs for op in graph.ops for ipu in ipus_of(op)}
+    return int(max(ipus, default=-1)) + 1  # an IPU may be given as a NumPy integer
+
+
+def smallest_target(ir: Ir) -> Target:
+    """Return the target with the lowest power of two of IPUs that holds all replicas."""
+    check_replica_count(ir.replication_factor)
+    needed = max(count_ipus(ir), 1) * ir.instance_replication_factor
+    return Target(1 << (needed - 1).bit_length())
+
+
+def compile(
+    ir: Ir,
+    target: Target | None = None,
+    *,
+    watch: Iterable[Tensor | str] = (),
+    debug_nans: bool = False,
+    platform: str | None = None,
+) -> Executable:
+    """Check, trace and compile a program. Its replication factor is fixed from then on.
+
+    The target needs the IPUs of one replica. By default it has enough for all of them. The
+    keywords are those of `Session`.
+    """
+    if not isinstance(ir, Ir) or not isinstance(target, Target | None):
+        raise TypeError(f"`compile` takes an Ir and a Target, but got {ir!r} and {target!r}.")
+    check_replica_count(ir.replication_factor)
+    target = target or smallest_target(ir)
+    if (count := count_ipus(ir)) > target.num_ipus:
+        raise ProgramError(
+            f"The program uses IPU {count - 1}, but is compiled ({user_source()}) for {target}."
+        )
+    watched = watching.resolve(ir, watch)
+    pool = find_devices(ir, platform)
+    capacity = memory_limit.capacity_of(pool.own)
+    homes = [variable._home for variable in ir.main_graph.variables]
+    memory_limit.check_declared(ir, homes, capacity)
+
+    used = {ExecutionContext.Normal, *(op.phase for op in ir.main_graph.ops)}
+    programs = tracing.trace(ir, sorted(used), Probes(watched.values(), debug_nans), pool.precision)
+    usage, float64 = (main := programs[ExecutionContext.Normal]).usage, main.uses_float64
+    memory_limit.check_recordings(ir, main.recordings.values(), capacity)
+    arguments = (key for program in programs.values() for key in program.arguments)
+    types = {key: type_of(key) for key in (*homes, *filter(_is_kept, arguments))}
+    with tracing.neutral_config(float64, pool.precision):
+        replicas = arrange(ir, usage, types, pool)
+        phases = {which: _compile_phase(ir, which, programs[which], replicas) for which in programs}
+    for phase in phases.values():
+        memory_limit.check_compiled(phase, types, replicas, capacity)
+
+    derived: dict[Key, frozenset[Variable]] = {}
+    if upload := phases.get(ExecutionContext.WeightsFromHostFragment):
+        sources = derived_from(usage.schedules)
+        derived = {key: sources.get(key, frozenset()) for key in upload.kept}
+    changed = {key for phase in phases.values() for key in phase.kept}
+    ir._prepared = True
+    return Executable(
+        ir=ir,
+        target=target,
+        inputs=_by_name(ir.get_all_h2d_streams()),
+        outputs=_by_name(ir.get_all_d2h_streams()),
+        replicas=replicas,
+        num_host_transfers=ir.num_host_transfers,
+        phases=phases,
+        layouts=usage.layouts,
+        state_types=types,
+        updated=frozenset(variable for variable in usage.layouts if variable._home in changed),
+        derived=derived,
+        watched=watched,
+    )
+
+
+def _compile_phase(
+    ir: Ir, which: ExecutionContext, program: tracing.Program, replicas: Replicas
+) -> Phase:
+    kept = restored = tuple(filter(_is_kept, program.results))
+    may_fault, calls_out = (signal in program.results for signal in (Signal.FAULT, Signal.TURN))
+    entries: dict[Key, list[int]] = {}
+    # A write takes back a part of what the other phases do, and a call out can fail anywhere.
+    if which is ExecutionContext.Normal and not calls_out:
+        # Remote buffers are too large to hold twice, and the program stops storing after a fault.
+        at_risk = set(kept) if may_fault else set()
+        restored = tuple(key for key in at_risk if isinstance(key, Tensor))
+        for variable in ir.main_graph.variables:
+            if (slot := variable.remote_slot) is not None and slot.buffer in at_risk:
+                entries.setdefault(slot.buffer, []).append(slot.offset)
+    cache = ir.options.cache_path if ir.options.cache_executables else None
+    compiled = replicas.compile(program, set(kept) - set(restored), cache)
+    return Phase(program, compiled, kept, may_fault, calls_out, restored, entries)
+
+
+def _by_name(streams: Iterable[S]) -> Collection[S]:
+    return dict.fromkeys(sorted(streams, key=lambda stream: stream.tensor_id)).keys()
+
+
+def _is_kept(key: Key) -> bool:
+    return isinstance(key, Tensor | RemoteBuffer) or key is Signal.LIVE

@@ -1,0 +1,55 @@
+"""The variables' values on the host, which all sessions of an Ir share."""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from xljax.ir.variables import DataTensor, Variable
+
+
+class HostValue(NamedTuple):
+    """A variable's value on the host."""
+
+    data: np.ndarray
+    """That of each group's first member."""
+    each: np.ndarray | None = None
+    """For `"all_replicas"`, that of every replica, if it was read from a device."""
+
+    @classmethod
+    def of(cls, tensor: DataTensor) -> HostValue:
+        """Return the host's copy of a variable or a constant."""
+        return cls(tensor.host_data, getattr(tensor, "replica_data", None))
+
+
+class HostCopies:
+    """Makes every change to the host copies, and knows which device states they match.
+
+    Each copy has a version. An engine notes the versions that match its own state, and so can tell
+    when another engine or a write has put something newer there.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        """Held while several copies are read or changed. Take it before an engine's."""
+        self.in_sync = True
+        """Whether no engine has run since the last download."""
+        self.versions: dict[Variable, int] = {}
+
+    def write(self, variable: Variable, value: HostValue, is_new: bool = True) -> int:
+        """Overwrite a copy in place, so that earlier views and any file follow. Return its version.
+
+        Args:
+            variable: Whose copy it is.
+            value: What to write.
+            is_new: False if the value is known to be what the copy was given last.
+        """
+        with self.lock:
+            variable.host_data[...], variable.replica_data = value
+            if isinstance(variable.host_data, np.memmap):
+                variable.host_data.flush()
+            self.versions[variable] = self.versions.get(variable, 0) + is_new
+            return self.versions[variable]

@@ -1,0 +1,47 @@
+"""Looking into jaxprs and editing them, without reading parameters that differ between versions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
+
+
+def equations_in(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[JaxprEqn]:
+    """Yield the equations of a jaxpr, and those of all jaxprs inside it."""
+    pending: list[Any] = [jaxpr]
+    while pending:
+        for equation in pending.pop().eqns:
+            yield equation
+            pending += jaxprs_in_params(equation.params)
+
+
+def map_equations(edit: Callable[[JaxprEqn], JaxprEqn], item: Any) -> Any:
+    """Return a jaxpr or a parameter with each equation edited. What is unchanged is not copied.
+
+    `edit` must keep the types and the effects. To reach inner jaxprs, it calls `map_inside`.
+    """
+    if isinstance(item, Jaxpr | ClosedJaxpr):
+        equations = [*map(edit, item.eqns)]
+        if all(new is old for new, old in zip(equations, item.eqns)):
+            return item
+        if isinstance(item, Jaxpr):
+            return item.replace(eqns=equations)
+        return ClosedJaxpr(item.jaxpr.replace(eqns=equations), item.consts)
+    if type(item) is tuple:
+        items = tuple(map_equations(edit, part) for part in item)
+        return item if all(new is old for new, old in zip(items, item)) else items
+    return item
+
+
+def map_inside(edit: Callable[[JaxprEqn], JaxprEqn], equation: JaxprEqn) -> JaxprEqn:
+    """Return an equation with those of its calls, loops and branches edited."""
+    values = tuple(equation.params.values())
+    new = map_equations(edit, values)
+    return equation if new is values else equation.replace(params=dict(zip(equation.params, new)))
+
+
+def with_params(equation: JaxprEqn, **params: Any) -> JaxprEqn:
+    """Return an equation with some of its parameters replaced."""
+    return equation.replace(params=equation.params | params)

@@ -1,0 +1,144 @@
+"""What all collectives across replicas share. Their gradients are PopXL's, not transposes."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from jax import Array
+from jax.extend.core import Primitive
+
+from xljax import primitives
+from xljax.errors import ProgramError
+from xljax.ir.context import get_current_context, get_ir
+from xljax.ir.grouping import ReplicaGrouping
+from xljax.ir.op import Op
+from xljax.ir.operator import Operator, Saves, SavesRule
+from xljax.ir.remote_variables import shard_size
+from xljax.ir.spec import TensorSpec, as_meta_shape
+from xljax.ir.tensor import Tensor
+from xljax.ops.collectives.transport import Groups, Transport
+from xljax.ops.shapes import transpose
+
+COLLECTIVES: dict[Primitive, Callable[..., Array]] = {}
+"""The primitive of each collective, with its function of a Transport and the operands."""
+
+
+def define(
+    name: str, function: Callable[..., Array], *abstract_eval: Callable[..., Any]
+) -> Primitive:
+    """Return the primitive of a collective, which then works in every layout of replicas."""
+    primitive = primitives.define(name, functools.partial(function, Transport()), *abstract_eval)
+    COLLECTIVES[primitive] = function
+    return primitive
+
+
+@dataclass(frozen=True)
+class ReplicaCollective(Operator):
+    """An operator that each group of replicas applies together."""
+
+    group: Groups | None
+    """None stands for all replicas, however many there are when the program is compiled."""
+    ipu: int | None = field(default=0, kw_only=True)
+    """The op's IPU, for the jaxpr to show."""
+    gradient_communicates: ClassVar[bool] = False
+    """Whether `grad` holds collectives too."""
+    depends_on_rank: ClassVar[bool] = True
+    """Whether members may get different results, even from equal operands."""
+    suffix: ClassVar[str] = "all_reduce"
+    """What the result's name adds to the operand's."""
+
+    @property
+    def saves(self) -> SavesRule:
+        return Saves.NOTHING
+
+    @property
+    def collective(self) -> ReplicaCollective:
+        return self
+
+    @property
+    def communicates(self) -> bool:
+        """Whether a member waits for the others."""
+        return True
+
+    def output_name(self, index: int, inputs: Sequence[Tensor]) -> str:
+        return f"{inputs[0].name}_{self.suffix}"
+
+    def groups_among(self, replicas: int) -> Groups:
+        """Return the groups in a program of so many replicas."""
+        return self.group or Groups.whole(replicas)
+
+    def validate(self, op: Op) -> None:
+        replicas = op.graph.ir.replication_factor
+        if (expected := self.groups_among(replicas).replicas) != replicas:
+            raise ProgramError(
+                f"The collective has a grouping of {expected} replicas, but there are {replicas}. "
+                "Set the replication factor before making groupings and collectives."
+            )
+
+
+@dataclass(frozen=True)
+class Scattering(ReplicaCollective):
+    """An operator that leaves each member one piece of a flattened and padded value."""
+
+    group: Groups
+    sharded: bool = False
+    """Whether the output has the input's shape as its meta shape."""
+
+    def infer(self, t: TensorSpec) -> TensorSpec:
+        length = shard_size(t.nelms, self.group.size)
+        return TensorSpec((length,), t.dtype, as_meta_shape(t.shape) if self.sharded else ())
+
+
+def abstract_piece(x: Any, *, group: Groups, **_: Any) -> Any:
+    """Return the abstract value that a Scattering gives."""
+    return primitives.reshaped(x, (shard_size(x.size, group.size),))
+
+
+def groups_of(group: ReplicaGrouping | None) -> Groups:
+    """Return the groups for a user's `group` argument."""
+    ir = get_ir()
+    if group is None:
+        return Groups.whole(ir.replication_factor)
+    where = f"`group` ({get_current_context().source()})"
+    if not isinstance(group, ReplicaGrouping):
+        raise TypeError(f"{where} must come from `ir.replica_grouping`, but is {group!r}.")
+    if group.ir is not ir:
+        raise ValueError(f"{where} belongs to another Ir. Make it again in this one.")
+    if not group.is_const:
+        raise NotImplementedError(f"{where} must have a constant stride, unlike {group!r}.")
+    return Groups(group.num_replicas, group.stride, group.group_size)
+
+
+def current_ipu() -> int | None:
+    """Return the IPU that a new op goes on."""
+    return get_current_context().settings().placement.ipu
+
+
+def check_integer(axis: Any, t: Tensor) -> None:
+    """Raise unless an axis of `t` is an integer."""
+    if not isinstance(axis, numbers.Integral):
+        raise ValueError(
+            f"The axis for {t.describe()} ({get_current_context().source()}) must be an integer, "
+            f"not {axis!r}."
+        )
+
+
+def checked_axis(axis: int, rank: int, t: Tensor) -> int:
+    """Return an axis, among `rank`, counted from the front."""
+    check_integer(axis, t)
+    if not -rank <= axis < rank:
+        raise ValueError(
+            f"Axis {axis} ({get_current_context().source()}) is out of range for {t.describe()}."
+        )
+    return int(axis) % rank
+
+
+def move_axis(t: Tensor, source: int, destination: int) -> Tensor:
+    """Return a copy with one axis moved."""
+    order = [axis for axis in range(t.rank) if axis != source]
+    order.insert(destination, source)
+    return transpose(t, order)

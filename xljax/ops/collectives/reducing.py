@@ -1,0 +1,131 @@
+"""The all-reduce, in each of its forms."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from jax import Array, lax
+
+from xljax.ir.grouping import ReplicaGrouping
+from xljax.ir.op import Op
+from xljax.ir.operator import Operator
+from xljax.ir.spec import TensorSpec
+from xljax.ir.tensor import Tensor
+from xljax.ops.bases import Elementwise
+from xljax.ops.collectives.base import (
+    ReplicaCollective,
+    current_ipu,
+    define,
+    groups_of,
+)
+from xljax.ops.collectives.combining import (
+    CollectiveOps,
+    check_differentiable,
+    check_op,
+    check_reducible,
+    combine,
+)
+from xljax.ops.collectives.transport import Groups, Transport
+from xljax.primitives import REPLICA_AXIS
+
+
+def _all_reduce(
+    transport: Transport, x: Array, *, op: CollectiveOps, group: Groups, **_: Any
+) -> Array:
+    return combine(op, x, group.size, functools.partial(transport.reduce, group=group))
+
+
+all_reduce_p = define("replicated_all_reduce", _all_reduce)
+
+
+@dataclass(frozen=True)
+class ReplicatedAllReduce(ReplicaCollective, Elementwise):
+    op: CollectiveOps
+    differentiable: ClassVar[tuple[int, ...]] = ()
+    stops_gradient_unexpectedly = True
+    depends_on_rank = False
+
+    def infer(self, t: TensorSpec) -> TensorSpec:
+        check_op(self.op)
+        return t
+
+    def validate(self, op: Op) -> None:
+        super().validate(op)
+        check_reducible(self.op, op.operand(0).dtype)
+
+    def apply(self, x: Array) -> Array:
+        group = self.groups_among(lax.axis_size(REPLICA_AXIS))
+        return all_reduce_p.bind(x, op=self.op, group=group, ipu=self.ipu)
+
+
+class ReplicatedAllReduceIdenticalGradInputs(ReplicatedAllReduce):
+    """A reduction whose result all members use alike, so that each has its whole gradient."""
+
+    differentiable = (0,)
+    stops_gradient_unexpectedly = False
+
+    def adjoint(self, op: Op) -> Operator:
+        check_differentiable(self.op, op)
+        return ReplicatedAllReduceIdenticalInputs(self.group, self.op, ipu=self.ipu)
+
+
+@dataclass(frozen=True)
+class ReplicatedAllReduceIdenticalInputs(ReplicaCollective, Elementwise):
+    """A copy of a value that each member has, and of whose gradient each finds a part."""
+
+    op: CollectiveOps
+    communicates = depends_on_rank = False
+
+    def infer(self, t: TensorSpec) -> TensorSpec:
+        check_op(self.op)
+        return t
+
+    def apply(self, x: Array) -> Array:
+        return x
+
+    def adjoint(self, op: Op) -> Operator:
+        check_differentiable(self.op, op)
+        return ReplicatedAllReduceIdenticalGradInputs(self.group, self.op, ipu=self.ipu)
+
+
+def replicated_all_reduce(
+    t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
+) -> Tensor:
+    """Return `t` reduced over the group, element by element. No gradient flows back.
+
+    `"and"` and `"or"` are logical, and `"square_add"` is the sum of squares. The `"mean"` of
+    integers is their 32-bit sum divided towards zero.
+    """
+    return ReplicatedAllReduce(None if group is None else groups_of(group), op, ipu=current_ipu())(
+        t
+    )
+
+
+def replicated_all_reduce_(
+    t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
+) -> Tensor:
+    """Apply `replicated_all_reduce` in place."""
+    groups = None if group is None else groups_of(group)
+    return ReplicatedAllReduce(groups, op, ipu=current_ipu(), in_place=True)(t)
+
+
+def replicated_all_reduce_identical_inputs(
+    t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
+) -> Tensor:
+    """Return a copy of `t`, whose gradient is summed over the group. Only `"add"` has a gradient.
+
+    Use it where a value that all members have enters a computation that is split over them.
+    """
+    return ReplicatedAllReduceIdenticalInputs(groups_of(group), op, ipu=current_ipu())(t)
+
+
+def replicated_all_reduce_identical_grad_inputs(
+    t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
+) -> Tensor:
+    """Return `t` reduced over the group. With `"add"`, `t` gets the gradient of the result.
+
+    Use it where the parts of a split computation meet, and all members go on alike.
+    """
+    return ReplicatedAllReduceIdenticalGradInputs(groups_of(group), op, ipu=current_ipu())(t)

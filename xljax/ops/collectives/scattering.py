@@ -1,0 +1,77 @@
+"""The reduce-scatter."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+from jax import Array
+
+from xljax.errors import ProgramError
+from xljax.ir.grouping import ReplicaGrouping
+from xljax.ir.op import Op
+from xljax.ir.operator import Operator
+from xljax.ir.spec import TensorSpec
+from xljax.ir.tensor import Tensor
+from xljax.ops.collectives.base import (
+    Scattering,
+    abstract_piece,
+    current_ipu,
+    define,
+    groups_of,
+)
+from xljax.ops.collectives.combining import (
+    CollectiveOps,
+    check_op,
+    check_reducible,
+    combine,
+)
+from xljax.ops.collectives.transport import Groups, Transport
+
+
+def _reduce_scatter(
+    transport: Transport, x: Array, *, op: CollectiveOps, group: Groups, **_: Any
+) -> Array:
+    return combine(op, x, group.size, functools.partial(transport.scatter, group=group))
+
+
+reduce_scatter_p = define("replicated_reduce_scatter", _reduce_scatter, abstract_piece)
+
+
+@dataclass(frozen=True)
+class ReplicatedReduceScatter(Scattering):
+    op: CollectiveOps = field(kw_only=True)
+    suffix = "reduce_scattered"
+
+    def infer(self, t: TensorSpec) -> TensorSpec:
+        check_op(self.op)
+        return super().infer(t)
+
+    def validate(self, op: Op) -> None:
+        super().validate(op)
+        check_reducible(self.op, op.operand(0).dtype)
+
+    def apply(self, x: Array) -> Array:
+        return reduce_scatter_p.bind(x, op=self.op, group=self.group, ipu=self.ipu)
+
+    def adjoint(self, op: Op) -> Operator:
+        raise ProgramError(
+            f"{op.describe()} of {op.operand(0).describe()} cannot be differentiated. "
+            "Apply it outside the graph, or supply the graph's gradient."
+        )
+
+
+def replicated_reduce_scatter(
+    t: Tensor,
+    op: CollectiveOps = "add",
+    group: ReplicaGrouping | None = None,
+    configure_output_for_replicated_tensor_sharding: bool = False,
+) -> Tensor:
+    """Reduce `t` over the group, and return this member's piece. `autodiff` refuses the op.
+
+    The result is flattened, padded with zeros and cut into equal pieces, in order of rank. With the
+    last argument, the piece is a shard: it has the shape of `t` as its meta shape.
+    """
+    sharded = bool(configure_output_for_replicated_tensor_sharding)
+    return ReplicatedReduceScatter(groups_of(group), sharded, op=op, ipu=current_ipu())(t)
