@@ -53,6 +53,16 @@ def check_operand(graph: Graph, parameter: str, value: Any) -> None:
             f"{parameter} {value.describe()} is not in the current Graph {graph.describe()} "
             f"({get_current_context().source()}), but in {value.graph.describe()}. {cure}"
         )
+    if value not in graph:
+        raise undone(f"{parameter} {value.describe()}")
+
+
+def undone(what: str) -> ValueError:
+    """Return the error for using something that is no longer part of its program."""
+    return ValueError(
+        f"{what} is no longer in the program ({get_current_context().source()}). It was removed, "
+        "or made in a step that failed and was undone. Make it again."
+    )
 
 
 def holds_tensors(value: Any) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
 from xljax.ir.sequence import Chain
 from xljax.ir.settings import ExecutionContext, Placement, Settings
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from xljax.ir.graph import Graph
     from xljax.ir.ir import Ir
     from xljax.ir.op import Op
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Context(threading.local):
@@ -107,6 +110,17 @@ def get_main_graph() -> Graph:
 def get_ir() -> Ir:
     """Return the current graph's Ir."""
     return _CONTEXT.graph.ir
+
+
+def in_transaction(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorate a function so that, if it raises, the current graph's Ir is as it was."""
+
+    @functools.wraps(function)
+    def atomic(*args: P.args, **kwargs: P.kwargs) -> T:
+        with get_ir().transaction():
+            return function(*args, **kwargs)
+
+    return atomic
 
 
 @contextlib.contextmanager

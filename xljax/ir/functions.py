@@ -45,7 +45,7 @@ def graph_output(t: Tensor) -> None:
 
 
 def build_graph(ir: Ir, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
-    """Run `fn` once inside a new graph. If it raises, the Ir is left without that graph."""
+    """Run `fn` once inside a new graph. If it raises, the Ir is as it was."""
     if isinstance(fn, Module):
         name, signature = type(fn).__qualname__, signature_of(fn.build)
     elif callable(fn) and hasattr(fn, "__qualname__"):
@@ -61,16 +61,11 @@ def build_graph(ir: Ir, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         ) from None
     bound.apply_defaults()
 
-    graph = ir.create_empty_graph(name.replace(".<locals>", ""))
-    try:
-        with graph:
-            for parameter, value in bound.arguments.items():
-                bound.arguments[parameter] = _to_inputs(signature.parameters[parameter], value)
-            for output in _to_outputs(fn, fn(*bound.args, **bound.kwargs)):
-                graph_output(output)
-    except BaseException:
-        ir.remove_graph(graph)
-        raise
+    with ir.transaction(), ir.create_empty_graph(name.replace(".<locals>", "")) as graph:
+        for parameter, value in bound.arguments.items():
+            bound.arguments[parameter] = _to_inputs(signature.parameters[parameter], value)
+        for output in _to_outputs(fn, fn(*bound.args, **bound.kwargs)):
+            graph_output(output)
     return graph
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from xljax.errors import ProgramError
 from xljax.ir.context import get_current_context
-from xljax.ir.editing import GraphEditing
+from xljax.ir.editing.verbs import GraphEditing
 from xljax.ir.op import Op
 from xljax.ir.source import Source
 from xljax.ir.tensor import Tensor

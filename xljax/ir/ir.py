@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import numbers
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 from xljax.errors import ProgramError, ProgramWarning
 from xljax.ir.context import get_current_context
+from xljax.ir.editing.journal import Journal
 from xljax.ir.functions import build_graph
 from xljax.ir.graph import Graph
 from xljax.ir.grouping import ReplicaGrouping
@@ -52,8 +54,8 @@ class Ir:
         self._graphs: dict[str, Graph] = {}
         self._streams: dict[Tensor, Stream] = {}
         self._buffers: dict[int, RemoteBuffer] = {}
-        self._graph_numbers = itertools.count()
-        self._tensor_suffixes = itertools.count()
+        self._journal = Journal()
+        self._graph_numbers = self._tensor_suffixes = 0
         self._last_op_id = 99
         # While all ops share one placement, none needs to compare those of its operands.
         self._placements: set[Placement] = set()
@@ -125,15 +127,37 @@ class Ir:
         """
         return build_graph(self, fn, args, kwargs)
 
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Give a block whose edits of the program are all undone if it raises.
+
+        That covers new graphs, ops, tensors, streams and buffers, and changes to those that were
+        there, in any graph. What the block made cannot be used afterwards. Transactions can nest.
+        The variables' values and the options are not part of it.
+        """
+        self._journal.begin()
+        self._journal.save(self)
+        try:
+            yield
+        except BaseException:
+            self._journal.roll_back()
+            self._arguments.clear()
+            for graph in self.graphs:
+                for t in graph._tensors.values():
+                    t._uses = None
+            raise
+        self._journal.commit()
+
     def create_empty_graph(self, name: str | None = None) -> Graph:
         """Return a new graph, to be filled inside `with graph:`."""
-        return self.add_graph(f"{name or 'graph'}_subgraph({next(self._graph_numbers)})")
+        self._graph_numbers += 1
+        return self.add_graph(f"{name or 'graph'}_subgraph({self._graph_numbers - 1})")
 
     def add_graph(self, graph_id: str) -> Graph:
         """Return a new graph with exactly this id."""
         if graph_id in self._graphs:
             raise ProgramError(f"There is already a graph with the id {graph_id!r}.")
-        graph = self._graphs[graph_id] = Graph._create(self, graph_id)
+        self._journal.put(self._graphs, graph_id, graph := Graph._create(self, graph_id))
         return graph
 
     def add_derived_graph(self, graph: Graph, suffix: str, *, glue: bool = False) -> Graph:
@@ -151,7 +175,7 @@ class Ir:
         """Remove a graph that nothing calls."""
         for op in graph.ops:
             graph.erase(op)
-        del self._graphs[graph.id]
+        self._journal.pop(self._graphs, graph.id)
 
     def replica_grouping(self, stride: int = 1, group_size: int | None = None) -> ReplicaGrouping:
         """Return groups of `group_size` replicas, `stride` apart. By default they are largest."""

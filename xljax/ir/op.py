@@ -35,7 +35,7 @@ class Op:
         """If so, program order is its order: the edges of its original may have stayed behind."""
         self.announced = False
         """Whether its graph's hooks have seen it."""
-        self._indices: dict[Tensor, set[int]] = {}
+        self._indices: dict[Tensor, dict[int, None]] = {}
 
     @property
     def settings(self) -> Settings:

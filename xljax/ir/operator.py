@@ -6,7 +6,7 @@ import enum
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 from xljax.ir import builder
@@ -183,6 +183,12 @@ class Operator:
     def resources(self) -> Sequence[Stream | RemoteBuffer]:
         """The streams and remote buffers that the op itself loads from or stores to."""
         return ()
+
+    def calling(self, graphs: Mapping[Graph, Graph]) -> Operator:
+        """Return the operator with each of its callees replaced."""
+        old = {callee.graph for callee in self.callees}
+        new: dict[str, Any] = {k: graphs[g] for k, v in vars(self).items() for g in old if v is g}
+        return replace(self, **new) if new else self
 
     def result_spec(self, index: int) -> TensorSpec | None:
         """For an op with callees, return the spec of an output if they provide it."""

@@ -36,7 +36,7 @@ class RemoteBuffer:
         self.entries = entries
         self._residents: dict[int, Tensor] = {}
         self._id = len(self.ir._buffers) + 1
-        self.ir._buffers[self._id] = self
+        self.ir._journal.put(self.ir._buffers, self._id, self)
 
     @property
     def remote_buffer_id(self) -> int:
@@ -62,6 +62,7 @@ class RemoteBuffer:
     def entries(self, entries: int) -> None:
         if not isinstance(entries, numbers.Integral) or entries < 1:
             raise ValueError(f"Entries must be a non-zero, positive integer, but got {entries!r}.")
+        self.ir._journal.save(self)
         self._entries = int(entries)
 
     @property
@@ -71,6 +72,7 @@ class RemoteBuffer:
 
     @meta_shape.setter
     def meta_shape(self, meta_shape: Iterable[int]) -> None:
+        self.ir._journal.save(self)
         self.spec = declared_spec(self.tensor_shape, self.tensor_dtype, meta_shape)
 
     def set_remote_buffer_info(

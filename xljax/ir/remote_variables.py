@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Iterable
 
 from xljax.ir import dtypes
-from xljax.ir.context import get_current_context, get_ir
+from xljax.ir.context import get_current_context, get_ir, in_transaction
 from xljax.ir.grouping import ReplicaGrouping
 from xljax.ir.host_data import HostTensor
 from xljax.ir.remote import RemoteBuffer
@@ -40,6 +40,7 @@ def remote_variable(
     return t
 
 
+@in_transaction
 def remote_replica_sharded_variable(
     data: HostTensor,
     remote_buffer: RemoteBuffer,
@@ -64,7 +65,6 @@ def remote_replica_sharded_variable(
         data, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
     )
     if remote_buffer.meta_shape and remote_buffer.meta_shape != t.shape:
-        t.graph.remove_tensor(t)
         raise ValueError(
             f"{t.describe()} does not have the meta shape of the {remote_buffer.describe()}."
         )
@@ -106,8 +106,9 @@ def replica_sharded_buffer(
 def _move_in(t: Variable, slot: RemoteSlot) -> None:
     t.remote_slot = slot
     if isinstance(slot.offset, numbers.Integral):  # compiling reports any other
-        resident = slot.buffer._residents.setdefault(slot.offset, t)
-        if resident is not t:
+        if (resident := slot.buffer._residents.get(slot.offset)) is None:
+            t.ir._journal.put(slot.buffer._residents, slot.offset, t)
+        else:
             t.ir._warn(
                 f"{t.describe()} shares entry {slot.offset} of the {slot.buffer.describe()} with "
                 f"{resident.describe()}, so one value will be lost. Give each its own `offset`."

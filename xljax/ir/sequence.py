@@ -23,6 +23,7 @@ class Chain:
 
     def add(self, op: Op, ordered: bool) -> None:
         """Put an op after the last ordered one and, if it is ordered itself, after all others."""
+        op.graph._journal.save(self)
         for earlier in self.ends if ordered else self._last:
             if earlier is not op and op.graph.has_op(earlier):
                 op.graph.order(earlier, op)
@@ -33,6 +34,7 @@ class Chain:
 
     def replace(self, old: Collection[Op], new: Op, ordered: bool) -> None:
         """Let `new` stand where the last of the ops that it was merged from stood."""
+        new.graph._journal.save(self)
         for ops in (self._last, self._loose):
             ops[:] = reversed(dict.fromkeys(new if op in old else op for op in reversed(ops)))
         if ordered and self._loose[-1:] == [new]:
@@ -40,6 +42,7 @@ class Chain:
 
     def drop(self, op: Op) -> None:
         """Forget an op that is about to be erased. Later ones will follow what it followed."""
+        op.graph._journal.save(self)
         if op in self._last:
             self._last = [*(other for other in self._last if other is not op), *op.after]
         elif op in self._loose:

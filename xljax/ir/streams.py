@@ -30,7 +30,7 @@ class Stream:
         self = object.__new__(cls)
         tensor_id = main.fresh_tensor_id(name, context.scope)
         self.tensor = main.add_tensor(Tensor, tensor_id, spec, context.source())
-        main.ir._streams[self.tensor] = self
+        main.ir._journal.put(main.ir._streams, self.tensor, self)
         return self
 
     @property

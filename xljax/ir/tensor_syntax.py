@@ -20,7 +20,7 @@ def _binary(name: str, *, reflected: bool = False) -> Callable[[Any, Any], Tenso
         op = getattr(_ops(), name)
         if isinstance(value, TensorSyntax):
             return op(value, self) if reflected else op(self, value)
-        with _ops().arguments.provisional_constants():
+        with self.ir.transaction():
             return method(self, _ops().utils.ensure_tensor(value, like=self))
 
     return method

@@ -165,20 +165,6 @@ def warned(converted: Cast, explanation: str) -> np.ndarray:
     return converted.array
 
 
-@contextlib.contextmanager
-def provisional_constants() -> Iterator[None]:
-    """If the block raises, remove the constants that it made for an op that was never added."""
-    graph = get_current_context().graph
-    count = len(graph._tensors)
-    try:
-        yield
-    except BaseException:
-        for t in list(graph._tensors.values())[count:]:
-            if isinstance(t, Constant) and not t.consumers:
-                graph.remove_tensor(t)
-        raise
-
-
 def shape_in_group(shape: Shape, grouping: ReplicaGrouping | None) -> Shape:
     """Return a shape on the host without the axis of groups, if it has one."""
     if grouping is None or grouping.num_groups == 1:

@@ -13,7 +13,7 @@ from xljax.ir.host_data import convert
 from xljax.ir.placement import placement_of
 from xljax.ir.spec import Shape, as_shape
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import constant, provisional_constants
+from xljax.ir.variables import constant
 
 
 def require(**operands: Any) -> None:
@@ -26,7 +26,7 @@ def require(**operands: Any) -> None:
 @contextlib.contextmanager
 def as_operand(value: Any, dtype: dtypes.dtype, name: str | None = None) -> Iterator[Tensor]:
     """Give a tensor as it is, and host data as a constant that is removed if the block raises."""
-    with provisional_constants():
+    with get_ir().transaction():
         yield value if isinstance(value, Tensor) else constant(value, dtype, name)
 
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
+from xljax.ir.builder import undone
 from xljax.ir.context import get_current_context, get_current_graph, get_ir
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
@@ -170,7 +171,7 @@ def remote_load(
 def remote_load_(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -> Tensor:
     """Overwrite `t` with one entry. It takes the buffer's meta shape."""
     offset = _offset_into(remote_buffer, offset, t)
-    t.spec = remote_buffer.spec
+    t.graph.amend(t, spec=remote_buffer.spec)
     return RemoteLoad(remote_buffer, in_place=True)(t, offset, name=f"{t.name}_remote_loaded")
 
 
@@ -204,6 +205,13 @@ def _check_resource(parameter: str, resource: Any, kind: type[Stream | RemoteBuf
         raise ValueError(
             f"The {resource.describe()} belongs to another Ir ({get_current_context().source()})."
         )
+    ir = resource.ir
+    if resource is not (
+        ir._streams.get(resource.tensor)
+        if isinstance(resource, Stream)
+        else ir._buffers.get(resource.remote_buffer_id)
+    ):
+        raise undone(f"The {resource.describe()}")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from xljax.ir import dtypes
-from xljax.ir.context import execution_context, in_sequence
+from xljax.ir.context import execution_context, in_sequence, in_transaction
 from xljax.ir.grouping import ReplicaGrouping
 from xljax.ir.host_data import HostTensor, to_numpy
 from xljax.ir.remote_variables import remote_replica_sharded_variable, replica_sharded_buffer
@@ -13,6 +13,7 @@ from xljax.ir.variables import RetrievalMode, Variable
 from xljax.ops.exchange import remote_load, remote_store
 
 
+@in_transaction
 def replica_sharded_variable(
     data: HostTensor,
     dtype: dtypes.dtype | None = None,

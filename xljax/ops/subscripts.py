@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from xljax.ir import dtypes
-from xljax.ir.context import get_current_context
+from xljax.ir.context import get_current_context, in_transaction
 from xljax.ir.host_data import to_numpy
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import constant, provisional_constants
+from xljax.ir.variables import constant
 from xljax.ops import shapes, slicing
 from xljax.ops.indexing import gather
 from xljax.ops.logic import where
 
 
-@provisional_constants()
+@in_transaction
 def subscript(t: Tensor, key: Any) -> Tensor:
     """Return `t[key]`, always as a copy."""
     parts = key if isinstance(key, tuple) else (key,)

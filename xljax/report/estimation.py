@@ -11,13 +11,13 @@ from xljax.device.targets import Target
 from xljax.errors import ProgramError
 from xljax.ir.ir import Ir
 from xljax.ir.remote import RemoteBuffer
-from xljax.ir.schedule import reachable_graphs, schedule
+from xljax.ir.schedule import Schedules, reachable_graphs, schedule
 from xljax.ir.source import user_source
 from xljax.ir.validation import ipus_of
 from xljax.report.figures import IpuUsage, RemoteUsage, Report, ShardingGroup
 from xljax.report.memory import Memory
 from xljax.report.text import buffer_name, implied_ops
-from xljax.report.totals import Schedules, Totals
+from xljax.report.totals import Totals
 
 
 def estimate(ir: Ir, target: Target | str | None = None) -> Report:
@@ -44,9 +44,8 @@ def estimate(ir: Ir, target: Target | str | None = None) -> Report:
         target = Target.from_system(system, ipu_count * ir.replication_factor)
 
     memory, totals = Memory(schedules, ipu_count), Totals(schedules)
-    profile = memory.profiles[ir.main_graph]
     ipus = []
-    for ipu, (peak, op) in enumerate(profile.peaks):
+    for ipu, (peak, op) in enumerate(memory.peaks):
         always = memory.variables[ipu] + memory.constants[ipu]
         usage = IpuUsage(
             ipu=ipu,
@@ -56,7 +55,7 @@ def estimate(ir: Ir, target: Target | str | None = None) -> Report:
             peak_op=None if op is None else f"{op.operator.name} ({op.source})",
             capacity_bytes=target.bytes_per_ipu,
             flops=totals.flops(ipu),
-            live_bytes=tuple(always + stretch.live[ipu] for stretch in profile.stretches),
+            live_bytes=tuple(always + stretch.live[ipu] for stretch in memory.stretches),
         )
         ipus.append(usage)
     return Report(
@@ -67,7 +66,7 @@ def estimate(ir: Ir, target: Target | str | None = None) -> Report:
         remote=tuple(_remote_buffers(ir, schedules)),
         traffic=tuple(totals.traffic()),
         sharding=tuple(_sharding_groups(ir, schedules)),
-        steps=tuple(accumulate(stretch.ops for stretch in profile.stretches)),
+        steps=tuple(accumulate(stretch.ops for stretch in memory.stretches)),
     )
 
 

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import add, sub
 from typing import NamedTuple, TypeAlias
 
+from xljax.analysis.folds import Tally, fold, repetitions
 from xljax.ir.aliasing import Aliases
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.placement import placement_of
+from xljax.ir.schedule import Schedules, in_a_run
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import Repeat
 from xljax.report.text import implied_ops
-from xljax.report.totals import Schedules, callees_run, in_a_run
 
 Sizes: TypeAlias = tuple[int, ...]
 """A number of bytes for each IPU."""
@@ -30,6 +30,8 @@ class Stretch(NamedTuple):
 
     ops: int
     live: Sizes
+    callee: Graph | None = None
+    """A long graph that the ops belong to, whose own stretches come on top of `live`."""
 
 
 class Profile(NamedTuple):
@@ -42,6 +44,9 @@ class Profile(NamedTuple):
     """For each IPU, the most bytes and the first op that needs them."""
     written: set[Tensor]
     """The tensors whose storage is overwritten."""
+
+
+Profiles: TypeAlias = Mapping[Graph, Profile]
 
 
 class Memory:
@@ -58,9 +63,27 @@ class Memory:
         local = [v for v in main.variables if v.remote_slot is None]
         self.variables = self._sizes([*local, *self._uploaded(schedules[main])])
         self.constants = self._sizes(c for graph in schedules for c in graph.constants)
-        self.profiles: dict[Graph, Profile] = {}
-        for graph, ops in schedules.items():
-            self.profiles[graph] = self._profile(graph, ops)
+        runs = {graph: in_a_run(ops) for graph, ops in schedules.items()}
+        lengths = Tally(
+            runs, lambda _: ["ops"], either=add, times=lambda op: min(repetitions(op), 1)
+        )
+        self._width = -(-lengths.of_graphs[main]["ops"] // _RESOLUTION)
+        self._profiles = fold(schedules, self._profile)
+        self.peaks = self._profiles[main].peaks
+        self.stretches = _merged(self._written_out(main), self._width)
+
+    def _written_out(self, root: Graph) -> Iterator[Stretch]:
+        pending = [(iter(self._profiles[root].stretches), self._sizes(()))]
+        while pending:
+            stretches, held = pending[-1]
+            if (stretch := next(stretches, None)) is None:
+                pending.pop()
+            elif stretch.callee is None:
+                yield Stretch(stretch.ops, _sum(held, stretch.live))
+            else:
+                pending.append(
+                    (iter(self._profiles[stretch.callee].stretches), _sum(held, stretch.live))
+                )
 
     def _uploaded(self, ops: Sequence[Op]) -> set[Tensor]:
         """Return what is made with the weights and outlives that phase, such as a shard."""
@@ -68,30 +91,31 @@ class Memory:
         roots = self._roots(t for op in ops if op.phase is not upload for t in op.operands)
         return {t for t in roots if t.producer is not None and t.producer.phase is upload}
 
-    def _profile(self, graph: Graph, scheduled: Sequence[Op]) -> Profile:
+    def _profile(self, graph: Graph, scheduled: Sequence[Op], known: Profiles) -> Profile:
         ops = in_a_run(scheduled)
         made, freed = self._lifetimes(graph, scheduled)
-        length = len(ops) + sum(self.profiles[g].length for op in ops for g in callees_run(op))
-        width = -(-length // _RESOLUTION)
-        outline = functools.cache(lambda callee: _merged(self.profiles[callee].stretches, width))
-
         stretches: list[Stretch] = []
         peaks: list[tuple[int, Op | None]] = [(0, None)] * self._ipu_count
         live = self._sizes(())
         for op in ops:
             results = _sum(live, self._sizes(made[op]))
-            for callee in callees_run(op):
+            for callee in _callees_run(op):
                 # A loop holds what it carries and stacks while its body runs.
                 held = results if isinstance(op.operator, Repeat) else live
-                held = _sum(held, self._sizes(self._copied(op, callee)))
-                stretches += (Stretch(n, _sum(held, inner)) for n, inner in outline(callee))
-                inside = zip(held, self.profiles[callee].peaks)
+                held = _sum(held, self._sizes(self._copied(op, callee, known)))
+                if (length := known[callee].length) > self._width:
+                    stretches.append(Stretch(length, held, callee))
+                elif length:
+                    highest = tuple(size for size, _ in known[callee].peaks)
+                    stretches.append(Stretch(length, _sum(held, highest)))
+                inside = zip(held, known[callee].peaks)
                 peaks = _higher(peaks, ((base + size, at or op) for base, (size, at) in inside))
             stretches.append(Stretch(1, results))
             peaks = _higher(peaks, ((size, op) for size in results))
             live = tuple(map(sub, results, self._sizes(freed[op])))
-        written = set(self._roots(t for op in ops for t in self._overwritten(op)))
-        return Profile(length, _merged(stretches, width), peaks, written)
+        written = set(self._roots(t for op in ops for t in self._overwritten(op, known)))
+        length = sum(stretch.ops for stretch in stretches)
+        return Profile(length, _merged(stretches, self._width), peaks, written)
 
     def _lifetimes(
         self, graph: Graph, ops: Sequence[Op]
@@ -111,19 +135,19 @@ class Memory:
             freed[user].append(t)
         return made, freed
 
-    def _overwritten(self, op: Op) -> Iterator[Tensor]:
+    def _overwritten(self, op: Op, known: Profiles) -> Iterator[Tensor]:
         for index in op.operator.writes:
             parameter = op.parameter_at(index)
-            if parameter is None or parameter in self.profiles[parameter.graph].written:
+            if parameter is None or parameter in known[parameter.graph].written:
                 yield op.operand(index)
 
-    def _copied(self, op: Op, callee: Graph) -> Iterator[Tensor]:
+    def _copied(self, op: Op, callee: Graph, known: Profiles) -> Iterator[Tensor]:
         """Yield the inputs of a called graph that it overwrites although they are not by ref."""
         first = next(c.first_input for c in op.operator.callees if c.graph is callee)
         shared = set(op.operator.writes)
         for index, parameter in enumerate(callee.inputs, first):
             private = index not in shared and not op.operator.feeds_back(index)
-            if private and parameter in self.profiles[callee].written:
+            if private and parameter in known[callee].written:
                 yield parameter
 
     def _roots(self, tensors: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -135,6 +159,10 @@ class Memory:
             placement = placement_of(t)
             sizes[0 if placement is None else placement.ipu or 0] += t.spec.nbytes
         return tuple(sizes)
+
+
+def _callees_run(op: Op) -> list[Graph]:
+    return [callee.graph for callee in op.operator.callees] if repetitions(op) else []
 
 
 def _sum(first: Sizes, second: Sizes) -> Sizes:
@@ -151,7 +179,7 @@ def _merged(stretches: Iterable[Stretch], width: int) -> list[Stretch]:
     """Join neighbours until each has `width` ops. No peak is lost."""
     merged: list[Stretch] = []
     for stretch in stretches:
-        if merged and merged[-1].ops < width:
+        if merged and merged[-1].ops < width and stretch.callee is None:
             last = merged.pop()
             stretch = Stretch(last.ops + stretch.ops, tuple(map(max, last.live, stretch.live)))
         merged.append(stretch)

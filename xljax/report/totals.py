@@ -1,39 +1,22 @@
-"""What adds up over a run: arithmetic and transfers. Each graph is counted once."""
+"""What adds up over a run: arithmetic and transfers."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, get_args
+from collections.abc import Iterator
+from typing import Any, NamedTuple, get_args
 
-from xljax.ir.graph import Graph
+from xljax.analysis import Tally
 from xljax.ir.op import Op
-from xljax.ir.settings import ExecutionContext
+from xljax.ir.placement import placement_of
+from xljax.ir.schedule import Schedules, in_a_run
 from xljax.ops.collectives.across_ipus import AllReduce
 from xljax.ops.collectives.base import ReplicaCollective
-from xljax.ops.control_flow.operators import Repeat
 from xljax.ops.copies import IpuCopy
 from xljax.ops.exchange import HostExchange, RemoteExchange, transfers_of
 from xljax.report.figures import Traffic, TrafficKind
 from xljax.report.flops import FlopCounter
 from xljax.report.text import buffer_name
-
-Schedules: TypeAlias = Mapping[Graph, Sequence[Op]]
-"""Each graph's ops in order. Callees come first, and so the main graph last."""
-
-
-def in_a_run(ops: Iterable[Op]) -> list[Op]:
-    """Leave out the ops that run only when weights are written or read."""
-    return [op for op in ops if op.phase is ExecutionContext.Normal or not op.graph.is_main]
-
-
-def callees_run(op: Op) -> list[Graph]:
-    """Return the graphs that an op may run."""
-    return [callee.graph for callee in op.operator.callees] if _repeats(op) else []
-
-
-def _repeats(op: Op) -> int:
-    return op.operator.count if isinstance(op.operator, Repeat) else 1
 
 
 class _Channel(NamedTuple):
@@ -47,9 +30,8 @@ class Totals:
 
     def __init__(self, schedules: Schedules) -> None:
         self._flops = FlopCounter()
-        self._of: dict[Graph, Counter[tuple[str, Any]]] = {}
-        for graph, ops in schedules.items():
-            self._main = self._of[graph] = self._count(in_a_run(ops))
+        runs = {graph: in_a_run(ops) for graph, ops in schedules.items()}
+        *_, self._main = Tally(runs, self._count).of_graphs.values()
 
     def flops(self, ipu: int | None = None) -> int:
         """Return the arithmetic of one IPU, or of all."""
@@ -64,23 +46,31 @@ class Totals:
         ]
         return sorted(rows, key=lambda row: get_args(TrafficKind).index(row.kind))
 
-    def _count(self, ops: Iterable[Op]) -> Counter[tuple[str, Any]]:
-        totals: Counter[tuple[str, Any]] = Counter()
-        calls: Counter[tuple[Graph, ...]] = Counter()
-        for op in ops:
-            if op.operator.callees:
-                calls[*callees_run(op)] += _repeats(op)
-                continue
-            flops = self._flops.count(op)
-            totals.update({("flops", op.placement.ipu): flops, ("flops", None): flops})
-            for channel, size in _transfers(op):
-                totals.update({("transfers", channel): 1, ("bytes", channel): size})
-        for alternatives, times in calls.items():
-            dearest: Counter[tuple[str, Any]] = Counter()
-            for graph in alternatives:
-                dearest |= self._of[graph]
-            totals.update({key: times * amount for key, amount in dearest.items()})
+    def _count(self, op: Op) -> Counter[tuple[str, Any]]:
+        flops = 0 if op.operator.callees else self._flops.count(op)
+        totals = Counter[tuple[str, Any]](
+            {("flops", op.placement.ipu): flops, ("flops", None): flops}
+        )
+        for channel, size in (*_transfers(op), *_implied_copies(op)):
+            totals.update({("transfers", channel): 1, ("bytes", channel): size})
         return totals
+
+
+def _implied_copies(op: Op) -> Iterator[tuple[_Channel, int]]:
+    """Yield the traffic of an op that uses tensors of other IPUs, which no op copies for it."""
+    if len(op.graph.ir._placements) == 1 or op.operator.callees:
+        return
+    wanted = {
+        (t, op.operator.input_placement(op, i).ipu): i
+        for i, t in enumerate(op.inputs)
+        if t is not None
+    }
+    for (t, ipu), index in wanted.items():
+        if (home := placement_of(t)) is not None and home.ipu != ipu:
+            name = f"operand of {op.operator.name}"
+            yield _Channel("copy", name, f"IPU {home.ipu} to IPU {ipu}"), t.spec.nbytes
+            if index in op.operator.writes:
+                yield _Channel("copy", name, f"IPU {ipu} to IPU {home.ipu}"), t.spec.nbytes
 
 
 def _transfers(op: Op) -> Iterator[tuple[_Channel, int]]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from xljax.ir.tensor import Tensor
 from xljax.testing.widening import evaluate_widened, wide_type
 from xljax.tracing.config import neutral_arithmetic
 from xljax.tracing.functions import as_arguments, trace_graph
-from xljax.transforms.gradients.autodiff import autodiff, undoing
+from xljax.transforms.gradients.autodiff import autodiff
 from xljax.transforms.gradients.info import GradGraphInfo
 
 _STEP = 1e-6
@@ -106,16 +105,16 @@ def _drawn(tensors: Sequence[Tensor], rng: np.random.Generator) -> list[np.ndarr
     ]
 
 
+class _Done(Exception):
+    """Ends a transaction that is not to be kept."""
+
+
 @contextlib.contextmanager
 def _restored(graph: Graph) -> Iterator[None]:
-    """Undo `autodiff` afterwards, down to the numbers that later names are made from."""
-    ir, undo = graph.ir, undoing(graph)
-    suffix, op_id = next(ir._tensor_suffixes), ir._last_op_id
-    try:
+    """Undo `autodiff` afterwards."""
+    with contextlib.suppress(_Done), graph.ir.transaction():
         yield
-    finally:
-        undo()
-        ir._tensor_suffixes, ir._last_op_id = itertools.count(suffix), op_id
+        raise _Done
 
 
 def _checked_inputs(info: GradGraphInfo, where: str) -> list[Tensor]:

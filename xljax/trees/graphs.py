@@ -11,12 +11,12 @@ from xljax.errors import ProgramError
 from xljax.ir import pytrees
 from xljax.ir.aliasing import written_among
 from xljax.ir.builder import check_operand
-from xljax.ir.context import get_current_context, get_ir, in_sequence
+from xljax.ir.context import get_current_context, get_ir, in_sequence, in_transaction
 from xljax.ir.functions import graph_input, graph_output
 from xljax.ir.graph import Graph
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.transforms.gradients.autodiff import derive, undone_on_error
+from xljax.transforms.gradients.autodiff import derive
 
 
 def create_graph(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
@@ -42,6 +42,7 @@ def value_and_grad(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..
     """
 
     @functools.wraps(fn, updated=())
+    @in_transaction
     def with_gradient(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         context = get_current_context()
         where = f"`{pytrees.name_of(fn)}` ({context.source()})"
@@ -53,18 +54,17 @@ def value_and_grad(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..
                 f"The first argument of {where} holds no floating-point tensor to differentiate. "
                 "Make its arrays variables with `trees.variables`."
             )
-        with undone_on_error(context.graph):
-            graph, result = _build(fn, (params, *args), kwargs)
-            is_pair = isinstance(result, tuple | list) and len(result) == 2
-            loss = result[0] if has_aux and is_pair else result
-            if has_aux != is_pair or not pytrees.is_inexact_tensor(loss) or loss.shape:
-                wanted = "a floating-point scalar" + " and one other result" * has_aux
-                raise TypeError(f"{where} must return {wanted}, but gives {result!r:.200}.")
-            count, own = len(graph.outputs), graph.inputs[: len(pytrees.leaves_of(params))]
-            varied = [*filter(pytrees.is_inexact_tensor, own)]
-            info = derive(graph, [loss], varied, {}, exact=False)[graph]
-            if not info.outputs:
-                raise ProgramError(f"No gradient of {where} reaches its first argument.")
+        graph, result = _build(fn, (params, *args), kwargs)
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        loss = result[0] if has_aux and is_pair else result
+        if has_aux != is_pair or not pytrees.is_inexact_tensor(loss) or loss.shape:
+            wanted = "a floating-point scalar" + " and one other result" * has_aux
+            raise TypeError(f"{where} must return {wanted}, but gives {result!r:.200}.")
+        count, own = len(graph.outputs), graph.inputs[: len(pytrees.leaves_of(params))]
+        varied = [*filter(pytrees.is_inexact_tensor, own)]
+        info = derive(graph, [loss], varied, {}, exact=False)[graph]
+        if not info.outputs:
+            raise ProgramError(f"No gradient of {where} reaches its first argument.")
         with in_sequence():  # so that an update which takes the gradients follows both calls
             site = ops.call_with_info(graph, *arguments)
             dxs = ops.call(info.graph, 1, inputs_dict=info.inputs_dict(site))
@@ -103,25 +103,20 @@ def _build(
     if not callable(fn):
         raise TypeError(f"A graph is built from a function, not from {fn!r:.60}.")
     ir = get_ir()
-    graph = ir.create_empty_graph(pytrees.name_of(fn))
-    try:
-        with graph:
-            roots = [*pytrees.argument_names(fn, len(args)), *kwargs]
-            trees = [*map(as_inputs, [*args, *kwargs.values()], roots)]
-            originals = [*map(pytrees.by_place, trees)]
-            result = fn(*trees[: len(args)], **dict(zip(kwargs, trees[len(args) :])))
-            for root, tree, before in zip(roots, trees, originals):
-                for place, new in pytrees.replaced_leaves(before, tree, result).items():
-                    if isinstance(new, Tensor) and _is_dropped(new):
-                        ir._warn(
-                            f"`{pytrees.name_of(fn)}` assigns to `{place.name(root)}`, which "
-                            "changes only its own copy of the pytree. To overwrite the caller's "
-                            "tensor, use `trees.assign_`."
-                        )
-            for t in pytrees.leaves_of(result):
-                graph_output(t)
-    except BaseException:
-        ir.remove_graph(graph)
-        raise
+    with ir.transaction(), ir.create_empty_graph(pytrees.name_of(fn)) as graph:
+        roots = [*pytrees.argument_names(fn, len(args)), *kwargs]
+        trees = [*map(as_inputs, [*args, *kwargs.values()], roots)]
+        originals = [*map(pytrees.by_place, trees)]
+        result = fn(*trees[: len(args)], **dict(zip(kwargs, trees[len(args) :])))
+        for root, tree, before in zip(roots, trees, originals):
+            for place, new in pytrees.replaced_leaves(before, tree, result).items():
+                if isinstance(new, Tensor) and _is_dropped(new):
+                    ir._warn(
+                        f"`{pytrees.name_of(fn)}` assigns to `{place.name(root)}`, which "
+                        "changes only its own copy of the pytree. To overwrite the caller's "
+                        "tensor, use `trees.assign_`."
+                    )
+        for t in pytrees.leaves_of(result):
+            graph_output(t)
     graph._by_ref_inputs.update(written_among(graph.inputs, graph))
     return graph, result

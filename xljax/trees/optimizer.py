@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import jax
@@ -15,7 +14,6 @@ from xljax import ops
 from xljax.ir import dtypes, pytrees
 from xljax.ir.builder import check_operand
 from xljax.ir.context import get_current_context
-from xljax.ir.graph import Graph
 from xljax.ir.grouping import ReplicaGrouping
 from xljax.ir.pytrees import is_inexact_tensor
 from xljax.ir.variables import Variable
@@ -103,7 +101,7 @@ class Optimizer:
             stepped = jax.tree.map(lambda p, u: p if u is None else p + u, params, updates)
             return jax.tree.map(_like, (params, state), (stepped, new_state))
 
-        with _undone_on_error(graph):
+        with graph.ir.transaction():
             if reduction is not None and graph.ir.replication_factor > 1:
                 grads = [
                     ops.collectives.replicated_all_reduce(grad, reduction, grouping)
@@ -149,23 +147,6 @@ class Optimizer:
         self = object.__new__(cls)
         self._rule, (self.params, self.state) = rule, children
         return self
-
-
-@contextlib.contextmanager
-def _undone_on_error(graph: Graph) -> Iterator[None]:
-    """If the block raises, remove the ops that it added."""
-    last = graph.ir._last_op_id
-    try:
-        yield
-    except BaseException:
-        for op in reversed(graph.ops_after(last)):
-            if chain := get_current_context().chain_of(op):
-                chain.drop(op)
-            results = op.results
-            graph.erase(op)
-            for t in results:
-                graph.remove_tensor(t)
-        raise
 
 
 def _trained(params: Any, where: str) -> list[Variable]:

@@ -14,7 +14,7 @@ from xljax.device.replicas import cpu_devices
 from xljax.ir import pytrees
 from xljax.ir.aliasing import Aliases
 from xljax.ir.builder import check_operand
-from xljax.ir.context import get_current_context, in_sequence
+from xljax.ir.context import get_current_context, in_sequence, in_transaction
 from xljax.ir.host_data import to_device_type
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import variable
@@ -22,6 +22,7 @@ from xljax.ops.var_updates.copy import CopyVarUpdate
 from xljax.runtime.session import Session
 
 
+@in_transaction
 def variables(tree: Any, name: str, **options: Any) -> Any:
     """Return a pytree with a new variable in place of each array. Other leaves are kept.
 
@@ -32,16 +33,12 @@ def variables(tree: Any, name: str, **options: Any) -> Any:
         name: The start of each variable's name. Its key path follows: `name.layers.0.weight`.
         options: Further arguments of `xljax.variable`, such as `replica_grouping`, for all leaves.
     """
-    context = get_current_context()
-    tree, made = pytrees.unwrap_keys(tree), []
-    arrays = pytrees.leaves_of(tree, pytrees.is_array)
-    try:
-        for path, array in zip(pytrees.paths_of(tree, pytrees.is_array, name), arrays):
-            made.append(variable(array, name=path, **options))
-    except BaseException:
-        for t in made:
-            context.graph.remove_tensor(t)
-        raise
+    tree = pytrees.unwrap_keys(tree)
+    arrays, paths = (
+        pytrees.leaves_of(tree, pytrees.is_array),
+        pytrees.paths_of(tree, pytrees.is_array, name),
+    )
+    made = [variable(array, name=path, **options) for path, array in zip(paths, arrays)]
     return pytrees.with_leaves(tree, made, pytrees.is_array)
 
 
@@ -69,6 +66,7 @@ def on_host() -> Iterator[None]:
         yield
 
 
+@in_transaction
 def assign_(tree: Any, values: Any) -> None:
     """Overwrite each tensor of a pytree with its counterpart, as for a model's new statistics.
 

@@ -9,7 +9,7 @@ import jax
 
 from xljax.errors import ProgramError
 from xljax.ir import pytrees
-from xljax.ir.builder import check_operand
+from xljax.ir.builder import check_operand, undone
 from xljax.ir.context import get_current_context, get_current_graph
 from xljax.ir.graph import Graph
 from xljax.ir.remote import RemoteBuffer
@@ -34,6 +34,8 @@ def match_inputs(graph: Graph, positional: Iterable[Any], named: InputsDict | No
         raise TypeError(f"Expected a Graph {where}, but got {graph!r}. Use `ir.create_graph`.")
     if graph.ir is not get_current_graph().ir:
         raise ValueError(f"{graph.describe()} belongs to another Ir {where}.")
+    if graph.ir._graphs.get(graph.id) is not graph:
+        raise undone(graph.describe())
     if graph.is_main:
         raise ValueError(f"The main graph cannot be called {where}.")
     where = f"{graph.describe()} {where}"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from xljax.ir.context import in_transaction
 from xljax.ir.graph import Graph
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import provisional_constants
 from xljax.ops.control_flow.arguments import InputsDict, bind, by_reference
 from xljax.ops.control_flow.operators import Call
 from xljax.ops.control_flow.sites import CallSiteInfo
@@ -24,7 +24,7 @@ def call(graph: Graph, *inputs: Any, inputs_dict: InputsDict | None = None) -> t
     return call_with_info(graph, *inputs, inputs_dict=inputs_dict).outputs
 
 
-@provisional_constants()
+@in_transaction
 def call_with_info(
     graph: Graph, *inputs: Any, inputs_dict: InputsDict | None = None, check_inputs: bool = True
 ) -> CallSiteInfo:

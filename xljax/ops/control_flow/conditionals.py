@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from xljax.ir.context import get_current_context
+from xljax.ir.context import get_current_context, in_transaction
 from xljax.ir.graph import Graph
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import provisional_constants
 from xljax.ops.arguments import require
 from xljax.ops.control_flow.arguments import InputsDict, bind
 from xljax.ops.control_flow.operators import Conditional
@@ -34,7 +33,7 @@ def conditional(
     ).outputs
 
 
-@provisional_constants()
+@in_transaction
 def conditional_with_info(
     cond: Tensor,
     then_branch: Graph,

@@ -7,14 +7,13 @@ from typing import Any
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
-from xljax.ir.context import get_current_context
+from xljax.ir.context import get_current_context, in_transaction
 from xljax.ir.graph import Graph
 from xljax.ir.inference import infer_outputs
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.source import Source
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import provisional_constants
 from xljax.ops.control_flow.arguments import InputsDict, bind, by_reference
 from xljax.ops.control_flow.operators import LOOP_HEADER, Call, Repeat, check_carried
 from xljax.ops.control_flow.sites import CallSiteInfo, LoopSiteInfo
@@ -31,7 +30,7 @@ def repeat(
     return repeat_with_info(graph, repeat_count, *inputs, inputs_dict=inputs_dict).outputs
 
 
-@provisional_constants()
+@in_transaction
 def repeat_with_info(
     graph: Graph,
     repeat_count: int,

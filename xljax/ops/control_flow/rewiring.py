@@ -14,7 +14,7 @@ def set_modified(op: Op, index: int) -> None:
     """Have an input copied back when the called graph ends."""
     assert isinstance(op.operator, Calling)
     indices = {*op.operator.modified, index}
-    op.operator = dataclasses.replace(op.operator, modified=tuple(sorted(indices)))
+    op.graph.amend(op, operator=dataclasses.replace(op.operator, modified=tuple(sorted(indices))))
 
 
 def add_loop_input(op: Op, index: int, outer: Tensor, inner: Tensor, replace: bool = False) -> None:
@@ -33,9 +33,8 @@ def add_loop_input(op: Op, index: int, outer: Tensor, inner: Tensor, replace: bo
         if t is not None:
             op.graph.connect(op, new, t)
     if not replace:
-        op.operator = dataclasses.replace(
-            loop, modified=tuple(i + (i >= index) for i in loop.modified)
-        )
+        modified = tuple(i + (i >= index) for i in loop.modified)
+        op.graph.amend(op, operator=dataclasses.replace(loop, modified=modified))
 
 
 def add_loop_output(
@@ -56,9 +55,9 @@ def add_loop_output(
     for new, t in enumerate(results):
         if t is not None:
             op.graph.connect_output(op, new, t)
-    outer.spec = inner.spec
+    op.graph.amend(outer, spec=inner.spec)
     if not replace or index == loop.carried:
-        op.operator = dataclasses.replace(loop, carried=loop.carried + 1)
+        op.graph.amend(op, operator=dataclasses.replace(loop, carried=loop.carried + 1))
 
 
 def _loop(op: Op) -> Repeat:

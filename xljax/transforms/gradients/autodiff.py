@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, overload
 
 from xljax.analysis.nesting import check_nesting
 from xljax.errors import ProgramError
 from xljax.ir.context import get_current_context
 from xljax.ir.graph import Graph
-from xljax.ir.schedule import reachable_graphs
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import Call
 from xljax.transforms.gradients.backward import Backward
@@ -103,35 +101,9 @@ def derive(
             infos[callee] = differentiate(callee).build(outputs, callee.inputs, exact=False)
         return _checked(infos[callee], callee)
 
-    with undone_on_error(graph):
+    with graph.ir.transaction():
         infos[graph] = differentiate(graph).build(provided, required, exact=exact)
     return infos
-
-
-def undoing(root: Graph) -> Callable[[], None]:
-    """Return a function that removes the graphs made and the outputs added from now on."""
-    output_counts = {graph: len(graph.outputs) for graph in reachable_graphs(root)}
-    graph_count = len(root.ir.graphs)
-
-    def undo() -> None:
-        for graph in root.ir.graphs[graph_count:]:
-            root.ir.remove_graph(graph)
-        for graph, count in reversed(output_counts.items()):
-            for index in reversed(range(count, len(graph.outputs))):
-                graph.remove_output(index)
-
-    return undo
-
-
-@contextlib.contextmanager
-def undone_on_error(root: Graph) -> Iterator[None]:
-    """If the block raises, remove the graphs that it made and the outputs that it added."""
-    undo = undoing(root)
-    try:
-        yield
-    except BaseException:
-        undo()
-        raise
 
 
 def _checked(info: GradGraphInfo, callee: Graph) -> GradGraphInfo:

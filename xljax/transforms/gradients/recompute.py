@@ -9,7 +9,6 @@ from xljax.ir.placement import placement_of
 from xljax.ir.settings import ExecutionContext, Placement, Settings
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import Call
-from xljax.transforms.gradients.autodiff import undone_on_error
 from xljax.transforms.gradients.info import GradGraphInfo, values_of
 from xljax.transforms.gradients.replay import Replay, check_not_modifying
 from xljax.transforms.gradients.writer import Writer
@@ -29,7 +28,7 @@ def recompute(grad_info: GradGraphInfo) -> GradGraphInfo:
     placement = next(filter(None, map(placement_of, gradient.outputs)), Placement())
     settings = Settings(placement, ExecutionContext.Normal, (), get_current_context().source())
 
-    with undone_on_error(forward):
+    with forward.ir.transaction():
         inner = Writer(forward.ir.add_derived_graph(gradient, "replay", glue=True), settings)
         replay = Replay(inner.graph, set(forward.inputs).__contains__, inner.capture)
         connections = dict(zip(gradient.inputs, grad_info.expected_inputs))

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 
 from xljax.errors import ProgramError
 from xljax.ir.aliasing import fold
+from xljax.ir.editing.copying import Copier
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.schedule import ops_called_by
 from xljax.ir.tensor import Tensor
 from xljax.ir.variables import Constant
 from xljax.ops.control_flow.operators import Call
-from xljax.transforms.gradients.writer import Writer
 
 
 def check_not_modifying(graph: Graph) -> None:
@@ -46,20 +46,19 @@ class Replay:
     def _needs(self, t: Tensor) -> list[Tensor]:
         return [] if self._is_given(t) or t.producer is None else t.producer.operands
 
-    def _compute(self, t: Tensor, _: list[Tensor]) -> Tensor:
+    def _compute(self, t: Tensor, operands: list[Tensor]) -> Tensor:
         if isinstance(t, Constant):
-            return self._graph._add_like(t)
+            return Copier(self._graph).tensor(t)
         if self._is_given(t) or (op := t.producer) is None:
             return self._given(t)
         if op not in self._copies:
-            self._copies[op] = self._copy(op, t)
+            self._copies[op] = self._copy(op, operands, t)
         return self._copies[op](t.output_index)
 
-    def _copy(self, op: Op, wanted: Tensor) -> Callable[[int], Tensor]:
-        inputs = [None if t is None else self._values[t] for t in op.inputs]
+    def _copy(self, op: Op, operands: list[Tensor], wanted: Tensor) -> Callable[[int], Tensor]:
         if (transfer := next(transfers_in(op), None)) is None:
-            names = [t.name for t in op.results]
-            return Writer(self._graph, op.settings).append(op.operator, inputs, names).__getitem__
+            copier = Copier(self._graph, dict(zip(op.operands, operands)))
+            return copier.op(op, settings=op.settings._replace(scope=())).results.__getitem__
         if not isinstance(op.operator, Call):
             raise ProgramError(
                 f"{wanted.describe()} cannot be recomputed for a gradient, as that would repeat "
@@ -68,7 +67,7 @@ class Replay:
         # Take from the callee only the ops that are needed, which may well leave its transfers out.
         callee = op.operator.graph
         check_not_modifying(callee)
-        arguments = dict(zip(callee.inputs, (self._values[t] for t in op.operands)))
+        arguments = dict(zip(callee.inputs, operands))
         inner = Replay(self._graph, arguments.__contains__, arguments.__getitem__)
         return lambda index: inner.value(callee.outputs[index])
 

@@ -63,7 +63,7 @@ class Editor:
         for _, group in itertools.groupby(self.ops, lambda op: op.phase):
             ops = list(group)
             for op, position in zip(ops, sorted(op.position for op in ops)):
-                op.position = position
+                graph.amend(op, position=position)
         self._paths = _cover_with_paths(self.ops)
         for op in self.ops:
             writes = set(op.operator.writes)

@@ -62,7 +62,7 @@ def _overwrite(editor: Editor) -> int:
     for op in chosen:
         editor.order(users[aliases.base(op.operand(0))][:-1], op)
     for op in chosen:
-        op.operator = dataclasses.replace(op.operator, in_place=True)
+        op.graph.amend(op, operator=dataclasses.replace(op.operator, in_place=True))
     return len(chosen)
 
 
@@ -78,6 +78,6 @@ def _make_views(editor: Editor) -> int:
             # Nested concatenations would each have to list all the storage that they span.
             and (len(op.inputs) == 1 or not any(map(view_operator, op.operands)))
         ):
-            op.operator = dataclasses.replace(op.operator, in_place=True)
+            op.graph.amend(op, operator=dataclasses.replace(op.operator, in_place=True))
             count += 1
     return count

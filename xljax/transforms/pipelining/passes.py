@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from xljax.errors import ProgramError
 from xljax.ir.context import get_current_context
+from xljax.ir.editing.copying import Copier
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.schedule import schedule
@@ -123,17 +124,17 @@ class _Draft:
         """
         graph = self._graph.ir.add_derived_graph(self.stage.graph, "bwd")
         seeds: dict[Tensor, Tensor] = {}
-        kept: dict[Tensor, Tensor] = {}
-        replay = Replay(graph, given.__contains__, lambda t: kept.setdefault(t, graph._add_like(t)))
+        kept = Copier(graph)
+        replay = Replay(graph, given.__contains__, kept.tensor)
         arguments = [
-            seeds.setdefault(c.fwd_tensor, graph._add_like(parameter))
+            seeds.setdefault(c.fwd_tensor, Copier(graph).tensor(parameter))
             if c.is_gradient
             else replay.value(c.fwd_tensor)
             for c, parameter in zip(info.expected_inputs, info.graph.inputs)
         ]
         for t in Writer(graph, self._settings).append(Call(info.graph), arguments):
             graph.add_output(t)
-        return graph, seeds, kept
+        return graph, seeds, kept.copies
 
     def _stashable(self) -> set[Tensor]:
         """Return the tensors that differ between micro-batches, or with `recompute` their origins.

@@ -11,12 +11,18 @@ from xljax import ops
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
 from xljax.ir.builder import check_operand
-from xljax.ir.context import get_current_context, get_current_graph, get_ir, in_sequence, ipu
+from xljax.ir.context import (
+    get_current_context,
+    get_current_graph,
+    get_ir,
+    in_sequence,
+    in_transaction,
+    ipu,
+)
 from xljax.ir.functions import graph_input, graph_output
 from xljax.ir.graph import Graph
 from xljax.ir.schedule import reachable_graphs
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import provisional_constants
 from xljax.ops.arguments import require_choice
 from xljax.ops.var_updates import accumulate_, accumulator_scale_
 from xljax.transforms.pipelining.cycles import Cycles, move
@@ -35,7 +41,7 @@ class PipelineResult(NamedTuple):
     """The gradient of each of `grads_required`, on that tensor's IPU. For float16 it is float32."""
 
 
-@provisional_constants()
+@in_transaction
 def pipeline(
     stages: Iterable[Stage],
     micro_batches: int,
@@ -98,13 +104,11 @@ def _scratch_graphs() -> Iterator[Graph]:
     ir = get_ir()
     count = len(ir.graphs)
     root = ir.create_empty_graph("pipeline")
-    try:
-        yield root
-    finally:
-        used = set(reachable_graphs(root) if root.call_sites else ())
-        for graph in ir.graphs[count:]:
-            if graph not in used:
-                ir.remove_graph(graph)
+    yield root
+    used = set(reachable_graphs(root))
+    for graph in ir.graphs[count:]:
+        if graph not in used:
+            ir.remove_graph(graph)
 
 
 def _checked(

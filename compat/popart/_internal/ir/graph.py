@@ -11,12 +11,12 @@ from typing import TypeVar
 import xljax
 from popart._internal.ir import raw_ops
 from popart._internal.ir.constructors import constructors
+from popart._internal.ir.moving import withdraw
 from popart._internal.ir.ordering import TopoCons
 from popart._internal.ir.tensor import Tensor, TensorInfo
 from popart._internal.ir.view_base import View
 from xljax.errors import ProgramError
 from xljax.ir.host_data import HostTensor, to_numpy
-from xljax.ir.moving import withdraw
 from xljax.ir.op import Op
 from xljax.ir.schedule import schedule
 from xljax.ir.source import user_source
@@ -91,7 +91,7 @@ class Graph(View[xljax.Graph]):
         for site in graph.call_sites:
             loop = site.operator
             if isinstance(loop, Repeat) and 1 + loop.carried == len(graph.outputs):
-                site.operator = dataclasses.replace(loop, carried=loop.carried + 1)
+                site.graph.amend(site, operator=dataclasses.replace(loop, carried=loop.carried + 1))
         if all(isinstance(site.operator, Call) for site in graph.call_sites):
             graph._insert_output(tensor, len(graph.outputs))
         else:

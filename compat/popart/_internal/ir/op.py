@@ -17,7 +17,7 @@ from xljax import float16, float32
 
 
 def _set(op: Any, **attributes: Any) -> None:
-    op.operator = dataclasses.replace(op.operator, **attributes)
+    op.graph.amend(op, operator=dataclasses.replace(op.operator, **attributes))
 
 
 class IpuCopyOp(Op):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 import xljax
+from popart._internal.ir import moving
 from xljax.errors import ProgramError
-from xljax.ir import moving
 from xljax.ir.op import Op
 
 

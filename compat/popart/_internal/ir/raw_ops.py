@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import xljax
 from popart._internal.ir.constructors import constructors, fitted
+from popart._internal.ir.moving import clone_op
 from popart._internal.ir.op_names import name_of
 from popart._internal.ir.sited_constructors import Site
 from popart._internal.ir.tensor import UNSET
@@ -17,7 +18,6 @@ from xljax.errors import InternalError, ProgramError
 from xljax.ir import settings
 from xljax.ir.context import get_current_context
 from xljax.ir.inference import infer_outputs
-from xljax.ir.moving import clone_op
 from xljax.ir.op import Op
 from xljax.ir.source import user_source
 from xljax.ops.control_flow.operators import Call, Calling, Repeat
@@ -145,7 +145,7 @@ def connect_input(op: Op, index: int, tensor_id: str) -> None:
     parameter = op.parameter_at(index)
     whole = xljax.TensorSpec(tensor.shape, tensor.dtype)
     if tensor.meta_shape and parameter is not None and parameter.spec == whole:
-        parameter.spec = tensor.spec
+        op.graph.amend(parameter, spec=tensor.spec)
 
 
 def connect_output(op: Op, index: int, tensor_id: str) -> None:
@@ -155,11 +155,11 @@ def connect_output(op: Op, index: int, tensor_id: str) -> None:
     # A call gains an output as soon as its graph does. In PopART that is this method's job.
     if operator.callees and old is not None and not old.consumers and tensor.producer is None:
         if isinstance(operator, Repeat) and index == operator.carried:
-            op.operator = dataclasses.replace(operator, carried=index + 1)
+            op.graph.amend(op, operator=dataclasses.replace(operator, carried=index + 1))
         op.graph._disconnect_output(op, index)
     op.graph.connect_output(op, index, tensor)
     if (spec := op.operator.result_spec(index)) is not None:
-        tensor.spec = spec
+        op.graph.amend(tensor, spec=spec)
 
 
 def create_output(op: Op, index: int, tensor_id: str) -> None:
@@ -211,5 +211,5 @@ def _infer(op: Op) -> None:
         raise ProgramError(f"The inputs do not fit {op.describe()}: {error}") from None
     if len(op.outputs) > count:
         raise ProgramError(f"{op.describe()} has no output {len(op.outputs) - 1}.")
-    op.operator = operator
+    op.graph.amend(op, operator=operator)
     op.graph.infer(op)

@@ -49,7 +49,7 @@ class LoopOp(SubgraphOp):
     def setTripCountValue(self: Any, value: int) -> None:
         if value < 0:
             raise ProgramError(f"{self.describe()} cannot run {value} times ({user_source()}).")
-        self.operator = dataclasses.replace(self.operator, count=value)
+        self.graph.amend(self, operator=dataclasses.replace(self.operator, count=value))
 
     def getNumExplicitInputs(self: Any) -> int:
         return LOOP_HEADER + self.operator.carried
@@ -65,7 +65,7 @@ class LoopOp(SubgraphOp):
                     f"{graph.describe()} ({user_source()})."
                 )
             rewiring.add_loop_input(self, index, outer, inner, bool(overwrite))
-            inner.spec = outer.spec
+            inner.graph.amend(inner, spec=outer.spec)
 
     def addLoopOutput(
         self, index: int, tensorId: str, subgraphTensorId: str, overwrite: bool

@@ -120,7 +120,7 @@ class Tensor(View[xljax.Tensor]):
     def info(self, info: TensorInfo) -> None:
         if self.hasTensorData() and info != self.info:
             raise ProgramError(f"The info of {self.target.describe()} is that of its data.")
-        self.target.spec = info.spec
+        self.target.graph.amend(self.target, spec=info.spec)
 
     @property
     def consumers(self) -> Consumers:

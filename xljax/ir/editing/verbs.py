@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from xljax.errors import InternalError, ProgramError
 from xljax.ir.inference import infer_outputs
@@ -12,7 +12,6 @@ from xljax.ir.settings import Settings
 from xljax.ir.source import Source
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Constant
 
 if TYPE_CHECKING:
     from xljax.ir.graph import Graph
@@ -23,7 +22,10 @@ T = TypeVar("T", bound=Tensor)
 
 
 class GraphEditing:
-    """The ops and tensors of a Graph. Each edit keeps producers, consumers and call sites right."""
+    """The ops and tensors of a Graph. Each edit keeps producers, consumers and call sites right.
+
+    Each also goes through the Ir's journal, so that a transaction can undo it.
+    """
 
     ir: Ir
     """The Ir that the graph belongs to."""
@@ -41,7 +43,7 @@ class GraphEditing:
     def __init__(self, ir: Ir, graph_id: str) -> None:
         self.ir, self.id, self.call_sites = ir, graph_id, {}
         self._ops, self._tensors, self._inputs, self._outputs = {}, {}, [], []
-        self._input_indices = {}
+        self._input_indices, self._journal = {}, ir._journal
 
     def describe(self) -> str:
         """Return the graph's name, as error messages give it."""
@@ -54,32 +56,23 @@ class GraphEditing:
         wanted = "/".join(filter(None, (self.id, *scope, name or "t")))
         tensor_id = wanted
         while tensor_id in self._tensors:
-            tensor_id = f"{wanted}__t{next(self.ir._tensor_suffixes)}"
+            tensor_id = f"{wanted}__t{self.ir._tensor_suffixes}"
+            self.ir._tensor_suffixes += 1
         return tensor_id
 
     def add_tensor(self, kind: type[T], tensor_id: str, spec: TensorSpec, source: Source) -> T:
         """Add a tensor without a producer."""
         if tensor_id in self._tensors:
             raise InternalError(f"{self.describe()} already has a tensor {tensor_id!r}.")
-        tensor = self._tensors[tensor_id] = kind._create(
-            cast("Graph", self), tensor_id, spec, source
-        )
+        tensor = kind._create(cast("Graph", self), tensor_id, spec, source)
+        self._journal.put(self._tensors, tensor_id, tensor)
         return tensor
-
-    def _add_like(self, t: Tensor) -> Tensor:
-        """Add a tensor without a producer that is like another. A constant keeps its value."""
-        tensor_id = self.fresh_tensor_id(t.name)
-        if not isinstance(t, Constant):
-            return self.add_tensor(Tensor, tensor_id, t.spec, t.source)
-        copy = self.add_tensor(Constant, tensor_id, t.spec, t.source)
-        copy.host_data = t.host_data
-        return copy
 
     def remove_tensor(self, tensor: Tensor) -> None:
         """Remove a tensor that no op produces or takes."""
         if tensor.producer is not None or tensor.consumers:
             raise InternalError(f"{tensor.describe()} cannot be removed: it is still connected.")
-        del self._tensors[tensor.id]
+        self._journal.pop(self._tensors, tensor.id)
 
     def add_input(
         self, name: str | None, spec: TensorSpec, source: Source, scope: Sequence[str] = ()
@@ -91,10 +84,14 @@ class GraphEditing:
 
     def mark_input(self, tensor: Tensor) -> None:
         """Append a tensor that has no producer to the inputs."""
-        self._input_indices.setdefault(tensor, len(self._inputs))
+        self._journal.save(self)
+        self._journal.put(
+            self._input_indices, tensor, self._input_indices.get(tensor, len(self._inputs))
+        )
         self._inputs.append(tensor)
 
     def _insert_input(self, tensor: Tensor, index: int, replace: bool) -> None:
+        self._journal.save(self)
         self._inputs[index : index + replace] = [tensor]
         self._input_indices = {t: i for i, t in reversed([*enumerate(self._inputs)])}
         self.ir._arguments.clear()
@@ -106,10 +103,12 @@ class GraphEditing:
                 f"{tensor.describe()} cannot take the index {index} of {self.describe()}, "
                 f"where the next free one is {len(self._outputs)}."
             )
+        self._journal.save(self)
         self._outputs[index : index + replace] = [tensor]
 
     def add_output(self, tensor: Tensor) -> None:
         """Append an output. Existing call sites gain it too."""
+        self._journal.save(self)
         self._outputs.append(tensor)
         for site in self.call_sites:
             while (spec := site.operator.result_spec(len(site.outputs))) is not None:
@@ -118,17 +117,25 @@ class GraphEditing:
     def remove_output(self, index: int) -> None:
         """Remove an output, from existing call sites too. Later outputs move down."""
         index = range(len(self._outputs))[index]
+        self._journal.save(self)
         del self._outputs[index]
         self.ir._arguments.clear()
         for site in self.call_sites:
             if site.operator.result_spec(len(site.outputs) - 1) is not None:
                 continue  # a conditional, which has dropped it for its other branch
             at = index - site.operator.callees[0].first_output
-            if 0 <= at < len(site.outputs) and (removed := site.outputs.pop(at)) is not None:
-                removed.producer = None
-                if not removed.consumers and removed not in site.graph._outputs:
+            if 0 <= at < len(site.outputs):
+                removed = site.outputs[at]
+                site.graph._disconnect_output(site, at)
+                del site.outputs[at]
+                if (
+                    removed is not None
+                    and not removed.consumers
+                    and removed not in site.graph._outputs
+                ):
                     site.graph.remove_tensor(removed)
                 for later in filter(lambda t: t is not None, site.results[at:]):
+                    self._journal.save(later)
                     later.output_index -= 1
 
     # Ops
@@ -136,16 +143,16 @@ class GraphEditing:
     def add_op(self, operator: Operator, settings: Settings) -> Op:
         """Add an op that is not connected yet."""
         op = Op(cast("Graph", self), self.ir._new_op_id(), operator, settings)
-        self._ops[op.id] = op
+        self._journal.put(self._ops, op.id, op)
         for callee in operator.callees:
-            callee.graph.call_sites[op] = None
+            self._journal.put(callee.graph.call_sites, op)
         return op
 
     def connect(self, op: Op, index: int, tensor: Tensor) -> None:
         """Make a tensor an input of an op."""
         _fill(op, op.inputs, index, tensor)
-        op._indices.setdefault(tensor, set()).add(index)
-        tensor.consumers[op] = len(op._indices[tensor])
+        self._journal.put(indices := op._indices.setdefault(tensor, {}), index)
+        self._journal.put(tensor.consumers, op, len(indices))
         self.ir._placements.add(op.operator.input_placement(op, index))
 
     def connect_output(self, op: Op, index: int, tensor: Tensor) -> None:
@@ -153,32 +160,40 @@ class GraphEditing:
         if tensor.producer is not None:
             raise InternalError(f"{tensor.describe()} already has a producer.")
         _fill(op, op.outputs, index, tensor)
+        self._journal.save(tensor)
         tensor.producer, tensor.output_index = op, index
         self.ir._placements.add(op.operator.output_placement(op, index))
 
     def disconnect(self, op: Op, index: int) -> None:
         """Leave a gap in an op's inputs."""
         if (tensor := op.input_at(index)) is not None:
+            self._journal.save(op)
             op.inputs[index] = tensor._uses = None
-            op._indices[tensor].remove(index)
-            tensor.consumers[op] -= 1
-            if not tensor.consumers[op]:
-                del tensor.consumers[op], op._indices[tensor]
+            self._journal.pop(indices := op._indices[tensor], index)
+            if indices:
+                self._journal.put(tensor.consumers, op, len(indices))
+            else:
+                self._journal.pop(tensor.consumers, op)
             self.ir._arguments.clear()
 
     def _disconnect_output(self, op: Op, index: int) -> None:
         """Leave a gap in an op's outputs, and the tensor without a producer."""
         if (tensor := op.output_at(index)) is not None:
+            self._journal.save(op)
+            self._journal.save(tensor)
             op.outputs[index] = tensor.producer = None
             self.ir._arguments.clear()
 
     def disconnect_outputs(self, op: Op) -> None:
         """Leave an op's outputs without a producer."""
-        for tensor in op.outputs:
-            if tensor is not None:
-                tensor.producer = None
-        op.outputs = []
-        self.ir._arguments.clear()
+        for index in range(len(op.outputs)):
+            self._disconnect_output(op, index)
+        self.amend(op, outputs=[])
+
+    def amend(self, target: Op | Tensor, **attributes: Any) -> None:
+        """Set attributes that concern nothing else, such as an op's position or a tensor's spec."""
+        self._journal.save(target)
+        vars(target).update(attributes)
 
     def replace_uses(self, old: Tensor, new: Tensor) -> None:
         """Give every op that takes one tensor another instead. The graph's outputs stay."""
@@ -196,7 +211,13 @@ class GraphEditing:
 
     def order(self, first: Op, second: Op) -> None:
         """Require that one op runs before another."""
-        first.before[second] = second.after[first] = None
+        self._journal.put(first.before, second)
+        self._journal.put(second.after, first)
+
+    def unorder(self, first: Op, second: Op) -> None:
+        """Take back what `order` required."""
+        self._journal.pop(first.before, second)
+        self._journal.pop(second.after, first)
 
     def infer(self, op: Op) -> None:
         """Set the specs of an op's outputs from its inputs, and make the outputs that it lacks."""
@@ -206,7 +227,7 @@ class GraphEditing:
         """Give an op's outputs these specs, and make the outputs that it lacks."""
         for index, spec in enumerate(specs):
             if (tensor := op.output_at(index)) is not None:
-                tensor.spec = spec
+                self.amend(tensor, spec=spec)
             else:
                 self._add_result(op, index, spec, None)
 
@@ -233,17 +254,17 @@ class GraphEditing:
         for index in range(len(op.inputs)):
             self.disconnect(op, index)
         self.disconnect_outputs(op)
-        for earlier in op.after:
-            del earlier.before[op]
+        for earlier in list(op.after):
+            self.unorder(earlier, op)
             if successor is not None and successor is not earlier:
                 self.order(earlier, successor)
-        for later in op.before:
-            del later.after[op]
+        for later in list(op.before):
+            self.unorder(op, later)
             if successor is not None and successor is not later:
                 self.order(successor, later)
         for callee in op.operator.callees:
-            callee.graph.call_sites.pop(op, None)
-        del self._ops[op.id]
+            self._journal.pop(callee.graph.call_sites, op)
+        self._journal.pop(self._ops, op.id)
 
     def _add_result(self, op: Op, index: int, spec: TensorSpec, name: str | None) -> None:
         name = name or op.operator.output_name(index, op.inputs)
@@ -252,6 +273,7 @@ class GraphEditing:
 
 
 def _fill(op: Op, slots: list[Tensor | None], index: int, tensor: Tensor) -> None:
+    op.graph._journal.save(op)
     slots.extend([None] * (index + 1 - len(slots)))
     if slots[index] is not None:
         raise InternalError(f"Index {index} of {op.describe()} is already connected.")

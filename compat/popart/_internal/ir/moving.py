@@ -50,11 +50,10 @@ def copy_order(clones: Mapping[Op, Sequence[Op]], caller: Op) -> None:
 
 def forget_order(op: Op) -> None:
     """Remove the ordering edges of an op."""
-    for earlier in op.after:
-        del earlier.before[op]
-    for later in op.before:
-        del later.after[op]
-    op.after, op.before = {}, {}
+    for earlier in list(op.after):
+        op.graph.unorder(earlier, op)
+    for later in list(op.before):
+        op.graph.unorder(op, later)
 
 
 def withdraw(op: Op) -> None:
