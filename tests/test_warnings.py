@@ -80,6 +80,10 @@ def in_a_pipeline(w):
     transforms.pipeline([transforms.Stage(graph_of(bump, w), w)], 2)
 
 
+def forget_inside(w):
+    ops.call(graph_of(bump, w), w)
+
+
 def as_int(w):
     return ops.cast(w, xljax.int8)
 
@@ -103,6 +107,9 @@ MISTAKES = {
         lambda w: ops.call(graph_of(forget_to_pass_on_a_count, as_int(w)), as_int(w)),
         forget_to_pass_on_a_count,
     ),
+    "changes `tree.w`": (lambda w: xljax.custom_op(assign_to_leaf)({"w": w}), None),
+    "`add_` .* by value": (lambda w: xljax.to_jax(graph_of(forget_inside, w)), bump),
+    "`modulus` is 2.5": (lambda w: ops.increment_mod(as_int(w), 1, 2.5), None),
     "two values": (lambda w: trees.assign_([w, w], [w + 1.0, w + 2.0]), None),
     "`value` is 300.0": (lambda w: ops.pad(as_int(w), 1, value=300), None),
     "`min` is 0.5": (lambda w: ops.clip(as_int(w), 0.5, 1000), None),

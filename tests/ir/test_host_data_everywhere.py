@@ -160,3 +160,18 @@ def test_a_state_dict_becomes_variables_under_its_own_names(ir):
     session.write_variables_data({model[key]: value + 2 for key, value in state.items()})
     assert session.get_tensor_data(model["0.num_batches_tracked"]) == 2
     assert session.get_tensor_data(model["0.weight"]).tolist() == [3, 3]
+
+
+def test_functions_and_custom_ops_take_the_same_arrays(ir):
+    x, n = xljax.variable(VALUES), xljax.variable(1)
+    graph = ir.create_graph(lambda x: x * x, x)
+    square, add = xljax.to_jax(graph), xljax.custom_op(jnp.add)
+    forms = [form for form in float_forms() if not isinstance(form, list)]
+    for form in forms:
+        assert square(form)[0].tolist() == (VALUES**2).tolist()
+    xljax.testing.check_gradients(graph, forms[-1])
+    sums = [store(add(x, form)) for form in (VALUES.astype(">f4"), forms[-2 if torch else 0])]
+    with xljax.Session(ir) as session:
+        assert [session.run()[y].tolist() for y in sums] == [(2 * VALUES).tolist()] * 2
+    with pytest.raises(ValueError, match="`n`.*does not fit"):
+        xljax.to_jax(ir.create_graph(lambda n: -n, n))(np.int64(2**40))

@@ -146,6 +146,7 @@ def check_gradients(call, actual):
     ("row", "dtype"),
     [pytest.param(row, d, id=f"{row.op.__name__}-{d}") for row in ROWS for d in row.dtypes],
 )
+@pytest.mark.filterwarnings("ignore:`increment` is -1.5")  # a row shows that it is truncated
 def test_values_and_gradients_match_the_reference(row, dtype):
     if row.library == "torch":
         need_torch()

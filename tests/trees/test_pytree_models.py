@@ -159,3 +159,11 @@ def test_buffers_and_streams_in_a_calls_arguments_take_no_input(ir):
     ops.call(trees.create_graph(copy, *arguments), *arguments)
     with xljax.Session(ir) as session:
         assert session.run()[stream] == 13
+
+
+def test_statistics_that_a_layer_updates_and_the_op_drops_give_a_warning(ir):
+    norm = trees.variables(nnx.BatchNorm(3, rngs=nnx.Rngs(0)), "norm")
+    with pytest.warns(xljax.errors.ProgramWarning, match="changes `self.mean"):
+        custom_op(norm)(xljax.constant(X))
+    _, new = custom_op(lambda norm, x: (norm(x), norm))(norm, xljax.constant(X))
+    trees.assign_(norm, new)

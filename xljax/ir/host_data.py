@@ -269,6 +269,14 @@ def to_device_type(array: np.ndarray, dtype: dtypes.dtype) -> np.ndarray:
     return convert(array, dtypes.dtype.as_dtype(dtype.as_jax()))
 
 
+def to_jax_type(x: HostTensor) -> np.ndarray:
+    """Return an array with its own values, in a type and byte order that JAX takes."""
+    if isinstance(x, np.ndarray) and x.dtype.isnative and not x.dtype.names:
+        return x  # it may hold other things than numbers
+    array = as_array(x)
+    return array.view(_holder_of(array.dtype).as_jax()) if array.dtype.names else array
+
+
 def to_host_type(array: np.ndarray, dtype: dtypes.dtype) -> np.ndarray:
     """Undo `to_device_type`."""
     if dtype.is_float8:

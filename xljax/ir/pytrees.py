@@ -12,7 +12,7 @@ import numpy as np
 from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 
 from xljax.ir.host_data import is_key as is_key
-from xljax.ir.host_data import is_torch_tensor
+from xljax.ir.host_data import is_torch_tensor, to_jax_type
 from xljax.ir.signatures import signature_of
 from xljax.ir.tensor import Tensor
 
@@ -51,6 +51,15 @@ def wrap_keys(tree: Any) -> Any:
 def is_array(leaf: Any) -> bool:
     """Return whether a leaf is a NumPy, JAX or PyTorch array. A Python number is not."""
     return isinstance(leaf, np.ndarray | np.generic | jax.Array) or is_torch_tensor(leaf)
+
+
+def for_jax(tree: Any) -> Any:
+    """Return a tree in which the host's arrays have types that JAX takes."""
+
+    def converted(leaf: Any) -> Any:
+        return to_jax_type(leaf) if isinstance(leaf, np.ndarray) or is_torch_tensor(leaf) else leaf
+
+    return jax.tree.map(converted, tree)
 
 
 def is_tensor(leaf: Any) -> bool:

@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array, lax
 
 from xljax.errors import ProgramError
+from xljax.ir import dtypes
 from xljax.ir.op import Op
 from xljax.ir.operator import Saves, SavesRule
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.arguments import as_operand, require
+from xljax.ops.arguments import as_operand, require, warn_unless_fit
 from xljax.ops.bases import Binary, Unary
 from xljax.ops.factors import Factor, check_given, join_factor, ready_to_scale, split_factor
 from xljax.ops.precision import as_number, is_inexact, matched
@@ -193,14 +194,22 @@ class IncrementMod(Unary):
         return dy
 
 
+def _incremented(t: Tensor, increment: float, modulus: float, in_place: bool) -> Tensor:
+    require(t=t)
+    if t.dtype.is_int:  # narrow integers are widened, and a negative step may wrap around
+        wide = dtypes.int32 if t.dtype.is_signed or increment < 0 else dtypes.uint32
+        warn_unless_fit(wide, increment=increment, modulus=modulus)
+    return IncrementMod(increment, modulus, in_place=in_place)(t)
+
+
 def increment_mod(t: Tensor, increment: float, modulus: float) -> Tensor:
     """Return `fmod(t + increment, modulus)`. For an integer `t`, both numbers are truncated."""
-    return IncrementMod(float(increment), float(modulus))(t)
+    return _incremented(t, float(increment), float(modulus), in_place=False)
 
 
 def increment_mod_(t: Tensor, increment: float, modulus: float) -> Tensor:
     """Apply `increment_mod` in place, as to a counter that wraps around."""
-    return IncrementMod(float(increment), float(modulus), in_place=True)(t)
+    return _incremented(t, float(increment), float(modulus), in_place=True)
 
 
 @dataclass(frozen=True)

@@ -146,14 +146,17 @@ def _emit(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
     tensors = pytrees.leaves_of(trees)
     for parameter, t in zip(parameters, tensors):
         check_operand(context.graph, parameter, t)
-    returned = []
+    returned, dropped = [], list[str]()
 
     def flat(*xs: Array) -> list[Array]:
-        own, *values = pytrees.wrap_keys(pytrees.with_leaves(trees, xs))
+        own, *values = copies = pytrees.wrap_keys(pytrees.with_leaves(pytrees.for_jax(trees), xs))
+        originals = [pytrees.by_place(tree, pytrees.is_array) for tree in copies]
         result = own(*values[: len(args)], **dict(zip(kwargs, values[len(args) :])))
         if captured := pytrees.leaves_of(result):
             raise TypeError(f"It returns the Tensor {captured[0].describe()}.")
-        returned.append(pytrees.unwrap_keys(result))
+        for root, tree, before in zip(roots, copies, originals):
+            dropped.extend(p.name(root) for p in pytrees.replaced_leaves(before, tree, result))
+        returned.append(pytrees.for_jax(pytrees.unwrap_keys(result)))
         return pytrees.leaves_of(returned, pytrees.is_array)
 
     title, inputs = pytrees.name_of(fn), tuple(t.spec for t in tensors)
@@ -161,6 +164,11 @@ def _emit(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
     with _explained("traced", describe_use(described, tensors, context.source())):
         jaxpr = _trace(flat, inputs)
         outputs = tuple(TensorSpec(y.shape, _DTYPES.get(y.dtype, y.dtype)) for y in jaxpr.out_avals)
+    if dropped:
+        context.graph.ir._warn(
+            f"`{title}` changes `{dropped[0]}`, but only in its own copy of the pytree. Return the "
+            "new value, and store it with `trees.assign_`."
+        )
     op = Custom(title, tuple(parameters), jaxpr, inputs, outputs).emit(*tensors)
     return pytrees.with_leaves(returned[0], op.results, pytrees.is_array)
 

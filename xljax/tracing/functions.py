@@ -18,7 +18,8 @@ from xljax.errors import ProgramError
 from xljax.ir import pytrees
 from xljax.ir.aliasing import written_among
 from xljax.ir.graph import Graph
-from xljax.ir.host_data import to_device_type
+from xljax.ir.host_data import as_array, convert, stands_for, to_device_type
+from xljax.ir.lost_writes import warn_of_lost_writes
 from xljax.ir.op import Op
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.source import user_source
@@ -93,6 +94,7 @@ def trace_graph(
             f"{graph.describe()} cannot be a pure function ({user_source()}): "
             f"{op.describe()} in {op.graph.describe()} {problem}."
         )
+    warn_of_lost_writes(schedules, also_read=results)
     plain = {own: [*map(_as_plain, ops)] for own, ops in schedules.items()}
 
     def function(*values: Array) -> list[Array]:
@@ -109,7 +111,7 @@ def trace_graph(
 
 
 def as_arguments(args: Sequence[Any], parameters: Sequence[Tensor], where: str) -> list[Array]:
-    """Return an array of each parameter's type. Host data is converted, and JAX's arrays not."""
+    """Return an array of each parameter's type. JAX's arrays convert less freely than others."""
     values: list[Any] = []
     for arg in pytrees.unwrap_keys(args):
         is_leaf = jax.tree_util.all_leaves([arg])
@@ -124,15 +126,16 @@ def as_arguments(args: Sequence[Any], parameters: Sequence[Tensor], where: str) 
 
 
 def _as_argument(value: Any, t: Tensor, where: str) -> Array:
-    dtype = t.dtype.as_jax()
-    if not isinstance(value, jax.Array):
-        value = np.asarray(value)
-        if value.dtype == t.dtype.as_numpy():
-            value = to_device_type(value, t.dtype)
-    if isinstance(value, np.ndarray) or jax.typeof(value).weak_type:
-        is_exact = value.dtype.kind in "iu" and dtype.kind in "iu"
-        if is_exact or np.can_cast(value.dtype, dtype, "same_kind"):
-            value = value.astype(dtype)
+    dtype, is_host = t.dtype.as_jax(), not isinstance(value, jax.Array)
+    value = as_array(value) if is_host else value
+    is_exact = value.dtype.kind in "iu" and dtype.kind in "iu"
+    is_alike = is_exact or np.can_cast(value.dtype, dtype, "same_kind")
+    if stands_for(value.dtype, t.dtype) or (is_alike and (is_host or jax.typeof(value).weak_type)):
+        try:
+            value = to_device_type(convert(value, t.dtype), t.dtype) if is_host else value
+        except ValueError as error:
+            raise ValueError(f"{where} takes {t.describe()}. {error}") from None
+        value = value.astype(dtype)
     if (value.shape, value.dtype) != (t.shape, dtype):
         raise TypeError(f"{where} takes {t.describe()}, not {value.dtype}{list(value.shape)}.")
     return jnp.asarray(value)
