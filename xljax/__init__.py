@@ -1,8 +1,8 @@
 """The PopXL programming model on JAX."""
 
 from xljax import device, errors, ops, report, testing, transforms, trees
-from xljax.ir import dtypes, fp8_utils
-from xljax.ir.context import (
+from xljax.ir import dtypes
+from xljax.ir.building.context import (
     execution_context,
     get_current_graph,
     get_ir,
@@ -12,6 +12,8 @@ from xljax.ir.context import (
     ipu,
     name_scope,
 )
+from xljax.ir.building.from_functions import graph_input, graph_output
+from xljax.ir.building.module import Module
 from xljax.ir.dtypes import (
     bool,
     complex64,
@@ -34,29 +36,28 @@ from xljax.ir.dtypes import (
     uint32,
     uint64,
 )
-from xljax.ir.functions import graph_input, graph_output
 from xljax.ir.graph import Graph
 from xljax.ir.grouping import ReplicaGrouping
+from xljax.ir.host import fp8_utils
+from xljax.ir.host.seeds import create_seeds
 from xljax.ir.ir import Ir
-from xljax.ir.location import ReplicatedTensorSharding, TensorLocation, TensorStorage
-from xljax.ir.module import Module
-from xljax.ir.remote import RemoteBuffer, remote_buffer
-from xljax.ir.remote_variables import (
+from xljax.ir.settings import ExecutionContext, TileSet
+from xljax.ir.spec import TensorSpec
+from xljax.ir.storage.location import ReplicatedTensorSharding, TensorLocation, TensorStorage
+from xljax.ir.storage.remote import RemoteBuffer, remote_buffer
+from xljax.ir.storage.remote_variables import (
     remote_replica_sharded_variable,
     remote_variable,
     replica_sharded_buffer,
 )
-from xljax.ir.seeds import create_seeds
-from xljax.ir.settings import ExecutionContext, TileSet
-from xljax.ir.spec import TensorSpec
-from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream, d2h_stream, h2d_stream
+from xljax.ir.storage.streams import DeviceToHostStream, HostToDeviceStream, d2h_stream, h2d_stream
+from xljax.ir.storage.variables import Constant, Variable, constant, variable
 from xljax.ir.tensor import Tensor, TensorByRef
-from xljax.ir.variables import Constant, Variable, constant, variable
 from xljax.ops.custom import custom_op
 from xljax.ops.sharded_variables import replica_sharded_variable
 from xljax.runtime.checkpoints import LoadResult
 from xljax.runtime.session import Session
-from xljax.tracing.functions import to_jax
+from xljax.tracing.to_jax import to_jax
 
 __version__ = "0.1.0"
 

@@ -98,7 +98,7 @@ class _Job:
 
     def start(self, instance: Instance, command: Command) -> None:
         pipes = (self._reports_end, self._lifeline_end)
-        runner = ["-u", "-m", "xljax.runtime.instance", *map(str, pipes)]
+        runner = ["-u", "-m", "xljax_launcher.bootstrap", *map(str, pipes)]
         is_shown = command.shown is None or instance.number in command.shown
         output = subprocess.PIPE if is_shown else subprocess.DEVNULL
         self.processes[instance.number] = process = subprocess.Popen(

@@ -11,9 +11,9 @@ import numpy as np
 import xljax
 from popart._data_flow import PyStepIO
 from popart._internal.ir.program import Ir
-from xljax.ir.host_copies import HostValue
+from xljax.ir.host.copies import HostValue
 from xljax.ir.source import user_source
-from xljax.ir.streams import HostToDeviceStream, Stream
+from xljax.ir.storage.streams import HostToDeviceStream, Stream
 from xljax.runtime import variable_data
 
 S = TypeVar("S", bound=Stream)

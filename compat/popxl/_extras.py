@@ -11,8 +11,9 @@ import numpy as np
 
 import xljax
 from popxl import _collectives
-from xljax.ir import dtypes, host_data
-from xljax.ir.context import get_current_context
+from xljax.ir import dtypes
+from xljax.ir.building.context import get_current_context
+from xljax.ir.host import data as host_data
 from xljax.ops.losses import LossReduction
 from xljax.ops.windows import PadType
 

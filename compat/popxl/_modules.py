@@ -16,22 +16,25 @@ from popxl import _extras
 
 # Each path with its sources. Without a list of names after a colon, it gets all their public ones.
 _MODULES = {
-    "context": "ir.context",
+    "context": "ir.building.context",
     "dtypes": "ir.dtypes",
     "errors": "errors",
-    "fp8_utils": "ir.fp8_utils",
+    "fp8_utils": "ir.host.fp8_utils",
     "graph": "ir.graph:Graph",
     "ir": "ir.ir:Ir",
-    "module": "ir.module:Module",
-    "random_seed": "ir.seeds",
-    "remote_buffer": "ir.remote:RemoteBuffer,remote_buffer",
+    "module": "ir.building.module:Module",
+    "random_seed": "ir.host.seeds",
+    "remote_buffer": "ir.storage.remote:RemoteBuffer,remote_buffer",
     "replica_grouping": "ir.grouping:ReplicaGrouping",
     "session": "runtime.session:Session",
-    "streams": "ir.streams",
-    "tensor": "ir.tensor ir.variables ir.remote_variables ops.sharded_variables ir.functions",
-    "tensorlocation": "ir.location ir.settings",
+    "streams": "ir.storage.streams",
+    "tensor": """
+        ir.tensor ir.storage.variables ir.storage.remote_variables ops.sharded_variables
+        ir.building.from_functions
+    """,
+    "tensorlocation": "ir.storage.location ir.settings",
     "testing": "testing",
-    "utils": "ir.host_data:to_numpy,HostTensor ir.dtypes:np_dtype_float8_143,np_dtype_float8_152",
+    "utils": "ir.host.data:to_numpy,HostTensor ir.dtypes:np_dtype_float8_143,np_dtype_float8_152",
     "ops": "ops",
     "ops.utils": "ops.utils",
     "ops.collectives": "ops.collectives",

@@ -10,8 +10,8 @@ import popart._internal.ir as _ir
 import xljax
 from popart._internal.ir import gradients
 from popart._internal.ir.grouping import VariableSettings
-from xljax.ir.context import Context, get_current_context
-from xljax.ir.streams import Stream
+from xljax.ir.building.context import Context, get_current_context
+from xljax.ir.storage.streams import Stream
 from xljax.transforms.gradients.info import ExpectedConnection, GradGraphInfo
 
 

@@ -6,8 +6,8 @@ import pytest
 import xljax
 from helpers import on_purpose, run, store
 from xljax import TensorByRef, ops
+from xljax.analysis.checks.validation import validate
 from xljax.errors import ProgramError
-from xljax.ir.validation import validate
 from xljax.ops.var_updates import copy_var_update_
 
 FOUR = np.float32([1, 2, 3, 4])
@@ -165,7 +165,7 @@ def test_a_write_to_a_view_that_is_partly_constant_changes_the_rest_and_has_no_r
 
 @pytest.mark.parametrize("most_in_pairs", [0, 100])
 def test_unordered_writes_are_ambiguous_just_where_numpys_views_overlap(monkeypatch, most_in_pairs):
-    monkeypatch.setattr("xljax.ir.ambiguity._MOST_IN_PAIRS", most_in_pairs)
+    monkeypatch.setattr("xljax.analysis.checks.ambiguity._MOST_IN_PAIRS", most_in_pairs)
     generator, outcomes = np.random.default_rng(0), set()
     for _ in range(200):
         ir, writes = xljax.Ir(), np.zeros((2, 12), int)

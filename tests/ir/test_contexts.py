@@ -6,7 +6,7 @@ import xljax
 from helpers import store
 from xljax import ExecutionContext, ops
 from xljax.errors import ProgramError, UndefinedValue
-from xljax.ir.context import debug_context_frame_offset, op_debug_context
+from xljax.ir.building.context import debug_context_frame_offset, op_debug_context
 
 
 def new_op():

@@ -222,11 +222,11 @@ def test_seeds_are_the_halves_of_numpys_64_bit_draws():
     seeds = xljax.create_seeds(10, offset=2, batches_per_step=3, replicas=2)
     assert (seeds.shape, seeds.dtype, xljax.create_seeds(0).shape) == ((3, 2, 2), np.uint32, (2,))
     assert [divmod(int(n), 2**32) for n in drawn] == [tuple(pair) for pair in seeds.reshape(6, 2)]
-    words = xljax.ir.seeds.uint64_to_two_uint32(drawn[0])
+    words = xljax.ir.host.seeds.uint64_to_two_uint32(drawn[0])
     assert words == tuple(seeds[0, 0])
-    assert xljax.ir.seeds.two_uint32_to_uint64(*words) == drawn[0]
+    assert xljax.ir.host.seeds.two_uint32_to_uint64(*words) == drawn[0]
     with pytest.raises(ValueError, match="between"):
-        xljax.ir.seeds.uint64_to_two_uint32(2**64)
+        xljax.ir.host.seeds.uint64_to_two_uint32(2**64)
 
 
 def test_a_misspelt_option_is_refused(ir):

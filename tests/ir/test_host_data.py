@@ -4,7 +4,7 @@ import pytest
 import xljax
 from helpers import need_torch, torch
 from xljax import float8_143, float8_152, fp8_utils
-from xljax.ir.host_data import to_numpy
+from xljax.ir.host.data import to_numpy
 
 to_fp8, from_fp8 = fp8_utils.host_pow2scale_cast_to_fp8, fp8_utils.host_pow2scale_cast_from_fp8
 

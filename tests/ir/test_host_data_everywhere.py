@@ -9,7 +9,7 @@ import xljax
 from helpers import need_torch, store, torch
 from xljax import float8_143, fp8_utils, ops, trees
 from xljax.errors import ProgramWarning
-from xljax.ir.host_data import convert, to_numpy
+from xljax.ir.host.data import convert, to_numpy
 
 VALUES = np.float32([[0.5, -2], [3, 0]])
 

@@ -7,8 +7,8 @@ import pytest
 
 import xljax
 from xljax import TensorByRef, ops
-from xljax.ir.lost_writes import warn_of_lost_writes
-from xljax.ir.validation import validate
+from xljax.analysis.checks.lost_writes import warn_of_lost_writes
+from xljax.analysis.checks.validation import validate
 from xljax.transforms import apply_patterns, autodiff, recompute
 
 SPEC = xljax.TensorSpec((2,), xljax.float32)

@@ -12,7 +12,7 @@ import popxl  # noqa: F401  (installs the low-level views)
 import xljax
 from helpers import run
 from xljax import ops
-from xljax.device.executable import compile
+from xljax.device import compile
 from xljax.errors import ProgramError
 
 FLOAT8 = xljax.float8_143

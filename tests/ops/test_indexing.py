@@ -109,7 +109,7 @@ def test_integer_tensors_get_gradients():
 
 @pytest.mark.parametrize("dtype", [xljax.float8_143, xljax.float8_152, xljax.bool, xljax.float64])
 def test_moving_ops_keep_the_bits_of_any_dtype(dtype):
-    data = xljax.ir.host_data.to_numpy([0.1, 0.0, 3.0], dtype)
+    data = xljax.ir.host.data.to_numpy([0.1, 0.0, 3.0], dtype)
 
     def build():
         t, i = xljax.variable(data, dtype), xljax.constant([2, -1, 0])

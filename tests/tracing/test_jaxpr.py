@@ -82,7 +82,7 @@ def test_a_chain_of_20000_ops_builds_differentiates_and_schedules(ir):
     assert schedule(forward) == list(forward.ops)
     assert len(schedule(info.graph)) == 20_001
     assert len(transforms.recompute(info).inputs) == 2
-    assert forward in xljax.ir.validation.validate(ir)
+    assert forward in xljax.analysis.checks.validation.validate(ir)
 
 
 def test_long_chains_of_views_and_writes_trace(ir):

@@ -15,8 +15,8 @@ from random_programs.build import Builder, check_against_jax, check_against_nump
 from random_programs.evaluate import ramp
 from random_programs.generate import redundant_pure_programs, redundant_stateful_programs
 from xljax import transforms
+from xljax.analysis.checks.ambiguity import check_unambiguous
 from xljax.errors import ProgramError
-from xljax.ir.ambiguity import check_unambiguous
 from xljax.ir.schedule import schedule
 from xljax.transforms.merging import merge_exchanges
 

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from xljax.analysis.interpreter import Analysis, Entries
 from xljax.ir.schedule import Schedules, by_phase
 from xljax.ir.settings import ExecutionContext
-from xljax.ir.variables import Variable
+from xljax.ir.storage.variables import Variable
 
 Variables: TypeAlias = frozenset[Variable]
 

@@ -11,10 +11,10 @@ from xljax.analysis.interpreter import Analysis, Entries, stored_buffers
 from xljax.analysis.variable_layout import Layout
 from xljax.ir.aliasing import targets_of
 from xljax.ir.op import Op
-from xljax.ir.remote import RemoteBuffer
 from xljax.ir.schedule import Schedules
+from xljax.ir.storage.remote import RemoteBuffer
+from xljax.ir.storage.variables import Variable
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Variable
 from xljax.ops.collectives.transport import Groups
 
 Labels: TypeAlias = tuple[int, ...]

@@ -12,10 +12,10 @@ from xljax.ir.aliasing import Aliases, is_view, targets_of
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.operator import Callee
-from xljax.ir.remote import RemoteBuffer
 from xljax.ir.schedule import Schedules, by_phase
+from xljax.ir.storage.remote import RemoteBuffer
+from xljax.ir.storage.variables import Constant, Variable
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Constant, Variable
 from xljax.ops.control_flow.operators import LOOP_HEADER, Conditional, Repeat
 from xljax.ops.exchange import Exchange, RemoteExchange, transfers_of
 

@@ -14,10 +14,10 @@ from xljax.analysis.interpreter import Analysis, remote_offsets
 from xljax.ir.aliasing import Aliases, targets_of
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator, View
-from xljax.ir.remote import RemoteBuffer
 from xljax.ir.schedule import Schedules, by_phase
+from xljax.ir.storage.remote import RemoteBuffer
+from xljax.ir.storage.variables import Constant
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Constant
 from xljax.ops.arithmetic import Add, Div, Fmod, IncrementMod, Mul, Negate, Sub
 from xljax.ops.casts import Cast
 from xljax.ops.copies import Init, Move

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from xljax.errors import InternalError
 from xljax.ir.ir import Ir
 from xljax.ir.op import Op
-from xljax.ir.remote import RemoteBuffer
 from xljax.ir.spec import Shape
+from xljax.ir.storage.remote import RemoteBuffer
+from xljax.ir.storage.variables import Variable
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Variable
 from xljax.ops.bases import Elementwise
 from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.control_flow.operators import LOOP_HEADER, Repeat

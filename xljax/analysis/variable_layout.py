@@ -10,12 +10,12 @@ import numpy as np
 
 from xljax.analysis.shard_groups import ShardTracer
 from xljax.errors import ProgramError
-from xljax.ir.host_copies import HostValue
-from xljax.ir.host_data import to_device_type, to_host_type
+from xljax.ir.host.copies import HostValue
+from xljax.ir.host.data import to_device_type, to_host_type
 from xljax.ir.ir import Ir
-from xljax.ir.remote import RemoteBuffer
-from xljax.ir.remote_variables import shard_size
-from xljax.ir.variables import RemoteSlot, Variable
+from xljax.ir.storage.remote import RemoteBuffer
+from xljax.ir.storage.remote_variables import shard_size
+from xljax.ir.storage.variables import RemoteSlot, Variable
 from xljax.ops.collectives.base import Scattering
 from xljax.ops.collectives.gathering import ReplicatedAllGather
 

@@ -12,7 +12,7 @@ from xljax.errors import ProgramError
 from xljax.ir.ir import Ir
 from xljax.ir.op import Op
 from xljax.ir.options import ReplicaLayout
-from xljax.ir.remote import RemoteBuffer
+from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import Conditional
 from xljax.ops.convolution import Convolution

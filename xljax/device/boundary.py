@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 from jax import Array
 
-from xljax.ir.streams import Stream
+from xljax.ir.storage.streams import Stream
 from xljax.tracing import Program
 from xljax.tracing.state import Key, type_of
 

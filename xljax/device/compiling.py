@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import TypeVar
 
 from xljax import tracing
+from xljax.analysis.checks.validation import ipus_of
 from xljax.analysis.dependence import derived_from
 from xljax.device import memory_limit
 from xljax.device.arrangement import arrange
@@ -16,14 +17,13 @@ from xljax.device.targets import Target
 from xljax.errors import ProgramError
 from xljax.ir.ir import Ir
 from xljax.ir.options import check_replica_count
-from xljax.ir.remote import RemoteBuffer
 from xljax.ir.schedule import reachable_graphs
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.source import user_source
-from xljax.ir.streams import Stream
+from xljax.ir.storage.remote import RemoteBuffer
+from xljax.ir.storage.streams import Stream
+from xljax.ir.storage.variables import Variable
 from xljax.ir.tensor import Tensor
-from xljax.ir.validation import ipus_of
-from xljax.ir.variables import Variable
 from xljax.tracing import watching
 from xljax.tracing.state import Key, Signal, type_of
 from xljax.tracing.usage import Probes

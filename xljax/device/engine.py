@@ -16,13 +16,13 @@ from xljax.device.running.host_io import HostIO
 from xljax.device.running.state import DeviceState
 from xljax.device.running.watcher import Watcher
 from xljax.errors import RunError, TargetError
-from xljax.ir.host_copies import HostValue
-from xljax.ir.host_data import HostTensor
+from xljax.ir.host.copies import HostValue
+from xljax.ir.host.data import HostTensor
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.source import user_source
-from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
+from xljax.ir.storage.streams import DeviceToHostStream, HostToDeviceStream, Stream
+from xljax.ir.storage.variables import Variable
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Variable
 from xljax.tracing.state import Cursor, Key
 
 

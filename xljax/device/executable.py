@@ -14,9 +14,9 @@ from xljax.device.replicas import Replicas
 from xljax.device.targets import Target
 from xljax.ir.ir import Ir
 from xljax.ir.settings import ExecutionContext
-from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream
+from xljax.ir.storage.streams import DeviceToHostStream, HostToDeviceStream
+from xljax.ir.storage.variables import Variable
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Variable
 from xljax.tracing.state import Key
 
 

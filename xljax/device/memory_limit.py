@@ -13,9 +13,9 @@ from xljax.device.executable import Phase
 from xljax.device.replicas import Replicas
 from xljax.errors import ProgramError
 from xljax.ir.ir import Ir
-from xljax.ir.remote import RemoteBuffer
 from xljax.ir.schedule import reachable_graphs
-from xljax.ir.streams import Stream
+from xljax.ir.storage.remote import RemoteBuffer
+from xljax.ir.storage.streams import Stream
 from xljax.ir.tensor import Tensor
 from xljax.tracing.state import Key, Recording, type_of
 

@@ -26,7 +26,7 @@ from xljax.device.rewrites.all_reduce_buckets import Bucketing
 from xljax.device.rewrites.ordered_effects import ordered_by_device, ordered_effects
 from xljax.device.rewrites.packing import pack
 from xljax.ir.ir import Ir
-from xljax.ir.streams import Stream
+from xljax.ir.storage.streams import Stream
 from xljax.primitives import REPLICA_AXIS
 from xljax.tracing import Program
 from xljax.tracing.state import Key, Signal

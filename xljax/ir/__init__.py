@@ -1,1 +1,1 @@
-"""What a program is: tensors, ops and graphs, and the analyses that only read them."""
+"""What a program is: tensors, ops and graphs, with their order, aliasing and placement."""

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 
 from xljax.ir.operator import View
+from xljax.ir.storage.variables import Constant
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Constant
 
 if TYPE_CHECKING:
     from xljax.ir.graph import Graph

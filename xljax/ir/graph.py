@@ -9,12 +9,12 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 from xljax.errors import ProgramError
-from xljax.ir.context import get_current_context
+from xljax.ir.building.context import get_current_context
 from xljax.ir.editing.verbs import GraphEditing
 from xljax.ir.op import Op
 from xljax.ir.source import Source
+from xljax.ir.storage.variables import Constant, Variable
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Constant, Variable
 
 if TYPE_CHECKING:
     from xljax.ir.ir import Ir

@@ -12,25 +12,25 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 from xljax.errors import ProgramError, ProgramWarning
-from xljax.ir.context import get_current_context
+from xljax.ir.building.context import get_current_context
+from xljax.ir.building.from_functions import build_graph
+from xljax.ir.building.module import Module
 from xljax.ir.editing.journal import Journal
-from xljax.ir.functions import build_graph
 from xljax.ir.graph import Graph
 from xljax.ir.grouping import ReplicaGrouping
-from xljax.ir.host_copies import HostCopies
-from xljax.ir.module import Module
+from xljax.ir.host.copies import HostCopies
 from xljax.ir.options import Options, check_replica_count, share_replicas
 from xljax.ir.placement import Arguments
 from xljax.ir.schedule import reachable_graphs
 from xljax.ir.settings import ExecutionContext, Placement
 from xljax.ir.source import Source
-from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
+from xljax.ir.storage.streams import DeviceToHostStream, HostToDeviceStream, Stream
 from xljax.ir.tensor import Tensor
 
 if TYPE_CHECKING:
     from jax.extend.core import ClosedJaxpr
 
-    from xljax.ir.remote import RemoteBuffer
+    from xljax.ir.storage.remote import RemoteBuffer
 
 S = TypeVar("S", bound=Stream)
 

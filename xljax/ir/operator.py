@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
-from xljax.ir import builder
+from xljax.ir.building import builder
 from xljax.ir.spec import TensorSpec
 
 if TYPE_CHECKING:
@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 
     from xljax.ir.graph import Graph
     from xljax.ir.op import Op
-    from xljax.ir.remote import RemoteBuffer
     from xljax.ir.settings import Placement
-    from xljax.ir.streams import Stream
+    from xljax.ir.storage.remote import RemoteBuffer
+    from xljax.ir.storage.streams import Stream
     from xljax.ir.tensor import Tensor
     from xljax.ops.collectives.base import ReplicaCollective
 

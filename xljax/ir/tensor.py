@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from xljax.errors import UndefinedValue
 from xljax.ir import dtypes
-from xljax.ir.location import TensorLocation
+from xljax.ir.building.tensor_misuse import TensorMisuse
+from xljax.ir.building.tensor_syntax import TensorSyntax
 from xljax.ir.placement import Uses, placement_of
 from xljax.ir.settings import Placement
 from xljax.ir.source import Source
 from xljax.ir.spec import Shape, TensorSpec
-from xljax.ir.tensor_misuse import TensorMisuse
-from xljax.ir.tensor_syntax import TensorSyntax
+from xljax.ir.storage.location import TensorLocation
 
 if TYPE_CHECKING:
     from xljax.ir.graph import Graph

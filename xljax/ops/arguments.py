@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, get_args
 
 from xljax.ir import dtypes
-from xljax.ir.builder import check_operand
-from xljax.ir.context import get_current_context, get_current_graph, get_ir
-from xljax.ir.host_data import convert
+from xljax.ir.building.builder import check_operand
+from xljax.ir.building.context import get_current_context, get_current_graph, get_ir
+from xljax.ir.host.data import convert
 from xljax.ir.placement import placement_of
 from xljax.ir.spec import Shape, as_shape
+from xljax.ir.storage.variables import constant
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import constant
 
 
 def require(**operands: Any) -> None:

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from xljax import primitives
 from xljax.ir import dtypes
-from xljax.ir.context import get_current_context
+from xljax.ir.building.context import get_current_context
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves, View
 from xljax.ir.placement import placement_of

@@ -16,10 +16,11 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
 from xljax.errors import ProgramError
-from xljax.ir import dtypes, pytrees
-from xljax.ir.builder import check_operand
-from xljax.ir.context import get_current_context
-from xljax.ir.inference import describe_use
+from xljax.ir import dtypes
+from xljax.ir.building import pytrees
+from xljax.ir.building.builder import check_operand
+from xljax.ir.building.context import get_current_context
+from xljax.ir.building.inference import describe_use
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator
 from xljax.ir.source import Source

@@ -13,7 +13,7 @@ from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun, primitives
 
-from xljax.ir.pytrees import is_key
+from xljax.ir.building.pytrees import is_key
 from xljax.jaxprs import map_equations, map_inside
 
 

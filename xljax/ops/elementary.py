@@ -8,8 +8,8 @@ from jax import Array, lax
 from xljax.errors import ProgramError
 from xljax.ir.op import Op
 from xljax.ir.operator import Saves
+from xljax.ir.storage.variables import constant
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import constant
 from xljax.ops.arithmetic import div
 from xljax.ops.bases import Unary
 from xljax.ops.precision import as_float, as_number

@@ -11,18 +11,18 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
-from xljax.ir.builder import undone
-from xljax.ir.context import get_current_context, get_current_graph, get_ir
+from xljax.ir.building.builder import undone
+from xljax.ir.building.context import get_current_context, get_current_graph, get_ir
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator
-from xljax.ir.remote import RemoteBuffer
 from xljax.ir.settings import ExecutionContext, Placement
 from xljax.ir.source import Source
 from xljax.ir.spec import TensorSpec
-from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
+from xljax.ir.storage.remote import RemoteBuffer
+from xljax.ir.storage.streams import DeviceToHostStream, HostToDeviceStream, Stream
+from xljax.ir.storage.variables import Constant, constant
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Constant, constant
 from xljax.ops.arguments import require
 from xljax.ops.copies import Init
 

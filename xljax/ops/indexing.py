@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from xljax.errors import ProgramError
-from xljax.ir.context import get_current_context
+from xljax.ir.building.context import get_current_context
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import TensorSpec
+from xljax.ir.storage.variables import DataTensor
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import DataTensor
 from xljax.ops.arguments import require
 from xljax.ops.bases import resized, resolve_axis
 from xljax.ops.indices import check_groups, check_indices, take, unwrapped

@@ -12,7 +12,7 @@ from jax import Array
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
-from xljax.ir.context import get_current_context
+from xljax.ir.building.context import get_current_context
 from xljax.ir.operator import Operator, Saves, SavesRule
 from xljax.ir.spec import Shape, TensorSpec
 from xljax.ir.tensor import Tensor

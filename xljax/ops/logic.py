@@ -8,9 +8,9 @@ from jax import Array
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
-from xljax.ir.builder import check_together
-from xljax.ir.context import get_current_context
-from xljax.ir.inference import infer_outputs
+from xljax.ir.building.builder import check_together
+from xljax.ir.building.context import get_current_context
+from xljax.ir.building.inference import infer_outputs
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import TensorSpec

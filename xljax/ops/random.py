@@ -14,12 +14,12 @@ from jax import Array, lax
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
-from xljax.ir.context import get_current_context
+from xljax.ir.building.context import get_current_context
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import Shape, TensorSpec, as_shape
+from xljax.ir.storage.variables import constant
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import constant
 from xljax.ops import random_bits
 from xljax.ops.arguments import require, warn_unless_fit
 from xljax.ops.bases import Elementwise, check_broadcasts_to

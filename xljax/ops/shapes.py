@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from xljax.errors import ProgramError
-from xljax.ir.context import get_current_context
+from xljax.ir.building.context import get_current_context
 from xljax.ir.operator import Operator, Saves, View
 from xljax.ir.spec import Shape, TensorSpec, as_shape
 from xljax.ir.tensor import Tensor

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from xljax.ir import dtypes
-from xljax.ir.context import execution_context, in_sequence, in_transaction
+from xljax.ir.building.context import execution_context, in_sequence, in_transaction
 from xljax.ir.grouping import ReplicaGrouping
-from xljax.ir.host_data import HostTensor, to_numpy
-from xljax.ir.remote_variables import remote_replica_sharded_variable, replica_sharded_buffer
+from xljax.ir.host.data import HostTensor, to_numpy
 from xljax.ir.settings import ExecutionContext
+from xljax.ir.storage.remote_variables import (
+    remote_replica_sharded_variable,
+    replica_sharded_buffer,
+)
+from xljax.ir.storage.variables import RetrievalMode, Variable
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import RetrievalMode, Variable
 from xljax.ops.exchange import remote_load, remote_store
 
 

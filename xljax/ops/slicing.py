@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from jax import Array, lax
 
 from xljax.errors import ProgramError
-from xljax.ir.context import get_current_context
+from xljax.ir.building.context import get_current_context
 from xljax.ir.operator import Operator, Saves, View
 from xljax.ir.spec import Shape, TensorSpec
 from xljax.ir.tensor import Tensor

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from xljax.ir import dtypes
-from xljax.ir.context import get_current_context, in_transaction
-from xljax.ir.host_data import to_numpy
+from xljax.ir.building.context import get_current_context, in_transaction
+from xljax.ir.host.data import to_numpy
+from xljax.ir.storage.variables import constant
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import constant
 from xljax.ops import shapes, slicing
 from xljax.ops.indexing import gather
 from xljax.ops.logic import where

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from xljax.ir.builder import check_operand, check_together, holds_tensors
-from xljax.ir.context import get_current_context
+from xljax.ir.building.builder import check_operand, check_together, holds_tensors
+from xljax.ir.building.context import get_current_context
 from xljax.ir.graph import Graph
-from xljax.ir.host_data import cast
-from xljax.ir.streams import Stream
+from xljax.ir.host.data import cast
+from xljax.ir.storage.streams import Stream
+from xljax.ir.storage.variables import constant, warned
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import constant, warned
 from xljax.ops.casts import cast_if_needed
 
 __all__ = [

@@ -1,8 +1,8 @@
 """Ways to look at a program without running it."""
 
-from xljax.report.estimation import estimate
-from xljax.report.figures import IpuUsage, RemoteUsage, Report, ShardingGroup, Traffic
+from xljax.report.estimation import Report, estimate
 from xljax.report.picture import Picture, draw
+from xljax.report.results import IpuUsage, RemoteUsage, ShardingGroup, Traffic
 
 __all__ = [
     "IpuUsage",

@@ -5,19 +5,43 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
+from xljax.analysis.checks.validation import ipus_of
 from xljax.analysis.shard_groups import ShardTracer
 from xljax.device.targets import Target
 from xljax.errors import ProgramError
 from xljax.ir.ir import Ir
-from xljax.ir.remote import RemoteBuffer
 from xljax.ir.schedule import Schedules, reachable_graphs, schedule
 from xljax.ir.source import user_source
-from xljax.ir.validation import ipus_of
-from xljax.report.figures import IpuUsage, RemoteUsage, Report, ShardingGroup
+from xljax.ir.storage.remote import RemoteBuffer
 from xljax.report.memory import Memory
+from xljax.report.results import Estimate, IpuUsage, RemoteUsage, ShardingGroup
+from xljax.report.tables import as_html, as_text
 from xljax.report.text import buffer_name, implied_ops
 from xljax.report.totals import Totals
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Report(Estimate):
+    """An estimate from the graph, which knows nothing of tiles. `estimate` makes it.
+
+    It prints as tables, and shows in a notebook as tables with a plot.
+    """
+
+    def plot(self) -> Figure:
+        """Return a Matplotlib figure of each IPU's live memory along the schedule."""
+        from xljax.report.plot import plot_memory
+
+        return plot_memory(self)
+
+    def __str__(self) -> str:
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        return as_html(self, self.plot())
 
 
 def estimate(ir: Ir, target: Target | str | None = None) -> Report:

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 import jax
 
 from xljax.errors import ProgramError
-from xljax.ir.inference import describe_use
+from xljax.ir.building.inference import describe_use
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator, View
 from xljax.ir.spec import TensorSpec

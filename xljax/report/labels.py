@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from xljax.ir.op import Op
 from xljax.ir.settings import ExecutionContext
+from xljax.ir.storage.variables import Constant, Variable
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Constant, Variable
 from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.control_flow.operators import Conditional, Repeat
 from xljax.ops.copies import Identity, Init, Move

@@ -8,15 +8,15 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias
 
+from xljax.analysis.checks.validation import ipus_of
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.operator import Callee
 from xljax.ir.placement import placement_of
 from xljax.ir.schedule import reachable_despite_cycles
 from xljax.ir.settings import ExecutionContext
+from xljax.ir.storage.variables import DataTensor, Variable
 from xljax.ir.tensor import Tensor
-from xljax.ir.validation import ipus_of
-from xljax.ir.variables import DataTensor, Variable
 from xljax.ops.collectives.across_ipus import AllReduce
 from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.control_flow.operators import Call, Conditional, Repeat

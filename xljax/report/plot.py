@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from xljax.device.memory_limit import format_bytes
-from xljax.report.figures import Report
 from xljax.report.palette import NEUTRAL, colour_of, round_of
+from xljax.report.results import Estimate
 
 _DASHES = ("-", "--", "-.", ":")
 _LEGEND_ROWS = 12
@@ -24,7 +24,7 @@ class NotebookFigure(Figure):
         return file.getvalue()
 
 
-def plot_memory(report: Report) -> NotebookFigure:
+def plot_memory(report: Estimate) -> NotebookFigure:
     """Return a line for each IPU, and one for the capacity if that is within reach."""
     figure = NotebookFigure(figsize=(7.5, 3), layout="constrained", facecolor="none")
     axes = figure.add_subplot(facecolor="none")

@@ -7,10 +7,10 @@ import html
 import io
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xljax.device.memory_limit import format_bytes
-from xljax.report.figures import IpuUsage, Report
+from xljax.report.results import Estimate, IpuUsage
 from xljax.report.words import listed, one_line
 
 _CAVEAT = "An estimate from the graph: it knows nothing of tiles, code or exchange buffers."
@@ -24,7 +24,7 @@ class _Table(NamedTuple):
     rows: Sequence[Sequence[str]]
 
 
-def as_text(report: Report) -> str:
+def as_text(report: Estimate) -> str:
     """Return the tables with their columns lined up."""
     blocks = [f"{_heading(report)}\n{_CAVEAT}"]
     for title, columns, rows in _tables(report):
@@ -35,11 +35,11 @@ def as_text(report: Report) -> str:
     return "\n\n".join(blocks)
 
 
-def as_html(report: Report) -> str:
+def as_html(report: Estimate, plot: Any) -> str:
     """Return the tables and the plot. They set no colours, and so take the page's."""
     ipus, *others = map(_html_table, _tables(report))
     file = io.BytesIO()
-    figure = report.plot()
+    figure = plot
     figure.savefig(file, format="png", dpi=192)
     plot = (
         f'<img alt="Live memory along the schedule" width="{figure.get_figwidth() * 96:.0f}" '
@@ -71,13 +71,13 @@ def _html_table(table: _Table) -> str:
     )
 
 
-def _heading(report: Report) -> str:
+def _heading(report: Estimate) -> str:
     capacity = format_bytes(report.target.bytes_per_ipu)
     replicas = f"each of {report.replicas} replicas" if report.replicas > 1 else "one replica"
     return f"One run on {replicas}, with {capacity} on each {report.target.architecture}"
 
 
-def _tables(report: Report) -> Iterator[_Table]:
+def _tables(report: Estimate) -> Iterator[_Table]:
     for title, columns, rows in _full_tables(report):
         if len(rows) > _MOST_ROWS:
             more = [f"{len(rows) - _MOST_ROWS:,} more", *[""] * (len(columns) - 1)]
@@ -86,7 +86,7 @@ def _tables(report: Report) -> Iterator[_Table]:
             yield _Table(title, columns, rows)
 
 
-def _full_tables(report: Report) -> Iterator[_Table]:
+def _full_tables(report: Estimate) -> Iterator[_Table]:
     yield _Table(
         f"IPUs: {_format_count(report.flops)} FLOPs",
         (">IPU", ">variables", ">constants", ">peak", ">of capacity", ">FLOPs", "<peak at"),

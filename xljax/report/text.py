@@ -14,12 +14,12 @@ from xljax.ir.graph import Graph
 from xljax.ir.ir import Ir
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator
-from xljax.ir.remote import RemoteBuffer
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.spec import TensorSpec
-from xljax.ir.streams import Stream
+from xljax.ir.storage.remote import RemoteBuffer
+from xljax.ir.storage.streams import Stream
+from xljax.ir.storage.variables import Constant, Variable
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Constant, Variable
 from xljax.ops.control_flow.operators import Calling
 from xljax.ops.copies import Init, Move
 from xljax.ops.exchange import Exchange, MultiExchange, Transfer, transfers_of

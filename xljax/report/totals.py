@@ -14,8 +14,8 @@ from xljax.ops.collectives.across_ipus import AllReduce
 from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.copies import IpuCopy
 from xljax.ops.exchange import HostExchange, RemoteExchange, transfers_of
-from xljax.report.figures import Traffic, TrafficKind
 from xljax.report.flops import FlopCounter
+from xljax.report.results import Traffic, TrafficKind
 from xljax.report.text import buffer_name
 
 

@@ -13,13 +13,13 @@ import numpy as np
 
 from xljax.device import Device, Engine, compile
 from xljax.device.interrupts import uninterrupted
-from xljax.ir.host_copies import HostValue
-from xljax.ir.host_data import HostTensor
+from xljax.ir.host.copies import HostValue
+from xljax.ir.host.data import HostTensor
 from xljax.ir.ir import Ir
 from xljax.ir.source import user_source
-from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream
+from xljax.ir.storage.streams import DeviceToHostStream, HostToDeviceStream
+from xljax.ir.storage.variables import Constant, DataTensor, Variable
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Constant, DataTensor, Variable
 from xljax.runtime import checkpoints, variable_data
 from xljax.runtime.descriptors import device_for
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from xljax.ir.host_copies import HostValue
-from xljax.ir.host_data import HostTensor, as_array, convert, stands_for, to_device_type
+from xljax.ir.host.copies import HostValue
+from xljax.ir.host.data import HostTensor, as_array, convert, stands_for, to_device_type
 from xljax.ir.ir import Ir
 from xljax.ir.source import user_source
+from xljax.ir.storage.variables import DataTensor, Variable
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import DataTensor, Variable
 
 
 def check_holder(ir: Ir, tensor: Any, kind: type[DataTensor]) -> None:

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from xljax.ir.op import Op
 from xljax.ir.operator import Callee
-from xljax.ir.remote import RemoteBuffer
+from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import LOOP_HEADER, Call, Conditional, Repeat
 from xljax.primitives import assume_equal_p

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
-from xljax.ir.inference import describe_use
+from xljax.ir.building.inference import describe_use
 from xljax.ir.op import Op
 from xljax.jaxprs import equations_in, map_equations, map_inside, with_params
 from xljax.ops.custom import Custom

@@ -10,8 +10,8 @@ from jax import Array, lax
 
 from xljax.errors import ProgramError
 from xljax.ir.aliasing import Aliases, is_view, targets_of
+from xljax.ir.building.inference import describe_use
 from xljax.ir.graph import Graph
-from xljax.ir.inference import describe_use
 from xljax.ir.op import Op
 from xljax.ir.operator import Check, as_values
 from xljax.ir.tensor import Tensor
@@ -34,7 +34,7 @@ from xljax.tracing.storage import Storage
 from xljax.tracing.usage import Usage
 
 
-class Tracer:
+class ProgramTracer:
     """What all graphs of a program share while it is traced."""
 
     def __init__(self, usage: Usage) -> None:
@@ -80,7 +80,9 @@ class Tracer:
 class Frame:
     """One execution of a graph: its tensors' values, and the state, which it updates."""
 
-    def __init__(self, tracer: Tracer, initial: Mapping[Tensor, Array], state: State) -> None:
+    def __init__(
+        self, tracer: ProgramTracer, initial: Mapping[Tensor, Array], state: State
+    ) -> None:
         self.tracer, self.state = tracer, state
         self.storage = Storage(tracer.aliases, initial)
 

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from xljax.ir.aliasing import targets_of
-from xljax.ir.inference import describe_use
+from xljax.ir.building.inference import describe_use
+from xljax.ir.building.pytrees import is_inexact_tensor
 from xljax.ir.op import Op
 from xljax.ir.operator import Check
-from xljax.ir.pytrees import is_inexact_tensor
 from xljax.ir.tensor import Tensor
 from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.exchange import Exchange, RemoteLoad, transfers_of

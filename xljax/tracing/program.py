@@ -11,27 +11,27 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
-from xljax.analysis.nesting import check_nesting
-from xljax.analysis.shard_order import check_shard_order
+from xljax.analysis.checks.lost_writes import warn_of_lost_writes
+from xljax.analysis.checks.nesting import check_nesting
+from xljax.analysis.checks.shard_order import check_shard_order
+from xljax.analysis.checks.validation import validate
 from xljax.analysis.variable_layout import lay_out
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
 from xljax.ir.graph import Graph
 from xljax.ir.ir import Ir
-from xljax.ir.lost_writes import warn_of_lost_writes
 from xljax.ir.op import Op
-from xljax.ir.remote import RemoteBuffer
 from xljax.ir.settings import ExecutionContext
-from xljax.ir.streams import DeviceToHostStream, HostToDeviceStream, Stream
+from xljax.ir.storage.remote import RemoteBuffer
+from xljax.ir.storage.streams import DeviceToHostStream, HostToDeviceStream, Stream
+from xljax.ir.storage.variables import Constant, Variable
 from xljax.ir.tensor import Tensor
-from xljax.ir.validation import validate
-from xljax.ir.variables import Constant, Variable
 from xljax.primitives import REPLICA_AXIS
 from xljax.tracing import watching
 from xljax.tracing.callbacks import Mailbox
 from xljax.tracing.config import neutral_config
 from xljax.tracing.faults import Fault
-from xljax.tracing.interpreter import Frame, Tracer
+from xljax.tracing.interpreter import Frame, ProgramTracer
 from xljax.tracing.state import Cursor, Key, Recording, Signal, State, type_of
 from xljax.tracing.usage import NO_PROBES, Footprint, Probes, Usage
 
@@ -68,7 +68,7 @@ def trace(
         schedules = validate(ir)
         check_shard_order(schedules)
         warn_of_lost_writes(schedules)
-        tracer = Tracer(Usage(schedules, ir.num_host_transfers, probes, lay_out(ir)))
+        tracer = ProgramTracer(Usage(schedules, ir.num_host_transfers, probes, lay_out(ir)))
         float64 = needs_float64(schedules)
         with neutral_config(float64, precision):
             return {phase: _trace_phase(ir, tracer, phase, float64) for phase in phases}
@@ -85,7 +85,7 @@ def needs_float64(schedules: Mapping[Graph, Sequence[Op]]) -> bool:
     )
 
 
-def _trace_phase(ir: Ir, tracer: Tracer, phase: ExecutionContext, float64: bool) -> Program:
+def _trace_phase(ir: Ir, tracer: ProgramTracer, phase: ExecutionContext, float64: bool) -> Program:
     ops = [op for op in tracer.schedules[ir.main_graph] if op.phase is phase]
     usage, is_run = tracer.usage, phase is ExecutionContext.Normal
     recordings = usage.recordings if is_run else {}
@@ -151,7 +151,7 @@ def _trace_phase(ir: Ir, tracer: Tracer, phase: ExecutionContext, float64: bool)
 
 
 def _tensor_uses(
-    tracer: Tracer, ops: Sequence[Op], phase: ExecutionContext
+    tracer: ProgramTracer, ops: Sequence[Op], phase: ExecutionContext
 ) -> Iterator[tuple[Key, bool]]:
     """Yield the variables, and the tensors that outlive a phase, which a phase reads or changes."""
     for op in ops:

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from xljax.ir.remote import RemoteBuffer
-from xljax.ir.streams import Stream
+from xljax.ir.storage.remote import RemoteBuffer
+from xljax.ir.storage.streams import Stream
 from xljax.ir.tensor import Tensor
 
 

@@ -11,9 +11,9 @@ from jax import Array
 
 from xljax.errors import ProgramError
 from xljax.ir.aliasing import Aliases, fold, view_operator
-from xljax.ir.host_data import to_device_type
+from xljax.ir.host.data import to_device_type
+from xljax.ir.storage.variables import Constant
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Constant
 
 
 class Storage:

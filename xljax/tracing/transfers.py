@@ -10,8 +10,8 @@ from jax import Array, lax
 from xljax.errors import RunError
 from xljax.ir.op import Op
 from xljax.ir.operator import Check
-from xljax.ir.remote import RemoteBuffer
-from xljax.ir.streams import Stream
+from xljax.ir.storage.remote import RemoteBuffer
+from xljax.ir.storage.streams import Stream
 from xljax.ops.exchange import MultiExchange, Transfer, transfers_of
 from xljax.tracing import accesses
 from xljax.tracing.accesses import Access

@@ -15,11 +15,11 @@ from xljax.analysis.variable_layout import Layout
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator
-from xljax.ir.remote import RemoteBuffer
 from xljax.ir.schedule import Schedules, in_a_run
-from xljax.ir.streams import Stream
+from xljax.ir.storage.remote import RemoteBuffer
+from xljax.ir.storage.streams import Stream
+from xljax.ir.storage.variables import Variable
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Variable
 from xljax.ops.control_flow.operators import Call
 from xljax.ops.custom import Custom
 from xljax.ops.exchange import transfers_of

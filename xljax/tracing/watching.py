@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jax import lax
 
+from xljax.analysis.checks.validation import lacks_value
 from xljax.errors import ProgramError
 from xljax.ir.graph import Graph
 from xljax.ir.ir import Ir
@@ -14,7 +15,6 @@ from xljax.ir.schedule import reachable_graphs
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.source import user_source
 from xljax.ir.tensor import Tensor
-from xljax.ir.validation import lacks_value
 from xljax.ops.control_flow.operators import Repeat
 from xljax.tracing.state import Cursor
 

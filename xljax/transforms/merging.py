@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from xljax.ir.aliasing import Aliases
-from xljax.ir.context import get_current_context, get_current_graph, in_sequence, io_tiles
+from xljax.ir.building.context import get_current_context, get_current_graph, in_sequence, io_tiles
 from xljax.ir.op import Op
 from xljax.ir.tensor import Tensor
 from xljax.ops.copies import Init

@@ -8,11 +8,11 @@ from typing import Any
 
 from xljax import ops
 from xljax.errors import ProgramError
-from xljax.ir import pytrees
 from xljax.ir.aliasing import written_among
-from xljax.ir.builder import check_operand
-from xljax.ir.context import get_current_context, get_ir, in_sequence, in_transaction
-from xljax.ir.functions import graph_input, graph_output
+from xljax.ir.building import pytrees
+from xljax.ir.building.builder import check_operand
+from xljax.ir.building.context import get_current_context, get_ir, in_sequence, in_transaction
+from xljax.ir.building.from_functions import graph_input, graph_output
 from xljax.ir.graph import Graph
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from xljax import ops
-from xljax.ir import dtypes, pytrees
-from xljax.ir.builder import check_operand
-from xljax.ir.context import get_current_context
+from xljax.ir import dtypes
+from xljax.ir.building import pytrees
+from xljax.ir.building.builder import check_operand
+from xljax.ir.building.context import get_current_context
+from xljax.ir.building.pytrees import is_inexact_tensor
 from xljax.ir.grouping import ReplicaGrouping
-from xljax.ir.pytrees import is_inexact_tensor
-from xljax.ir.variables import Variable
+from xljax.ir.storage.variables import Variable
 from xljax.ops.arguments import require_choice
 from xljax.ops.custom import custom_op
 from xljax.trees.storage import assign_, counterparts, on_host, variables

@@ -11,13 +11,13 @@ import numpy as np
 
 from xljax import ops
 from xljax.device.replicas import cpu_devices
-from xljax.ir import pytrees
 from xljax.ir.aliasing import Aliases
-from xljax.ir.builder import check_operand
-from xljax.ir.context import get_current_context, in_sequence, in_transaction
-from xljax.ir.host_data import to_device_type
+from xljax.ir.building import pytrees
+from xljax.ir.building.builder import check_operand
+from xljax.ir.building.context import get_current_context, in_sequence, in_transaction
+from xljax.ir.host.data import to_device_type
+from xljax.ir.storage.variables import variable
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import variable
 from xljax.ops.var_updates.copy import CopyVarUpdate
 from xljax.runtime.session import Session
 

@@ -15,7 +15,7 @@ from popart._internal.ir.op_names import NAMES, OpName
 from popart._internal.ir.sited_constructors import FLAT, Site
 from popxl._addons import collectives, layers, losses, weights
 from xljax.errors import ProgramError
-from xljax.ir.context import get_current_context
+from xljax.ir.building.context import get_current_context
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator
 from xljax.ir.settings import Settings

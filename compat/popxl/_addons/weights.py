@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from popxl._addons.bases import WithoutGradient, check_floats
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
-from xljax.ir.fp8_utils import LOG2_SCALES, squared_errors
+from xljax.ir.host.fp8_utils import LOG2_SCALES, squared_errors
 from xljax.ir.source import user_source
 from xljax.ir.spec import TensorSpec
 from xljax.ops.bases import Unary

@@ -12,7 +12,7 @@ import numpy as np
 from xljax.device.executable import Executable
 from xljax.errors import ProgramError, RunError
 from xljax.ir import dtypes
-from xljax.ir.host_data import (
+from xljax.ir.host.data import (
     DOWNCASTS,
     HostTensor,
     as_array,
@@ -23,7 +23,7 @@ from xljax.ir.host_data import (
 )
 from xljax.ir.source import user_source
 from xljax.ir.spec import Shape
-from xljax.ir.streams import DeviceToHostStream, Stream
+from xljax.ir.storage.streams import DeviceToHostStream, Stream
 
 
 class HostIO:

@@ -9,7 +9,7 @@ import numpy as np
 
 from xljax.device.executable import Executable
 from xljax.errors import RunError
-from xljax.ir.host_data import to_host_type
+from xljax.ir.host.data import to_host_type
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.source import user_source
 from xljax.ir.tensor import Tensor

@@ -9,8 +9,8 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator
 from xljax.ir.schedule import reachable_graphs, schedule
 from xljax.ir.settings import ExecutionContext, Settings
+from xljax.ir.storage.variables import Constant
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Constant
 
 
 class Copier:

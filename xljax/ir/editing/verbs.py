@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from xljax.errors import InternalError, ProgramError
-from xljax.ir.inference import infer_outputs
+from xljax.ir.building.inference import infer_outputs
 from xljax.ir.op import Op
 from xljax.ir.settings import Settings
 from xljax.ir.source import Source

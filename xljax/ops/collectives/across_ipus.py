@@ -11,7 +11,7 @@ from jax import Array
 
 from xljax import primitives
 from xljax.errors import ProgramError
-from xljax.ir.context import get_current_context
+from xljax.ir.building.context import get_current_context
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves
 from xljax.ir.settings import Placement

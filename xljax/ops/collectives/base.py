@@ -13,12 +13,12 @@ from jax.extend.core import Primitive
 
 from xljax import primitives
 from xljax.errors import ProgramError
-from xljax.ir.context import get_current_context, get_ir
+from xljax.ir.building.context import get_current_context, get_ir
 from xljax.ir.grouping import ReplicaGrouping
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves, SavesRule
-from xljax.ir.remote_variables import shard_size
 from xljax.ir.spec import TensorSpec, as_meta_shape
+from xljax.ir.storage.remote_variables import shard_size
 from xljax.ir.tensor import Tensor
 from xljax.ops.collectives.transport import Groups, Transport
 from xljax.ops.shapes import transpose

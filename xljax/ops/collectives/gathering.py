@@ -10,7 +10,7 @@ from jax import Array
 
 from xljax import primitives
 from xljax.errors import ProgramError
-from xljax.ir.context import get_current_context
+from xljax.ir.building.context import get_current_context
 from xljax.ir.grouping import ReplicaGrouping
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator

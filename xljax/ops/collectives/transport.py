@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from xljax.ir.remote_variables import shard_size
+from xljax.ir.storage.remote_variables import shard_size
 from xljax.ops.collectives.combining import (
     Fold,
     fold_rows,

@@ -8,14 +8,14 @@ from typing import Any, TypeAlias
 import jax
 
 from xljax.errors import ProgramError
-from xljax.ir import pytrees
-from xljax.ir.builder import check_operand, undone
-from xljax.ir.context import get_current_context, get_current_graph
+from xljax.ir.building import pytrees
+from xljax.ir.building.builder import check_operand, undone
+from xljax.ir.building.context import get_current_context, get_current_graph
 from xljax.ir.graph import Graph
-from xljax.ir.remote import RemoteBuffer
-from xljax.ir.streams import Stream
+from xljax.ir.storage.remote import RemoteBuffer
+from xljax.ir.storage.streams import Stream
+from xljax.ir.storage.variables import constant
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import constant
 
 InputsDict: TypeAlias = Mapping[Tensor, Any]
 """A called graph's inputs, each with the caller's tensor or host data for it."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from xljax.ir.context import in_transaction
+from xljax.ir.building.context import in_transaction
 from xljax.ir.graph import Graph
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.arguments import InputsDict, bind, by_reference

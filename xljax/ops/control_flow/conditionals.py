@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from xljax.ir.context import get_current_context, in_transaction
+from xljax.ir.building.context import get_current_context, in_transaction
 from xljax.ir.graph import Graph
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import require

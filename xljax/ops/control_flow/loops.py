@@ -7,9 +7,9 @@ from typing import Any
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
-from xljax.ir.context import get_current_context, in_transaction
+from xljax.ir.building.context import get_current_context, in_transaction
+from xljax.ir.building.inference import infer_outputs
 from xljax.ir.graph import Graph
-from xljax.ir.inference import infer_outputs
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.source import Source
 from xljax.ir.spec import TensorSpec

@@ -15,7 +15,7 @@ from xljax.ir.operator import Callee, Operator
 from xljax.ir.schedule import ops_called_by
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.spec import TensorSpec
-from xljax.ir.streams import Stream
+from xljax.ir.storage.streams import Stream
 from xljax.ir.tensor import Tensor
 
 LOOP_HEADER = 2

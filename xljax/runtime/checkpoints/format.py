@@ -13,7 +13,7 @@ import numpy as np
 
 from xljax.errors import CheckpointError
 from xljax.ir.ir import Ir
-from xljax.ir.variables import Variable
+from xljax.ir.storage.variables import Variable
 
 VERSION = "1"
 METADATA = "__metadata__"

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from xljax.errors import CheckpointError
-from xljax.ir import host_data
+from xljax.ir.host import data as host_data
 from xljax.ir.ir import Ir
 from xljax.ir.source import user_source
-from xljax.ir.variables import Variable
+from xljax.ir.storage.variables import Variable
 from xljax.runtime import variable_data
 from xljax.runtime.checkpoints import files, format, matching
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from xljax.errors import CheckpointError, ProgramWarning
 from xljax.ir.source import user_source
-from xljax.ir.variables import Variable
+from xljax.ir.storage.variables import Variable
 from xljax.runtime.checkpoints.files import StoredArray
 
 Names: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]

@@ -14,10 +14,10 @@ import numpy as np
 import safetensors.numpy
 
 from xljax.errors import CheckpointError
-from xljax.ir.host_copies import HostValue
+from xljax.ir.host.copies import HostValue
 from xljax.ir.ir import Ir
 from xljax.ir.source import user_source
-from xljax.ir.variables import Variable
+from xljax.ir.storage.variables import Variable
 from xljax.runtime.checkpoints import format
 
 

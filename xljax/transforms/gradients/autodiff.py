@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, overload
 
-from xljax.analysis.nesting import check_nesting
+from xljax.analysis.checks.nesting import check_nesting
 from xljax.errors import ProgramError
-from xljax.ir.context import get_current_context
+from xljax.ir.building.context import get_current_context
 from xljax.ir.graph import Graph
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import Call

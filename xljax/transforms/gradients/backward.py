@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
-from xljax.ir.context import get_current_context
+from xljax.ir.building.context import get_current_context
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.placement import placement_of

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from xljax.ir.context import get_current_context
+from xljax.ir.building.context import get_current_context
 from xljax.ir.placement import placement_of
 from xljax.ir.settings import ExecutionContext, Placement, Settings
 from xljax.ir.tensor import Tensor

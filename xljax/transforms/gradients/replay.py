@@ -10,8 +10,8 @@ from xljax.ir.editing.copying import Copier
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.schedule import ops_called_by
+from xljax.ir.storage.variables import Constant
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Constant
 from xljax.ops.control_flow.operators import Call
 
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
+from xljax.ir.building.pytrees import is_inexact_tensor
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.operator import Callee, Saves, SavesOnly
-from xljax.ir.pytrees import is_inexact_tensor
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.loops import add_loop_header
 from xljax.ops.control_flow.operators import LOOP_HEADER, Call, Conditional, Repeat

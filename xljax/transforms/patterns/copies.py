@@ -6,7 +6,7 @@ from xljax.errors import ProgramError
 from xljax.ir.aliasing import viewed
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator
-from xljax.ir.variables import Constant
+from xljax.ir.storage.variables import Constant
 from xljax.ops.arithmetic import Add, Sub
 from xljax.ops.assembly import Concat, Pad, Split
 from xljax.ops.casts import Cast

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from xljax.ir.aliasing import Aliases, is_view
-from xljax.ir.context import get_current_context
+from xljax.ir.building.context import get_current_context
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator
 from xljax.ir.placement import placement_of
-from xljax.ir.remote import RemoteBuffer
 from xljax.ir.schedule import schedule
 from xljax.ir.settings import ExecutionContext, Placement
+from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.tensor import Tensor
 
 Time: TypeAlias = tuple[ExecutionContext, tuple[int, ...]]

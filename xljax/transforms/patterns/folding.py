@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from xljax.ir import dtypes
-from xljax.ir.host_data import to_device_type, to_host_type
+from xljax.ir.host.data import to_device_type, to_host_type
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator, View
-from xljax.ir.variables import Constant
+from xljax.ir.storage.variables import Constant
 from xljax.ops.arithmetic import Add, Div, Mul, Negate, Sub
 from xljax.ops.casts import Cast
 from xljax.ops.shapes import BroadcastTo

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 
 from xljax.ir.op import Op
+from xljax.ir.storage.variables import Constant
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Constant
 from xljax.ops.arithmetic import Add, Mul, Negate
 from xljax.ops.assembly import Concat, Split
 from xljax.ops.copies import Init

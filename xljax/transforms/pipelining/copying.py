@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Sequence
 
-from xljax.analysis.nesting import check_nesting
+from xljax.analysis.checks.nesting import check_nesting
+from xljax.analysis.checks.validation import ipus_of
 from xljax.errors import ProgramError
 from xljax.ir.aliasing import Aliases, view_operator
 from xljax.ir.editing.copying import Copier, copy_graph
@@ -15,7 +16,6 @@ from xljax.ir.operator import Operator
 from xljax.ir.schedule import reachable_graphs, schedule
 from xljax.ir.settings import Settings
 from xljax.ir.tensor import Tensor
-from xljax.ir.validation import ipus_of
 from xljax.ops.collectives.across_ipus import AllReduce
 from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.control_flow.operators import Call

@@ -10,12 +10,12 @@ import numpy as np
 
 from xljax import ops
 from xljax.ir import dtypes
-from xljax.ir.context import get_ir, ipu
-from xljax.ir.functions import graph_input, graph_output
+from xljax.ir.building.context import get_ir, ipu
+from xljax.ir.building.from_functions import graph_input, graph_output
 from xljax.ir.placement import placement_of
 from xljax.ir.spec import TensorSpec
+from xljax.ir.storage.variables import constant
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import constant
 from xljax.ops.control_flow.operators import Call
 from xljax.ops.var_updates import accumulate_, copy_var_update_
 from xljax.transforms.pipelining.passes import Passes

@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple, TypeAlias
 from xljax import ops
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
-from xljax.ir.builder import check_operand
-from xljax.ir.context import (
+from xljax.ir.building.builder import check_operand
+from xljax.ir.building.context import (
     get_current_context,
     get_current_graph,
     get_ir,
@@ -19,7 +19,7 @@ from xljax.ir.context import (
     in_transaction,
     ipu,
 )
-from xljax.ir.functions import graph_input, graph_output
+from xljax.ir.building.from_functions import graph_input, graph_output
 from xljax.ir.graph import Graph
 from xljax.ir.schedule import reachable_graphs
 from xljax.ir.tensor import Tensor

@@ -11,14 +11,14 @@ from typing import Any
 
 from xljax.errors import ProgramError
 from xljax.ir.aliasing import Aliases, is_written
-from xljax.ir.context import get_current_context
+from xljax.ir.building.context import get_current_context
 from xljax.ir.graph import Graph
 from xljax.ir.placement import placement_of
 from xljax.ir.schedule import reachable_graphs
 from xljax.ir.spec import TensorSpec
-from xljax.ir.streams import Stream
+from xljax.ir.storage.streams import Stream
+from xljax.ir.storage.variables import Constant
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Constant
 from xljax.ops.control_flow.arguments import InputsDict, as_argument, match_inputs
 from xljax.transforms.pipelining.copying import moved_to
 

@@ -16,11 +16,11 @@ from popart._internal.ir.ordering import TopoCons
 from popart._internal.ir.tensor import Tensor, TensorInfo
 from popart._internal.ir.view_base import View
 from xljax.errors import ProgramError
-from xljax.ir.host_data import HostTensor, to_numpy
+from xljax.ir.host.data import HostTensor, to_numpy
 from xljax.ir.op import Op
 from xljax.ir.schedule import schedule
 from xljax.ir.source import user_source
-from xljax.ir.variables import DataTensor
+from xljax.ir.storage.variables import DataTensor
 from xljax.ops.control_flow.operators import Call, Repeat
 
 T = TypeVar("T")

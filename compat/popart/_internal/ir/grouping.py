@@ -10,7 +10,7 @@ import xljax
 from popart._internal.ir.view_base import View
 from xljax.errors import ProgramError
 from xljax.ir.source import user_source
-from xljax.ir.variables import RetrievalMode
+from xljax.ir.storage.variables import RetrievalMode
 
 
 class CommGroupType(enum.Enum):

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from xljax.errors import ProgramError
-from xljax.ir.context import get_current_context
+from xljax.ir.building.context import get_current_context
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.schedule import schedule

@@ -16,8 +16,8 @@ from popart._internal.ir.sited_constructors import Site
 from popart._internal.ir.tensor import UNSET
 from xljax.errors import InternalError, ProgramError
 from xljax.ir import settings
-from xljax.ir.context import get_current_context
-from xljax.ir.inference import infer_outputs
+from xljax.ir.building.context import get_current_context
+from xljax.ir.building.inference import infer_outputs
 from xljax.ir.op import Op
 from xljax.ir.source import user_source
 from xljax.ops.control_flow.operators import Call, Calling, Repeat

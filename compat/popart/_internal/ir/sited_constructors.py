@@ -10,7 +10,7 @@ from popart._internal.ir.grouping import ReplicaGrouping
 from xljax.errors import ProgramError
 from xljax.ir.operator import Operator
 from xljax.ir.source import user_source
-from xljax.ir.streams import Stream
+from xljax.ir.storage.streams import Stream
 from xljax.ops import exchange
 from xljax.ops.collectives import gathering, reducing, scattering
 from xljax.ops.collectives.combining import CollectiveOps

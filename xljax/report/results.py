@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from xljax.device.targets import Target
 from xljax.ir.spec import Shape
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 TrafficKind: TypeAlias = Literal["stream", "remote", "copy", "collective"]
 
@@ -80,11 +77,8 @@ class ShardingGroup:
 
 
 @dataclass(frozen=True)
-class Report:
-    """An estimate from the graph, which knows nothing of tiles. `estimate` makes it.
-
-    It prints as tables, and shows in a notebook as tables with a plot.
-    """
+class Estimate:
+    """The contents of a Report."""
 
     target: Target
     replicas: int
@@ -106,19 +100,3 @@ class Report:
     def remote_bytes(self) -> int:
         """The size of all remote buffers."""
         return sum(buffer.bytes for buffer in self.remote)
-
-    def plot(self) -> Figure:
-        """Return a Matplotlib figure of each IPU's live memory along the schedule."""
-        from xljax.report.plot import plot_memory
-
-        return plot_memory(self)
-
-    def __str__(self) -> str:
-        from xljax.report.tables import as_text
-
-        return as_text(self)
-
-    def _repr_html_(self) -> str:
-        from xljax.report.tables import as_html
-
-        return as_html(self)

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 
-from xljax.ir.host_data import is_key as is_key
-from xljax.ir.host_data import is_torch_tensor, to_jax_type
-from xljax.ir.signatures import signature_of
+from xljax.ir.building.signatures import signature_of
+from xljax.ir.host.data import is_key as is_key
+from xljax.ir.host.data import is_torch_tensor, to_jax_type
 from xljax.ir.tensor import Tensor
 
 

@@ -13,9 +13,9 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from xljax.ir.building.pytrees import is_inexact_tensor
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator, as_values
-from xljax.ir.pytrees import is_inexact_tensor
 from xljax.ops.collectives.across_ipus import AllReduce
 from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.copies import Move

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Iterable
 
 from xljax.ir import dtypes
-from xljax.ir.context import get_current_context
+from xljax.ir.building.context import get_current_context
 from xljax.ir.spec import Shape, TensorSpec, declared_spec
 from xljax.ir.tensor import Tensor
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from xljax.ir import dtypes
-from xljax.ir.builder import check_operand
-from xljax.ir.context import get_current_context
-from xljax.ir.module import Module
-from xljax.ir.signatures import signature_of
+from xljax.ir.building.builder import check_operand
+from xljax.ir.building.context import get_current_context
+from xljax.ir.building.module import Module
+from xljax.ir.building.signatures import signature_of
 from xljax.ir.spec import TensorSpec, declared_spec
 from xljax.ir.tensor import Tensor, TensorByRef
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING
 
+from xljax.analysis.checks.ambiguity import check_unambiguous
 from xljax.errors import ProgramError
 from xljax.ir.aliasing import Aliases
-from xljax.ir.ambiguity import check_unambiguous
+from xljax.ir.building.inference import describe_use, infer_outputs
 from xljax.ir.graph import Graph
-from xljax.ir.inference import describe_use, infer_outputs
 from xljax.ir.op import Op
 from xljax.ir.schedule import reachable_graphs, schedule
+from xljax.ir.storage.variables import Constant, Variable
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Constant, Variable
 
 if TYPE_CHECKING:
     from xljax.ir.ir import Ir

@@ -9,8 +9,8 @@ from xljax.ir.aliasing import Aliases, is_written
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.operator import View
+from xljax.ir.storage.variables import Constant
 from xljax.ir.tensor import Tensor
-from xljax.ir.variables import Constant
 
 _COPYING_OPS = frozenset(
     {"cast", "dynamic_slice", "gather", "io_tile_copy", "ipu_copy", "remote_load"}

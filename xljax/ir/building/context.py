@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
-from xljax.ir.sequence import Chain
+from xljax.ir.building.sequence import Chain
 from xljax.ir.settings import ExecutionContext, Placement, Settings
 from xljax.ir.source import Source, user_source
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from xljax.ir import dtypes
-from xljax.ir.host_data import HostTensor, as_array, as_numbers, check_log2_range, pack_float8
+from xljax.ir.host.data import HostTensor, as_array, as_numbers, check_log2_range, pack_float8
 
 __all__ = [
     "host_fp8_mse_scale",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 if TYPE_CHECKING:
-    from xljax.ir.variables import DataTensor, Variable
+    from xljax.ir.storage.variables import DataTensor, Variable
 
 
 class HostValue(NamedTuple):

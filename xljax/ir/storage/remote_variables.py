@@ -7,12 +7,12 @@ import numbers
 from collections.abc import Iterable
 
 from xljax.ir import dtypes
-from xljax.ir.context import get_current_context, get_ir, in_transaction
+from xljax.ir.building.context import get_current_context, get_ir, in_transaction
 from xljax.ir.grouping import ReplicaGrouping
-from xljax.ir.host_data import HostTensor
-from xljax.ir.remote import RemoteBuffer
+from xljax.ir.host.data import HostTensor
 from xljax.ir.spec import as_meta_shape, as_shape
-from xljax.ir.variables import RemoteSlot, RetrievalMode, Variable, shape_in_group, variable
+from xljax.ir.storage.remote import RemoteBuffer
+from xljax.ir.storage.variables import RemoteSlot, RetrievalMode, Variable, shape_in_group, variable
 
 
 def remote_variable(

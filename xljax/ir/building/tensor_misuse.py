@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 
-from xljax.ir.context import get_current_context
+from xljax.ir.building.context import get_current_context
 
 if TYPE_CHECKING:
     from xljax.ir.tensor import Tensor

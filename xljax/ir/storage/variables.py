@@ -11,15 +11,15 @@ import numpy as np
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
-from xljax.ir.context import get_current_context, get_ir
+from xljax.ir.building.context import get_current_context, get_ir
 from xljax.ir.grouping import ReplicaGrouping
-from xljax.ir.host_data import Cast, HostTensor, cast
-from xljax.ir.location import ReplicatedTensorSharding, TensorLocation, TensorStorage
+from xljax.ir.host.data import Cast, HostTensor, cast
 from xljax.ir.spec import Shape, TensorSpec
+from xljax.ir.storage.location import ReplicatedTensorSharding, TensorLocation, TensorStorage
 from xljax.ir.tensor import Tensor
 
 if TYPE_CHECKING:
-    from xljax.ir.remote import RemoteBuffer
+    from xljax.ir.storage.remote import RemoteBuffer
 
 RetrievalMode: TypeAlias = Literal["one_per_group", "all_replicas"]
 

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from xljax.ir.context import get_current_context
+from xljax.ir.building.context import get_current_context
 from xljax.ir.placement import placement_of
-from xljax.ir.streams import Stream
+from xljax.ir.storage.streams import Stream
 from xljax.ir.tensor import Tensor
 
 if TYPE_CHECKING:

@@ -17,8 +17,8 @@ from xljax.analysis.shard_groups import elementwise_operands
 from xljax.errors import ProgramError
 from xljax.ir.aliasing import targets_of
 from xljax.ir.op import Op
-from xljax.ir.remote_variables import shard_size
 from xljax.ir.schedule import Schedules
+from xljax.ir.storage.remote_variables import shard_size
 from xljax.ops.collectives.base import Scattering
 from xljax.ops.collectives.gathering import ReplicatedAllGather
 from xljax.ops.collectives.reducing import ReplicatedAllReduce

@@ -13,24 +13,24 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.sharding import AbstractMesh, use_abstract_mesh
 
-from xljax.analysis.nesting import check_nesting
+from xljax.analysis.checks.lost_writes import warn_of_lost_writes
+from xljax.analysis.checks.nesting import check_nesting
+from xljax.analysis.checks.validation import validate
 from xljax.errors import ProgramError
-from xljax.ir import pytrees
 from xljax.ir.aliasing import written_among
+from xljax.ir.building import pytrees
 from xljax.ir.graph import Graph
-from xljax.ir.host_data import as_array, convert, stands_for, to_device_type
-from xljax.ir.lost_writes import warn_of_lost_writes
+from xljax.ir.host.data import as_array, convert, stands_for, to_device_type
 from xljax.ir.op import Op
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.source import user_source
 from xljax.ir.tensor import Tensor
-from xljax.ir.validation import validate
 from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.control_flow.operators import Call, Calling
 from xljax.primitives import REPLICA_AXIS
 from xljax.tracing.config import neutral_arithmetic
-from xljax.tracing.gradients import Plain
-from xljax.tracing.interpreter import Frame, Tracer
+from xljax.tracing.interpreter import Frame, ProgramTracer
+from xljax.tracing.plain_jax import Plain
 from xljax.tracing.program import needs_float64
 from xljax.tracing.usage import NO_PROBES, Usage
 
@@ -98,7 +98,9 @@ def trace_graph(
     plain = {own: [*map(_as_plain, ops)] for own, ops in schedules.items()}
 
     def function(*values: Array) -> list[Array]:
-        frame = Frame(Tracer(Usage(plain, 1, NO_PROBES, None)), dict(zip(parameters, values)), {})
+        frame = Frame(
+            ProgramTracer(Usage(plain, 1, NO_PROBES, None)), dict(zip(parameters, values)), {}
+        )
         frame.run(plain[graph])
         return [*map(frame.storage.read, results)]
 

@@ -1,0 +1,1 @@
+"""Data on the host: converting it, the variables' copies, float8 and seeds."""

@@ -1,0 +1,1 @@
+"""Where a program keeps data: variables and constants, streams, and remote buffers."""
