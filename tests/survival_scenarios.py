@@ -168,7 +168,7 @@ def ctrl_c_at_any_line_of_a_run_or_transfer_leaves_whole_weights():
 
 
 @scenario
-def ctrl_c_in_a_training_loop_is_kept_if_caught_inside_the_block_and_dropped_if_not():
+def ctrl_c_in_a_training_loop_keeps_whole_runs_inside_the_block_and_outside():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     ir = xljax.Ir(replication=2)
     with ir.main_graph, xljax.in_sequence():
@@ -190,9 +190,11 @@ def ctrl_c_in_a_training_loop_is_kept_if_caught_inside_the_block_and_dropped_if_
     assert saved >= 1
     with pytest.raises(KeyboardInterrupt), session:
         train()
+    (later,) = counts(session, variables)
+    assert later > saved
     with session:
         session.run()
-    assert counts(session, variables) == {saved + 1}
+    assert counts(session, variables) == {later + 1}
 
 
 def all_reducing(replicas, runs):

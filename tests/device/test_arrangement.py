@@ -33,7 +33,7 @@ def compiled(build, *arrays, layout="auto"):
 
 def branch(x):
     graph = xljax.gir().create_graph(ops.relu, x)
-    return ops.conditional(xljax.constant(True), graph, graph, [x], [x])[0]
+    return ops.conditional(ops.cast(ops.sum(x), xljax.bool), graph, graph, [x], [x])[0]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def branch(x):
 )
 def test_replicas_are_packed_unless_they_branch_or_convolve_or_are_told(build, layout, devices):
     replicas, _, _ = compiled(build, floats(REPLICAS, 1, 1, 2, 2), layout=layout)
-    assert len(replicas.token.devices()) == devices
+    assert replicas.per_device == REPLICAS // devices
 
 
 def test_a_layout_that_cannot_be_had_is_refused():
@@ -74,7 +74,7 @@ def test_packed_replicas_share_exactly_the_state_that_stays_equal():
         return reduced, local, downstream, pairs, grouped
 
     replicas, _, values = compiled(build, np.float32([1, 2, 3, 4]))
-    assert {key.name for key in replicas.shared} == {"read", "reduced"}
+    assert {key.name for key in replicas.shared} - {"LIVE"} == {"read", "reduced"}
     assert [v.tolist() for v in values] == [
         [11] * 4,
         [2, 3, 4, 5],
@@ -97,10 +97,9 @@ def test_a_difference_that_takes_many_runs_to_arrive_is_not_lost():
     assert outputs == [[0, 0]] * 5 + [[1, 2]]
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("collective", [replicated_all_reduce, replicated_reduce_scatter])
-def test_a_summed_weight_gradient_is_one_product(collective, dtype):
-    x, w = floats(REPLICAS, 3, 5).astype(dtype), floats(7, 5, seed=1).astype(dtype)
+def test_a_summed_weight_gradient_is_one_product(collective):
+    x, w = floats(REPLICAS, 3, 5), floats(7, 5, seed=1)
 
     def build(x):
         def layer(x, w):
@@ -112,7 +111,7 @@ def test_a_summed_weight_gradient_is_one_product(collective, dtype):
     _, text, dw = compiled(build, x)
     expected = np.broadcast_to(3 * x.astype(np.float64).sum(1).mean(0) + 21, (7, 5)).ravel()
     dw = dw[0] if collective is replicated_all_reduce else dw.ravel()[:35]
-    np.testing.assert_allclose(dw, expected, rtol=4 * np.finfo(dtype).eps)
+    np.testing.assert_allclose(dw, expected, rtol=4 * np.finfo(np.float32).eps)
     assert not re.search(rf"\[{REPLICAS},(7,5|5,7)\]", text)
 
 
@@ -187,3 +186,55 @@ def test_a_product_that_is_rounded_to_float8_is_summed_after_that_rounding():
         return replicated_all_reduce(rounded)
 
     assert run(build, np.full((REPLICAS, 1, 1), 3, np.float32), replicas=REPLICAS)[0] == 4 * 8
+
+
+@pytest.mark.parametrize(
+    ("parts", "given", "casts"),
+    [
+        ([2.0**24, 1, 1, 1], np.float32, [np.float64]),
+        ([1 + 2.0**-11, -1, 0, 0], np.float32, [np.float16]),
+        ([1 + 2.0**-11, -1, 0, 0], np.float32, [np.float16, np.float32]),
+        ([40_000, -40_000, 1, 1], np.float16, []),
+        ([683, -2, -2, -2], np.float16, [np.float32]),
+    ],
+)
+def test_each_replica_rounds_its_product_before_the_sum(parts, given, casts):
+    parts, factor = (
+        np.array(parts, given).reshape(REPLICAS, 1, 1),
+        [[3 if given is np.float16 else 1]],
+    )
+
+    def build(x):
+        y = x @ xljax.constant(factor, x.dtype)
+        for dtype in casts:
+            y = ops.cast(y, dtype)
+        return replicated_all_reduce(y)
+
+    with np.errstate(all="ignore"):
+        each = parts @ np.array(factor, given)
+        for dtype in casts:
+            each = each.astype(dtype)
+        expected = each.astype(np.float64).sum().astype(each.dtype)
+    np.testing.assert_array_equal(compiled(build, parts, layout="packed")[2].ravel(), expected)
+
+
+def test_replicas_that_certainly_agree_on_a_condition_stay_packed_and_take_one_branch(capsys):
+    def build(x):
+        tell, keep = (x.ir.create_graph(f, x) for f in (ops.print_tensor, ops.identity))
+        total = replicated_all_reduce(x)
+        conditions = ops.greater(total, total), ops.equal(total, total)
+        return [ops.conditional(c, tell, keep, [x], [x])[0] for c in conditions]
+
+    replicas, _, _ = compiled(build, np.float32([1, 2, 3, 4]))
+    assert replicas.per_device == REPLICAS
+    assert [line[-2:] for line in capsys.readouterr().out.splitlines()] == ["1.", "2.", "3.", "4."]
+
+
+@pytest.mark.parametrize("layout", ["packed", "spread"])
+def test_the_compiled_program_keeps_the_ipus_and_name_scopes(layout):
+    def build(x):
+        with xljax.ipu(1), xljax.name_scope("head"):
+            return ops.call(x.ir.create_graph(ops.tanh, x), x.copy_to_ipu(1))[0]
+
+    _, text, _ = compiled(build, floats(REPLICAS, 2), layout=layout)
+    assert re.search(r'op_name="[^"]*ipu1/head[^"]*tanh', text)

@@ -141,8 +141,8 @@ def test_sharding_keeps_any_dtype_and_shape(dtype, shape):
         variable, shard = xljax.replica_sharded_variable(data, downcast=False)
         stream = store(cc.replicated_all_gather(shard))
     with xljax.Session(ir, "ipu_model") as session:
-        for gathered in session.run()[stream]:  # a scalar has no meta shape, so it stays padded
-            np.testing.assert_array_equal(gathered if shape else gathered[0], data)
+        for gathered in session.run()[stream]:
+            np.testing.assert_array_equal(gathered, data)
     np.testing.assert_array_equal(session.get_tensor_data(variable), data, strict=True)
 
 

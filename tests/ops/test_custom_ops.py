@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import xljax
-from helpers import floats, gradients, op_names, run, run_gradients
+from helpers import equations, floats, gradients, op_names, run, run_gradients, store
 from xljax import custom_op, ops, transforms
 from xljax.errors import ProgramError
 
@@ -214,3 +214,17 @@ def test_autodiff_refuses_what_jax_cannot_differentiate(ir):
     assert (len(ir.graphs), len(graph.outputs)) == (2, 1)
     with pytest.raises(ProgramError, match="a value that it closes over"):
         transforms.autodiff(ir.create_graph(closing, xljax.variable(1.0)))
+
+
+@pytest.mark.parametrize(("tf32", "expected"), [(False, "HIGHEST"), (True, "HIGH")])
+def test_on_a_platform_a_custom_op_and_its_gradient_get_the_programs_precision(ir, tf32, expected):
+    @custom_op
+    def function(x):
+        chosen = jnp.dot(x, x, precision="default")
+        return jax.lax.scan(lambda y, _: (jax.jit(jnp.dot)(y, x), None), chosen, length=2)[0]
+
+    ir.options.allow_tf32 = tf32
+    store(gradients(function, [xljax.variable(floats(2, 2))])[1][0])
+    (phase,) = xljax.device.compile(ir, platform="cpu").phases.values()
+    products = [e for e in equations(phase.program.jaxpr) if e.primitive.name == "dot_general"]
+    assert {e.params["precision"][0].name for e in products} == {expected, "DEFAULT"}

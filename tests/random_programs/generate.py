@@ -24,6 +24,11 @@ STATEFUL = [
     *CONTROL_FLOW * 2,
     *TRANSFERS,
 ]
+COLLECTIVES = [
+    f"{kind}:{stride},{size}"
+    for kind in ("replicated_all_reduce", "replicated_all_reduce_", "piece")
+    for stride, size in [(1, 4), (1, 2), (2, 2)]
+]
 REDUNDANT = ["identity", "fresh", "cast", "minus_one", "transposes", "split", "padded_sum"]
 
 
@@ -196,6 +201,7 @@ def _programs(kinds):
 stateful_programs = _programs(STATEFUL)
 """The parameters are variables, and every value is an output."""
 pure_programs = _programs(PURE)
+collective_programs = _programs(STATEFUL + ["host_load"] * 3 + COLLECTIVES)
 
 
 def _with_few_outputs(program, random):

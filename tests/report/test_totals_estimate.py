@@ -166,3 +166,20 @@ def test_shards_that_meet_are_one_group():
     assert set(first.collectives) == {"replicated_all_gather", "replicated_reduce_scatter"}
     assert len(first.shards) == 5
     assert astuple(second) == ((4,), (8,), ("alone_shard_remote_loaded",), ("alone",), ())
+
+
+def test_an_operand_on_another_ipu_is_traffic_each_time_that_it_is_read_or_written():
+    def body(x: xljax.TensorByRef):
+        with xljax.ipu(2):
+            ops.add_(x, x)
+
+    with (ir := xljax.Ir()).main_graph, xljax.in_sequence():
+        x = zeros(5)
+        with xljax.ipu(1):
+            ops.relu(x * x)
+        ops.repeat(ir.create_graph(body, x), 3, x)
+    assert [astuple(row)[1:] for row in estimate(ir).traffic] == [
+        ("operand of mul", "IPU 0 to IPU 1", 1, 20),
+        ("operand of add_", "IPU 0 to IPU 2", 3, 60),
+        ("operand of add_", "IPU 2 to IPU 0", 3, 60),
+    ]

@@ -342,9 +342,9 @@ def test_saving_after_runs_that_were_not_downloaded_warns(path):
     with session:
         session.run({x: [1.0, 1.0]})
     session.save(path)
-    with contextlib.suppress(KeyboardInterrupt), session:
+    with contextlib.suppress(KeyError), session:
         session.run({x: [1.0, 1.0]})
-        raise KeyboardInterrupt
+        raise KeyError
     with pytest.warns(UserWarning, match="lacks the session's last runs"):
         session.save(path)
     assert safetensors.numpy.load_file(path)["w"].tolist() == [2, 3]

@@ -253,6 +253,24 @@ def checkpoints(on):
     assert_allclose(resumed.get_tensor_data(w), trained_by_numpy(on.count)[0], atol=1e-5)
 
 
+def callbacks(on):
+    """A callback that raises on the last replica undoes the run on all instances."""
+
+    def check(x):
+        return x if x < on.count else 1 / 0
+
+    ir = on.ir()
+    with ir.main_graph:
+        total, xs = xljax.variable(0), xljax.h2d_stream((), xljax.int32)
+        checked = xljax.custom_op(lambda x: jax.pure_callback(check, x, x))(ops.host_load(xs))
+        total += collectives.replicated_all_reduce(checked)
+    with on.session(ir) as session:
+        with pytest.raises(xljax.errors.RunError, match="ZeroDivisionError"):
+            session.run({xs: on.own(np.arange(on.count) + 1)})
+        session.run({xs: on.own(np.arange(on.count))})
+    assert session.get_tensor_data(total) == sum(range(on.count))
+
+
 def disorder(on):
     """Instances that do different things all raise, before any has done its own."""
     ir, is_second = on.ir(), popdist.getInstanceIndex() == 1

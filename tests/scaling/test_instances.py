@@ -16,7 +16,13 @@ IN_EACH_LAYOUT = [
     for check in ("training", "groups", "state", "faults", "branches")
     for layout in ("packed", "spread")
 ]
-TWO_BY_TWO = [*IN_EACH_LAYOUT, "ordinary:auto", "checkpoints:auto", "disorder:auto"]
+TWO_BY_TWO = [
+    *IN_EACH_LAYOUT,
+    "ordinary:auto",
+    "checkpoints:auto",
+    "callbacks:auto",
+    "disorder:auto",
+]
 ON_TWO_DEVICES = ["training:auto", "groups:auto", "state:auto", "faults:auto", "branches:auto"]
 
 

@@ -51,7 +51,9 @@ def _per_device(ir: Ir, usage: Usage, pool: Pool) -> int:
     branches = [op for op in conditionals if not usage.agreements.is_unanimous(op)]
     # Packed, both branches run if the replicas may differ, and a convolution's weight gradient
     # becomes a grouped convolution, at which XLA is slow.
-    awkward = branches or any(isinstance(op.operator, Convolution) for op in ops)
+    awkward = branches or any(
+        isinstance(op.operator, Convolution) or _is_ordered_io(op) for op in ops
+    )
     if layout == "packed" or (layout == "auto" and pool.platform is None and not awkward):
         devices, reason = 1, 'Set `ir.options.replica_layout` to "auto".'
     else:
@@ -62,6 +64,12 @@ def _per_device(ir: Ir, usage: Usage, pool: Pool) -> int:
     if devices == count:
         return 1
 
+    has_while = usage.stored and Signal.LIVE in usage.footprint(ir.main_graph).keys
+    if has_while and (op := next(filter(_is_ordered_io, ops), None)):
+        raise ProgramError(
+            f"Replicas that store to remote buffers cannot be packed, as {op.describe()} has an "
+            f"ordered `io_callback`. {reason}"
+        )
     if branches and any(map(_tells_host, ops)):
         raise ProgramError(
             f"Replicas that print or call the host, and may disagree at {branches[0].describe()}, "
@@ -76,6 +84,12 @@ def _per_device(ir: Ir, usage: Usage, pool: Pool) -> int:
             f"holds a collective, which some devices might skip. {reason}"
         )
     return count
+
+
+def _is_ordered_io(op: Op) -> bool:
+    """Return whether an op has an ordered `io_callback`, which `vmap` refuses in some loops."""
+    effects = op.operator.jaxpr.effects if isinstance(op.operator, Custom) else ()
+    return any("OrderedIO" in type(effect).__name__ for effect in effects)
 
 
 def _tells_host(op: Op) -> bool:

@@ -116,6 +116,7 @@ class Engine:
                     self._run_if_any(ExecutionContext.WeightsFromHostFragment)
                     self._has_unsaved_runs = False
                 else:
+                    self._trained |= {*chosen}  # so that if this fails, a download takes it back
                     self._place_some(values)
                 self._trained = self._trained.difference(chosen)
                 for variable in chosen:

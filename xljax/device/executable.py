@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
@@ -56,11 +56,11 @@ class Executable:
     layouts: Mapping[Variable, Layout]
     state_types: Mapping[Key, jax.ShapeDtypeStruct]
     """The type, on one replica, of each tensor and remote buffer that the device keeps."""
-    updated: frozenset[Variable]
+    watched: Mapping[Tensor | str, Tensor] = field(default_factory=dict)
+    updated: frozenset[Variable] = frozenset()
     """The variables that the program may change."""
-    derived: Mapping[Key, frozenset[Variable]]
+    derived: Mapping[Key, frozenset[Variable]] = field(default_factory=dict)
     """The state that the upload phase changes, with the variables that it is computed from."""
-    watched: Mapping[Tensor | str, Tensor]
 
     def __repr__(self) -> str:
         return f"Executable[{self.ir!r} for {self.target}]"

@@ -13,30 +13,39 @@ if TYPE_CHECKING:
     from xljax.ir.tensor import Tensor
 
 
-def placement_of(tensor: Tensor) -> Placement | None:
-    """Return the placement that the tensor's producer gives it, or else its lowest consumer."""
-    return _of_producer(tensor) or _of_consumers(tensor)
+def placement_of(tensor: Tensor, known: dict[Tensor, Placement] | None = None) -> Placement | None:
+    """Return the placement that the tensor's producer gives it, or else its lowest consumer.
+
+    To ask about many tensors while the program stays as it is, pass the same `known` each time.
+    """
+    return _of_producer(tensor, {} if known is None else known) or _of_consumers(tensor)
 
 
-def _of_producer(tensor: Tensor) -> Placement | None:
+def _of_producer(tensor: Tensor, known: dict[Tensor, Placement]) -> Placement | None:
     """Walk back to the op that made the value, into calls and out through their inputs."""
     seen = set()
-    pending = [iter([tensor])]  # lazily, as the first of many call sites usually tells
+    pending = {tensor: iter([tensor])}  # lazily, as the first of many call sites usually tells
     origins = []
     while pending:
-        if (t := next((t for t in pending[-1] if t not in seen), None)) is None:
-            pending.pop()
+        if (
+            t := next((t for t in pending[next(reversed(pending))] if t not in seen), None)
+        ) is None:
+            pending.popitem()
             continue
         seen.add(t)
-        if (op := t.producer) is None:
+        placement, op = known.get(t), t.producer
+        if op is not None and not op.operator.callees:
+            placement = op.operator.output_placement(op, t.output_index)
+        if placement is not None and placement.ipu is not None:
+            known.update(dict.fromkeys(pending, placement))
+            return placement
+        if op is None:
             origins.append(t)
-            pending.append(_arguments_for(t))
+            pending[t] = _arguments_for(t)
         elif op.operator.callees:
             callee = op.operator.callees[0]
             if (result := callee.graph.output_at(callee.first_output + t.output_index)) is not None:
-                pending.append(iter([result]))
-        elif (placement := op.operator.output_placement(op, t.output_index)).ipu is not None:
-            return placement
+                pending[t] = iter([result])
     # A variable that is passed to a call is where its other consumers put it.
     return next(filter(None, (_of_consumers(t) for t in origins if t is not tensor)), None)
 

@@ -13,7 +13,7 @@ from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.placement import placement_of
 from xljax.ir.schedule import Schedules, in_a_run
-from xljax.ir.settings import ExecutionContext
+from xljax.ir.settings import ExecutionContext, Placement
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import Repeat
 from xljax.report.text import implied_ops
@@ -59,6 +59,7 @@ class Memory:
     def __init__(self, schedules: Schedules, ipu_count: int) -> None:
         self._ipu_count = ipu_count
         self._aliases = Aliases()
+        self._placed: dict[Tensor, Placement] = {}
         *_, main = schedules
         local = [v for v in main.variables if v.remote_slot is None]
         self.variables = self._sizes([*local, *self._uploaded(schedules[main])])
@@ -156,7 +157,7 @@ class Memory:
     def _sizes(self, tensors: Iterable[Tensor]) -> Sizes:
         sizes = [0] * self._ipu_count
         for t in tensors:
-            placement = placement_of(t)
+            placement = placement_of(t, self._placed)
             sizes[0 if placement is None else placement.ipu or 0] += t.spec.nbytes
         return tuple(sizes)
 

@@ -35,11 +35,10 @@ def as_text(report: Estimate) -> str:
     return "\n\n".join(blocks)
 
 
-def as_html(report: Estimate, plot: Any) -> str:
-    """Return the tables and the plot. They set no colours, and so take the page's."""
+def as_html(report: Estimate, figure: Any) -> str:
+    """Return the tables and a Matplotlib figure. They set no colours, and so take the page's."""
     ipus, *others = map(_html_table, _tables(report))
     file = io.BytesIO()
-    figure = plot
     figure.savefig(file, format="png", dpi=192)
     plot = (
         f'<img alt="Live memory along the schedule" width="{figure.get_figwidth() * 96:.0f}" '

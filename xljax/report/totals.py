@@ -10,6 +10,8 @@ from xljax.analysis import Tally
 from xljax.ir.op import Op
 from xljax.ir.placement import placement_of
 from xljax.ir.schedule import Schedules, in_a_run
+from xljax.ir.settings import Placement
+from xljax.ir.tensor import Tensor
 from xljax.ops.collectives.across_ipus import AllReduce
 from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.copies import IpuCopy
@@ -30,6 +32,7 @@ class Totals:
 
     def __init__(self, schedules: Schedules) -> None:
         self._flops = FlopCounter()
+        self._placed: dict[Tensor, Placement] = {}
         runs = {graph: in_a_run(ops) for graph, ops in schedules.items()}
         *_, self._main = Tally(runs, self._count).of_graphs.values()
 
@@ -51,25 +54,22 @@ class Totals:
         totals = Counter[tuple[str, Any]](
             {("flops", op.placement.ipu): flops, ("flops", None): flops}
         )
-        for channel, size in (*_transfers(op), *_implied_copies(op)):
+        for channel, size in (*_transfers(op), *_implied_copies(op, self._placed)):
             totals.update({("transfers", channel): 1, ("bytes", channel): size})
         return totals
 
 
-def _implied_copies(op: Op) -> Iterator[tuple[_Channel, int]]:
+def _implied_copies(op: Op, placed: dict[Tensor, Placement]) -> Iterator[tuple[_Channel, int]]:
     """Yield the traffic of an op that uses tensors of other IPUs, which no op copies for it."""
     if len(op.graph.ir._placements) == 1 or op.operator.callees:
         return
-    wanted = {
-        (t, op.operator.input_placement(op, i).ipu): i
-        for i, t in enumerate(op.inputs)
-        if t is not None
-    }
-    for (t, ipu), index in wanted.items():
-        if (home := placement_of(t)) is not None and home.ipu != ipu:
+    ipus = {index: op.operator.input_placement(op, index).ipu for index in range(len(op.inputs))}
+    written = {(op.inputs[index], ipus[index]) for index in op.operator.writes}
+    for t, ipu in dict.fromkeys(zip(op.inputs, ipus.values())):
+        if t is not None and (home := placement_of(t, placed)) is not None and home.ipu != ipu:
             name = f"operand of {op.operator.name}"
             yield _Channel("copy", name, f"IPU {home.ipu} to IPU {ipu}"), t.spec.nbytes
-            if index in op.operator.writes:
+            if (t, ipu) in written:
                 yield _Channel("copy", name, f"IPU {ipu} to IPU {home.ipu}"), t.spec.nbytes
 
 

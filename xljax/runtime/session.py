@@ -201,7 +201,7 @@ class Session:
             return {tensor: variable_data.read(tensor, own.get(tensor)) for tensor in tensors}
 
     def write_variable_data(self, tensor: Variable, data: HostTensor) -> None:
-        """Give a variable a new value, of exactly its dtype and its shape on the host."""
+        """Give a variable a new value, which must have its shape on the host and fit its dtype."""
         self.write_variables_data({tensor: data})
 
     def write_variables_data(self, tensors: Mapping[Variable, HostTensor]) -> None:

@@ -101,6 +101,11 @@ def repeat(frame: Frame, op: Op, loop: Repeat, inputs: Sequence[Any]) -> list[Ar
         {index: inputs[index] for index in loop.modified},
         [frame.state[key] for key in changed],
     )
-    (_, results, written, new), stacked = lax.scan(iteration, start, length=loop.count)
+    if loop.count == 1:  # XLA's time grows steeply with the depth of loops
+        end, rows = iteration(start, None)
+        stacked = [row[None] for row in rows]
+    else:
+        end, stacked = lax.scan(iteration, start, length=loop.count)
+    _, results, written, new = end
     frame.state.update(zip(changed, new))
     return [*results, *stacked, *(written[index] for index in loop.modified)]

@@ -11,6 +11,7 @@ from xljax.ir.op import Op
 from xljax.ir.operator import View
 from xljax.ir.storage.variables import Constant
 from xljax.ir.tensor import Tensor
+from xljax.ops.copies import Identity
 
 _COPYING_OPS = frozenset(
     {"cast", "dynamic_slice", "gather", "io_tile_copy", "ipu_copy", "remote_load"}
@@ -74,7 +75,8 @@ def _unseen_write(
 def _makes_a_copy(op: Op, writer: Op) -> bool:
     """A tensor of an earlier phase lasts from run to run, so the next run may read it."""
     copies = isinstance(op.operator, View) or op.operator.name in _COPYING_OPS
-    return copies and op.phase is writer.phase
+    is_on_purpose = isinstance(op.operator, Identity)
+    return copies and not is_on_purpose and op.phase is writer.phase
 
 
 def _changes(op: Op, index: int) -> bool:

@@ -39,7 +39,7 @@ class Journal:
                 table.clear()
                 table.update(old)
             elif old is _ABSENT:
-                del table[key]
+                table.pop(key, None)
             else:
                 table[key] = old
 

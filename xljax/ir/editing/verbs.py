@@ -186,9 +186,11 @@ class GraphEditing:
 
     def disconnect_outputs(self, op: Op) -> None:
         """Leave an op's outputs without a producer."""
-        for index in range(len(op.outputs)):
-            self._disconnect_output(op, index)
+        for tensor in op.outputs:
+            if tensor is not None:
+                self.amend(tensor, producer=None)
         self.amend(op, outputs=[])
+        self.ir._arguments.clear()
 
     def amend(self, target: Op | Tensor, **attributes: Any) -> None:
         """Set attributes that concern nothing else, such as an op's position or a tensor's spec."""

@@ -20,7 +20,7 @@ class RemoteBuffer:
 
     spec: TensorSpec
     """The type of one entry."""
-    _entries: int
+    _entries = 0
     shard_count: int | None = None
     """For a buffer from `replica_sharded_buffer`, the number of shards that make a whole."""
 
@@ -33,9 +33,9 @@ class RemoteBuffer:
         self.source = context.source()
         """The line that made the buffer."""
         self.spec = declared_spec(tensor_shape, tensor_dtype)
-        self.entries = entries
         self._residents: dict[int, Tensor] = {}
         self._id = len(self.ir._buffers) + 1
+        self.entries = entries
         self.ir._journal.put(self.ir._buffers, self._id, self)
 
     @property
