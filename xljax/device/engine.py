@@ -111,17 +111,17 @@ class Engine:
                 for v in chosen
             }
             with replicas.in_step("uploads the weights of"):
-                if only is None:
-                    self._place(values)
-                    self._run_if_any(ExecutionContext.WeightsFromHostFragment)
-                    self._has_unsaved_runs = False
-                else:
-                    self._trained |= {*chosen}  # so that if this fails, a download takes it back
-                    self._place_some(values)
-                self._trained = self._trained.difference(chosen)
+                self._trained, unsaved = self._trained.difference(chosen), self._has_unsaved_runs
                 for variable in chosen:
                     variable.replica_data = None
                     self._matched[variable] = self._copies.versions.setdefault(variable, 0)
+                self._has_unsaved_runs = True  # if this fails, a download takes the values back
+                if only is None:
+                    self._place(values)
+                    self._run_if_any(ExecutionContext.WeightsFromHostFragment)
+                else:
+                    self._place_some(values)
+                self._has_unsaved_runs = unsaved and only is not None
 
     def download(self) -> None:
         """Overwrite the variables' host copies with their values on the device."""
