@@ -44,10 +44,17 @@ def define(
     return primitive
 
 
+def identity(name: str) -> Primitive:
+    """Return a primitive that only marks its operand. Packing leaves it to its batching rule."""
+    primitive = define(name, lambda x: x)
+    del DEFINITIONS[primitive]
+    return primitive
+
+
 def _first_of_pack(operands: Any, axes: Any) -> tuple[Any, None]:
     return lax.index_in_dim(operands[0], 0, axes[0], keepdims=False), None
 
 
-assume_equal_p = define("assume_equal", lambda x: x)
+assume_equal_p = identity("assume_equal")
 """Marks a value that is certainly equal on all replicas, so that packed ones hold it once."""
 batching.primitive_batchers[assume_equal_p] = _first_of_pack

@@ -83,7 +83,7 @@ def test_ordered_callbacks_keep_each_replicas_order():
 def test_an_ordered_io_callback_beside_remote_memory_is_spread_or_refused_by_name():
     def build(x, layout):
         x.ir.options.replica_layout = layout
-        ops.remote_store(buffer := xljax.remote_buffer((), x.dtype), 0, x)
+        ops.remote_store(buffer := xljax.remote_buffer((), x.dtype, 10**5), 0, x)
         double = xljax.custom_op(lambda x: io_callback(lambda x: 2 * x, x, x, ordered=True))
         return double(ops.remote_load(buffer, 0))
 

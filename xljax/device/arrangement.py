@@ -64,7 +64,7 @@ def _per_device(ir: Ir, usage: Usage, pool: Pool) -> int:
     if devices == count:
         return 1
 
-    has_while = usage.stored and Signal.LIVE in usage.footprint(ir.main_graph).keys
+    has_while = usage.in_place and Signal.LIVE in usage.footprint(ir.main_graph).keys
     if has_while and (op := next(filter(_is_ordered_io, ops), None)):
         raise ProgramError(
             f"Replicas that store to remote buffers cannot be packed, as {op.describe()} has an "

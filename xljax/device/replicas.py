@@ -15,7 +15,7 @@ from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding
 
 from xljax.device.backend import timeouts
-from xljax.device.backend.cache import compile_afresh, compile_cached
+from xljax.device.backend.cache import compile_afresh, compile_cached, compile_plainly
 from xljax.device.backend.cpu_client import make_cpu_client
 from xljax.device.backend.mapping import Place, map_over
 from xljax.device.boundary import Boundary, Function
@@ -121,7 +121,7 @@ class Replicas:
         lent.clear()
         if self._mesh.is_multi_process:
             return compile_afresh(lowered)
-        return lowered.compile() if cache is None else compile_cached(lowered, cache)
+        return compile_plainly(lowered) if cache is None else compile_cached(lowered, cache)
 
     def call(self, compiled: Any, program: Program, arguments: Sequence[Any]) -> Sequence[Array]:
         """Start a compiled program on its state and on this instance's rows of each stream."""

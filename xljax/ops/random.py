@@ -136,8 +136,7 @@ class Dropout(Seeded, Elementwise):
     def apply(self, x: Array, seed: Array) -> Array:
         if self.p in (0, 1):
             return jnp.zeros_like(x) if self.p else x
-        shape = self.mask_shape(x.shape)
-        is_kept = random_bits.survivors(seed, shape, self.p, is_broadcast=math.prod(shape) < x.size)
+        is_kept = random_bits.survivors(seed, self.mask_shape(x.shape), self.p)
         return jnp.where(is_kept, widened(x) * (1 / (1 - self.p)), 0)
 
     def grad(self, dy: Array, seed: Array) -> Array:

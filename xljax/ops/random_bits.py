@@ -1,16 +1,20 @@
 """The generator behind the random ops: Threefry-2x32 of a counter, with the seed as its key.
 
 `jax.random` would not do. Its numbers depend on settings that are read as late as compilation,
-and on a CPU it runs the rounds as a loop, which XLA cannot fuse with the op that uses them.
+and on a CPU it runs the rounds as a loop, with a pass over memory for each.
+
+XLA would repeat the rounds in every kernel that uses their result, so barriers stand around them.
+All draws of one shape are then the same kernel, which is compiled once.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.random import threefry_2x32
 from jax.typing import DTypeLike
 
 from xljax.ir.spec import Shape
@@ -25,24 +29,28 @@ _PARITY = 0x1BD11BDA
 
 def child_seed(seed: Array, modifier: Array) -> Array:
     """Return a new seed. For one parent, different modifiers never give the same child."""
-    return _unfused(seed, modifier, _CHILDREN)
+    return _child(*lax.optimization_barrier((_key(seed), modifier)))
 
 
-def _unfused(seed: Array, counters: Array, purpose: int) -> Array:
-    """Use JAX's loop, for words that a fused op would work out again each time it reads them."""
-    blocks = jnp.stack([counters, jnp.full_like(counters, purpose)])
-    return threefry_2x32(seed.ravel().astype(jnp.uint32), blocks)
+@jax.jit
+def _child(key: Array, modifier: Array) -> Array:
+    first, second = _threefry(key, jnp.broadcast_to(modifier, (2,)), _CHILDREN)
+    return lax.optimization_barrier(jnp.where(lax.iota(jnp.uint32, 2) == 0, first, second))
+
+
+def _key(seed: Array) -> Array:
+    return seed.ravel().astype(jnp.uint32)
 
 
 def _counters(shape: Shape) -> Array:
     return lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
 
 
-def words(seed: Array, shape: Shape) -> tuple[Array, Array]:
+def _threefry(key: Array, counters: Array, purpose: int) -> tuple[Array, Array]:
     """Return two independent arrays of random uint32."""
-    k0, k1 = seed.ravel().astype(jnp.uint32)
+    k0, k1 = key
     keys = (k0, k1, k0 ^ k1 ^ _PARITY)
-    a, b = _counters(shape) + k0, _NUMBERS + k1
+    a, b = counters + k0, purpose + k1
     for group in range(1, 6):
         for bits in _ROTATIONS[(group - 1) % 2]:
             a = a + b
@@ -51,15 +59,19 @@ def words(seed: Array, shape: Shape) -> tuple[Array, Array]:
     return a, b
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def fractions(seed: Array, shape: Shape, dtype: DTypeLike) -> Array:
     """Return uniform numbers strictly between 0 and 1, as float32 unless `dtype` is float64."""
-    high, low = words(seed, shape)
+    high, low = _threefry(_key(seed), _counters(shape), _NUMBERS)
     if dtype == jnp.float64:
-        return (high.astype(dtype) * 2.0**20 + (low >> 12).astype(dtype) + 0.5) * 2.0**-52
-    return ((high >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
+        drawn = (high.astype(dtype) * 2.0**20 + (low >> 12).astype(dtype) + 0.5) * 2.0**-52
+    else:
+        drawn = ((high >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
+    return lax.optimization_barrier(drawn)
 
 
-def survivors(seed: Array, shape: Shape, p: float, *, is_broadcast: bool) -> Array:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def survivors(seed: Array, shape: Shape, p: float) -> Array:
     """Return booleans, each of which is false with probability `p`, which is below 1."""
-    drawn = _unfused(seed, _counters(shape), _NUMBERS) if is_broadcast else words(seed, shape)
-    return drawn[0] >= jnp.uint32(int(p * 2**32))
+    drawn, _ = _threefry(_key(seed), _counters(shape), _NUMBERS)
+    return lax.optimization_barrier(drawn >= jnp.uint32(int(p * 2**32)))

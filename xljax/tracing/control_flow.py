@@ -11,7 +11,6 @@ from jax import Array, lax
 
 from xljax.ir.op import Op
 from xljax.ir.operator import Callee
-from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import LOOP_HEADER, Call, Conditional, Repeat
 from xljax.primitives import assume_equal_p
@@ -66,7 +65,7 @@ def _choose(frame: Frame, op: Op, index: Array, *branches: Branch) -> list[Array
         state = frame.state | dict(zip(changed, old))
         return branch(state), [state[key] for key in changed]
 
-    stores = any(isinstance(key, RemoteBuffer) for key in changed)
+    stores = not frame.tracer.usage.in_place.isdisjoint(changed)
     results, new = (accesses.switch_in_place if stores else lax.switch)(
         index.astype(jnp.int32),
         [functools.partial(pure, branch) for branch in branches],

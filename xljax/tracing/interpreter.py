@@ -20,6 +20,7 @@ from xljax.ops.custom import Custom
 from xljax.ops.exchange import Exchange
 from xljax.ops.printing import PrintTensor
 from xljax.tracing import (
+    barriers,
     callbacks,
     control_flow,
     custom_ops,
@@ -42,6 +43,8 @@ class ProgramTracer:
         self.aliases = Aliases()
         self.faults: list[faults.Fault] = []
         self.mailbox = callbacks.Mailbox()
+        each = self.schedules.values() if usage.is_whole_program else ()
+        self.kept = {t for ops in each for t in barriers.kept_in_memory(ops)}
         self._outlined = outlining.worth_outlining(usage)
         self._functions: dict[Graph, Callable[..., Any]] = {}
 
@@ -109,7 +112,8 @@ class Frame:
             for check in non_finite.checks(op, taken, given):
                 self.check(check)
         for t, value in given:
-            self.storage.write(t, value)
+            is_kept = t in self.tracer.kept and t.producer is op
+            self.storage.write(t, barriers.keep_p.bind(value) if is_kept else value)
 
     def _evaluate(self, op: Op) -> Sequence[Array]:
         """Return the outputs, then the new values of other inputs that the op writes."""

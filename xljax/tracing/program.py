@@ -122,7 +122,7 @@ def _trace_phase(ir: Ir, tracer: ProgramTracer, phase: ExecutionContext, float64
         for key in keys:
             if key not in state:
                 state[key] = jnp.zeros(type_of(key).shape, type_of(key).dtype)
-        if Signal.LIVE in state and any(isinstance(key, RemoteBuffer) for key in changed):
+        if Signal.LIVE in state and not usage.in_place.isdisjoint(changed):
             # Only inside a loop does XLA update a buffer in place while a row of it is in use.
             _, new = lax.while_loop(
                 lambda carry: carry[0],

@@ -63,7 +63,7 @@ def _plan(
             "transfers in one run."
         )
     else:
-        rewrites = loads and resource in usage.stored
+        rewrites = loads and resource in usage.in_place
         access = access._replace(buffer=resource.remote_buffer_id, rewrites=rewrites)
         position = frame.storage.read(inputs[1]).reshape(())
         problem = (

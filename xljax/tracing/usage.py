@@ -37,6 +37,8 @@ class Probes(NamedTuple):
 
 
 NO_PROBES = Probes()
+_CHEAP_COPY = 2**17
+"""The bytes that XLA copies in about the time that it takes to avoid the copy."""
 
 
 class Footprint(NamedTuple):
@@ -68,6 +70,7 @@ class Usage:
     ) -> None:
         *_, main = schedules
         self.schedules, self.layouts = schedules, layouts or {}
+        self.is_whole_program = layouts is not None
         self.debug_nans = probes.debug_nans
         self.watched: dict[Graph, list[Tensor]] = {graph: [] for graph in schedules}
         for t in dict.fromkeys(probes.watched):
@@ -85,6 +88,9 @@ class Usage:
         }
         self._transfers, self._doubtful = transfers, doubtful_offsets(schedules)
         self.stored = stored_buffers(schedules)
+        count = main.ir.instance_replication_factor
+        self.in_place = {b for b in self.stored if count * b.entries * b.spec.nbytes > _CHEAP_COPY}
+        """The buffers that XLA has to be kept from copying, which costs time to compile."""
         self.agreements = Agreements(schedules)
         self.equality: Equality | None = None
         if layouts is not None and main.ir.replication_factor > 1:
@@ -148,8 +154,8 @@ class Usage:
             yield resource, not loads
             yield Cursor(resource), True
             return
-        yield resource, resource in self.stored
-        if loads and resource in self.stored:
+        yield resource, not loads or resource in self.in_place
+        if loads and resource in self.in_place:
             yield Signal.LIVE, False
         if not loads and self.may_fault:
             yield Signal.FAULT, False

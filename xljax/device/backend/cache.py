@@ -18,6 +18,13 @@ from jax.extend.mlir import ir as mlir
 _lock = threading.Lock()
 
 
+def compile_plainly(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """Compile a function, so that its optimisation barriers also keep kernels apart."""
+    # Later versions of XLA remove the barriers only after they have fused.
+    is_old = jax.__version_info__ < (0, 11)
+    return lowered.compile({"xla_disable_hlo_passes": "cse_barrier_expander"} if is_old else None)
+
+
 def compile_cached(lowered: jax.stages.Lowered, directory: str) -> jax.stages.Compiled:
     """Compile a function, or load it. A cache that fails costs only time."""
     name = _rename(lowered)
@@ -26,13 +33,13 @@ def compile_cached(lowered: jax.stages.Lowered, directory: str) -> jax.stages.Co
         for _ in range(2):
             try:
                 with _cache_in(directory):
-                    return lowered.compile()
+                    return compile_plainly(lowered)
             except Exception as error:
                 problem = error
                 with contextlib.suppress(OSError):
                     for file in Path(directory).glob(f"{name}-*"):
                         file.unlink()
-    compiled = lowered.compile()
+    compiled = compile_plainly(lowered)
     logging.getLogger("xljax").warning("The cache in %s cannot be used: %s", directory, problem)
     return compiled
 
@@ -44,7 +51,7 @@ def compile_afresh(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     others compile.
     """
     with _lock, _configured({"jax_enable_compilation_cache": False}):
-        return lowered.compile()
+        return compile_plainly(lowered)
 
 
 def _rename(lowered: jax.stages.Lowered) -> str:

@@ -13,7 +13,6 @@ from jax.extend.core import JaxprEqn
 
 from xljax.device.rewrites.interpreter import Rewrite, Step, Value
 from xljax.ops.collectives.reducing import all_reduce_p
-from xljax.tracing.outlining import is_outlined
 
 LARGEST_MERGED = 2**15
 """In elements. Copying a larger operand into a bucket and out again costs more than it saves."""
@@ -25,8 +24,8 @@ class Bucketing(Rewrite):
     Any order gives the same results that puts producers first and keeps that of the effects.
     """
 
-    def inlines(self, call: JaxprEqn) -> bool:
-        return not is_outlined(call)
+    def changes(self, equation: JaxprEqn) -> bool:
+        return equation.primitive is all_reduce_p
 
     def run_all(self, steps: list[Step]) -> None:
         ready_in: dict[Value, int] = {}

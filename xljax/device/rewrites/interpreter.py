@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from operator import or_
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, primitives
+from jax.extend.core import (
+    ClosedJaxpr,
+    JaxprEqn,
+    Literal,
+    Var,
+    jaxpr_as_fun,
+    jaxprs_in_params,
+    primitives,
+)
 
-from xljax.jaxprs import equations_in
-from xljax.primitives import DEFINITIONS
+from xljax.ops.collectives.base import COLLECTIVES
+from xljax.tracing.outlining import is_outlined
+
+SUMS = (primitives.add_p, primitives.add_jaxvals_p)
+LINEAR = (*SUMS, primitives.convert_element_type_p, primitives.reshape_p, primitives.transpose_p)
+"""The steps that a sum over the replicas can be moved in front of, if they keep the dtype."""
 
 
 @dataclass(eq=False, slots=True)
@@ -49,8 +64,20 @@ class Step(NamedTuple):
             value.array = array
 
 
+class _Contents(NamedTuple):
+    """What the jaxprs inside an equation hold, at any depth."""
+
+    changed: bool
+    collective: bool
+
+
 class Rewrite:
     """Evaluates jaxprs, and leaves it to a subclass to run their steps as it sees fit."""
+
+    def __init__(self) -> None:
+        # By the id of a jaxpr, which each entry keeps alive.
+        self._contents: dict[int, tuple[Any, _Contents]] = {}
+        self._done: dict[int, tuple[Any, ClosedJaxpr]] = {}
 
     def run_all(self, steps: list[Step]) -> None:
         """Give all steps their outputs."""
@@ -58,49 +85,85 @@ class Rewrite:
             with step.in_place_of_original():
                 self.run(step)
 
-    def inlines(self, call: JaxprEqn) -> bool:
-        """Return whether the steps of a call join those of its caller, or are left alone."""
-        return True
+    def changes(self, equation: JaxprEqn) -> bool:
+        """Return whether `run` does anything to an equation but bind it."""
+        raise NotImplementedError
 
     def evaluate(self, jaxpr: ClosedJaxpr, *arguments: Any) -> list[Any]:
         """Return the results of a jaxpr."""
         steps: list[Step] = []
-        results = self._flatten(
-            jaxpr,
-            [Value(argument) for argument in arguments],
-            steps,
-            source_info_util.new_name_stack(),
-        )
+        inputs, scope = [*map(Value, arguments)], source_info_util.new_name_stack()
+        results = self._flatten(jaxpr, inputs, steps, scope, summed=())
         self.run_all(_live(steps, results))
         return [jnp.asarray(value.array) for value in results]
 
     def run(self, step: Step) -> None:
-        """Run a step as it stands, but with the rewrite applied inside its loops and branches."""
+        """Run a step as it stands, but with the rewrite applied to the jaxprs inside it."""
         primitive, params = step.equation.primitive, step.equation.params
-        if primitive is not primitives.jit_p and _holds_our_primitives(params):
+        if self._holds(step.equation).changed:
             params = {name: self._rewritten(param) for name, param in params.items()}
         step.finish(primitive.bind(*step.arrays, **primitive.get_bind_params(params)))
 
     def _flatten(
-        self, jaxpr: ClosedJaxpr, arguments: list[Value], steps: list[Step], outer: Any
+        self,
+        jaxpr: ClosedJaxpr,
+        arguments: list[Value],
+        steps: list[Step],
+        outer: Any,
+        summed: Collection[int],
     ) -> list[Value]:
-        """Append the steps of a jaxpr, and return its results."""
+        """Append the steps of a jaxpr, and return its results, of which some may be `summed`."""
         values: dict[Var, Value] = dict(zip(jaxpr.jaxpr.invars, arguments))
         values.update(zip(jaxpr.jaxpr.constvars, map(Value, jaxpr.consts)))
 
         def read(atom: Var | Literal) -> Value:
             return Value(atom.val) if isinstance(atom, Literal) else values[atom]
 
+        inlined = self._worth_inlining(jaxpr, summed)
         for equation in jaxpr.eqns:
             inputs = [read(atom) for atom in equation.invars]
             scope = outer + equation.source_info.name_stack
-            if equation.primitive is primitives.jit_p and self.inlines(equation):
-                outputs = self._flatten(equation.params["jaxpr"], inputs, steps, scope)
+            if (own := inlined.get(id(equation))) is not None:
+                outputs = self._flatten(equation.params["jaxpr"], inputs, steps, scope, own)
             else:
                 steps.append(step := Step(equation, inputs, outputs := [], scope))
                 outputs += (Value(producer=step) for _ in equation.outvars)
             values.update(zip(equation.outvars, outputs))
         return [read(atom) for atom in jaxpr.jaxpr.outvars]
+
+    def _worth_inlining(self, jaxpr: ClosedJaxpr, summed: Collection[int]) -> dict[int, list[int]]:
+        """Return the calls that hold a collective or feed one, with the results that do so.
+
+        Any other call stays, so that its jaxpr is rewritten and batched once for all its uses.
+        """
+        wanted = {id(jaxpr.jaxpr.outvars[index]) for index in summed}
+        inlined = {}
+        for equation in reversed(jaxpr.eqns):
+            own = [index for index, v in enumerate(equation.outvars) if id(v) in wanted]
+            if equation.primitive is primitives.jit_p:
+                if is_outlined(equation) or not (own or self._holds(equation).collective):
+                    continue
+                inlined[id(equation)] = own
+            elif equation.primitive not in COLLECTIVES and not (
+                own and equation.primitive in LINEAR
+            ):
+                continue
+            wanted.update(map(id, equation.invars))
+        return inlined
+
+    def _holds(self, equation: JaxprEqn) -> _Contents:
+        found = _Contents(False, False)
+        for jaxpr in jaxprs_in_params(equation.params):
+            if id(jaxpr) not in self._contents:
+                each = [*map(self._holds, jaxpr.eqns)]
+                own = _Contents(
+                    any(inner.changed for inner in each) or any(map(self.changes, jaxpr.eqns)),
+                    any(inner.collective for inner in each)
+                    or any(inner.primitive in COLLECTIVES for inner in jaxpr.eqns),
+                )
+                self._contents[id(jaxpr)] = jaxpr, own
+            found = _Contents(*map(or_, found, self._contents[id(jaxpr)][1]))
+        return found
 
     def _rewritten(self, param: Any) -> Any:
         """Return a parameter with each jaxpr in it rewritten. Their names vary with the version."""
@@ -108,9 +171,12 @@ class Rewrite:
             return tuple(map(self._rewritten, param))
         if not isinstance(param, ClosedJaxpr):
             return param
-        # The `jit` keeps constants to itself: JAX expects none in the jaxprs of control flow.
-        body = jax.jit(lambda *arguments: self.evaluate(param, *arguments))
-        return jax.make_jaxpr(body)(*param.in_avals)
+        if id(param) not in self._done:
+            body = jax.make_jaxpr(functools.partial(self.evaluate, param))(*param.in_avals)
+            if body.consts:  # JAX expects none in control flow, and a `jit` hides them
+                body = jax.make_jaxpr(jax.jit(jaxpr_as_fun(body)))(*param.in_avals)
+            self._done[id(param)] = param, body
+        return self._done[id(param)][1]
 
 
 def _live(steps: list[Step], results: list[Value]) -> list[Step]:
@@ -120,11 +186,3 @@ def _live(steps: list[Step], results: list[Value]) -> list[Step]:
             needed.update(step.inputs)
             live.append(step)
     return live[::-1]
-
-
-def _holds_our_primitives(params: dict[str, Any]) -> bool:
-    return any(
-        equation.primitive in DEFINITIONS or equation.primitive is jax.lax.axis_index_p
-        for jaxpr in jaxprs_in_params(params)
-        for equation in equations_in(jaxpr)
-    )

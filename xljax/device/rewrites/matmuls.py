@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import primitives
+from jax.extend.core import JaxprEqn, primitives
 from jax.interpreters import batching
 
-from xljax.device.rewrites.interpreter import Value
+from xljax.device.rewrites.interpreter import LINEAR, SUMS, Value
 from xljax.ops.collectives.combining import fold_rows
 from xljax.primitives import REPLICA_AXIS, define
 
@@ -24,10 +25,15 @@ def dot_general(lhs: Array, rhs: Array, **params: Any) -> Array:
     Given one `lhs` for all, as in tensor parallelism, XLA would copy those into one wide matrix
     in every run. Given one for each replica, it multiplies them where they lie.
     """
-    (_, contracted), _ = params["dimension_numbers"]
-    if 0 in contracted and lhs.size < rhs.size:
-        lhs = _unshare_like_p.bind(lhs, rhs)
-    return lax.dot_general_p.bind(lhs, rhs, **params)
+    return lax.dot_general_p.bind(_unshare_like_p.bind(lhs, rhs), rhs, **params)
+
+
+def may_move_weights(equation: JaxprEqn) -> bool:
+    """Return whether an equation is a product that `dot_general` has to replace."""
+    if equation.primitive is not lax.dot_general_p:
+        return False
+    lhs, rhs = (math.prod(v.aval.shape) for v in equation.invars)  # type: ignore[attr-defined]
+    return 0 in equation.params["dimension_numbers"][0][1] and lhs < rhs
 
 
 def _unshare(operands: Any, axes: Any) -> tuple[Array, int]:
@@ -60,8 +66,8 @@ def _sum_of_products(value: Value, depth: int, known: dict[Value, Array | None])
     if primitive is primitives.dot_general_p:
         return _summed_product(step.arrays, params)
 
-    is_sum = primitive in (primitives.add_p, primitives.add_jaxvals_p)
-    if not is_sum and primitive not in _SEEN_THROUGH:
+    is_sum = primitive in SUMS
+    if primitive not in LINEAR:
         return None
     for operand in step.inputs:
         if operand not in known:  # each use of a shared term would double the work
@@ -92,9 +98,6 @@ def _summed_product(operands: Sequence[Array], params: Any) -> Array | None:
         for x, axes in zip(operands, contracted)
     )
     return lax.dot_general(lhs, rhs, params["dimension_numbers"], params["precision"])
-
-
-_SEEN_THROUGH = (primitives.convert_element_type_p, primitives.reshape_p, primitives.transpose_p)
 
 
 def _is_wide_float(value: Value) -> bool:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import JaxprEqn
 
 from xljax.device.boundary import Boundary, Function
 from xljax.device.rewrites.interpreter import Rewrite, Step
-from xljax.device.rewrites.matmuls import dot_general
+from xljax.device.rewrites.matmuls import dot_general, may_move_weights
 from xljax.device.rewrites.transports import Packed
 from xljax.ops.collectives.base import COLLECTIVES
 from xljax.primitives import DEFINITIONS, REPLICA_AXIS, assume_equal_p
@@ -38,7 +39,12 @@ class _Expanding(Rewrite):
     """Replaces our primitives by plain JAX, so that `vmap` sees what depends on what."""
 
     def __init__(self, size: int, devices: int) -> None:
+        super().__init__()
         self._size, self._devices = size, devices
+
+    def changes(self, equation: JaxprEqn) -> bool:
+        is_ours = equation.primitive in DEFINITIONS or equation.primitive is lax.axis_index_p
+        return is_ours or may_move_weights(equation)
 
     def run(self, step: Step) -> None:
         primitive, params = step.equation.primitive, step.equation.params
@@ -46,11 +52,11 @@ class _Expanding(Rewrite):
         transport = Packed(self._size, self._devices, step.inputs)
         if primitive in COLLECTIVES:
             step.finish(COLLECTIVES[primitive](transport, *operands, **params))
-        elif primitive in DEFINITIONS and primitive is not assume_equal_p:
+        elif primitive in DEFINITIONS:
             step.finish(DEFINITIONS[primitive](*operands, **params))
         elif primitive is lax.axis_index_p:
             step.finish(transport.replica())
-        elif primitive is lax.dot_general_p:
+        elif may_move_weights(step.equation):
             step.finish(dot_general(*operands, **params))
         else:
             super().run(step)
