@@ -52,6 +52,19 @@ def assign_to_leaf(tree):
     tree["w"] = tree["w"] * 2.0
 
 
+def assign_and_use(tree):
+    tree["n"] = tree["n"] + 1.0
+    return -tree["n"]
+
+
+def follow(tree):
+    tree["target"] = tree["online"]
+
+
+def subtract_from_leaf(tree):
+    tree["v"] -= 1.0
+
+
 def bump_first(a: TensorByRef, b: TensorByRef):
     a += 1.0
 
@@ -95,6 +108,9 @@ MISTAKES = {
         subtract_from_input,
     ),
     "assigns to `tree.w`": (lambda w: trees.create_graph(assign_to_leaf, {"w": w}), None),
+    "to `tree.n`": (lambda w: trees.create_graph(assign_and_use, {"n": w}), None),
+    "to `tree.target`": (lambda w: trees.create_graph(follow, {"target": w, "online": w}), None),
+    "to `tree.v`": (lambda w: ops.call(trees.create_graph(subtract_from_leaf, {"v": w}), w), None),
     "updates the constant": (lambda w: bump(xljax.constant(1.0)), bump),
     "`add_` .* never changes": (read_a_constant_again, read_a_constant_again),
     "`call` .* the constant": (lambda w: ops.call(graph_of(bump_by_reference, w), [[0, 0]]), None),
@@ -174,6 +190,34 @@ def test_a_constant_or_a_copy_may_be_the_start_of_a_result():
 
     with warnings.catch_warnings(action="error"):
         assert run(build, np.float32(1)) == 1 + 10 + (1 + 1 + 2)
+
+
+def test_an_input_that_a_graph_updates_and_then_uses_may_be_scratch():
+    def step(w: TensorByRef, gradient: TensorByRef):
+        ops.var_updates.accumulator_scale_(gradient, 0.5)
+        ops.scaled_add_(w, gradient, b=-1.0)
+
+    def rectify(x: TensorByRef):
+        return ops.relu_(x)
+
+    def build(x):
+        w = x * 3.0
+        ops.call(xljax.gir().create_graph(step, w, x), w, x.reshape(()))
+        return ops.call(graph_of(rectify, w), w.reshape(()))[0]
+
+    with warnings.catch_warnings(action="error"):
+        assert run(build, np.float32(2)) == 6 - 1
+
+
+def test_a_function_may_prepare_its_own_copy_of_a_pytree(ir):
+    def scaled(tree):
+        tree["x"] = tree["x"] / 255.0
+        tree["w"] = ops.cast(tree["w"], xljax.float16)
+        return tree["x"] * ops.cast(tree["w"], xljax.float32)
+
+    w = xljax.variable(1.0)
+    with warnings.catch_warnings(action="error"):
+        assert len(trees.create_graph(scaled, {"w": w, "x": -w}).outputs) == 1
 
 
 def test_a_counter_that_a_loop_advances_by_reference_does_not_warn():

@@ -11,6 +11,7 @@ import numpy as np
 import xljax
 from popart._data_flow import PyStepIO
 from popart._internal.ir.program import Ir
+from xljax.ir.building import pytrees
 from xljax.ir.host.copies import HostValue
 from xljax.ir.source import user_source
 from xljax.ir.storage.streams import HostToDeviceStream, Stream
@@ -60,7 +61,8 @@ class InferenceSession:
             raise xljax.errors.RunError(f"Call `prepareDevice` before `run` ({user_source()}).")
         declared = [s for s in session.ir._streams.values() if isinstance(s, HostToDeviceStream)]
         given, loaded = _by_stream("inputs", stepio.inputs, declared), session.expected_inputs()
-        inputs = {s: _in_rows(s, data) for s, data in given.items() if s in loaded}
+        full_shape = session._engine._io.full_shape
+        inputs = {s: _shaped(data, full_shape(s.shape)) for s, data in given.items() if s in loaded}
         outputs = session.create_host_outputs()  # for the streams that the caller does not want
         wanted = _by_stream("outputs", stepio.outputs, outputs)
         session.run_with_outputs(inputs, outputs | wanted)
@@ -72,9 +74,13 @@ class InferenceSession:
         if unknown := sorted(weightsIo.weights.keys() - variables.keys()):
             raise xljax.errors.ProgramError(f"There are no variables with the ids {unknown}.")
         given = {variables[name]: data for name, data in weightsIo.weights.items()}
-        values = {v: variable_data.checked_value(v, _shaped(v, data)) for v, data in given.items()}
-        for variable, value in values.items():
-            ir._host_copies.write(variable, HostValue(value))
+        values = {
+            variable: variable_data.checked_value(variable, _shaped(data, variable.shape_on_host))
+            for variable, data in given.items()
+        }
+        with ir._host_copies.lock:
+            for variable, value in values.items():
+                ir._host_copies.write(variable, HostValue(value))
 
     def weightsFromHost(self) -> None:
         self._session.weights_from_host()
@@ -98,17 +104,9 @@ def _by_stream(what: str, values: Mapping[str, Any], streams: Iterable[S]) -> di
     return {by_id[name]: value for name, value in values.items()}
 
 
-def _in_rows(stream: Stream, data: Any) -> Any:
-    """Give an input an axis for transfers and for replicas, as PopART checks only its size."""
-    counts = stream.ir.num_host_transfers, stream.ir.instance_replication_factor
-    shape = (*(count for count in counts if count > 1), *stream.shape)
-    fits = isinstance(data, np.ndarray) and data.size == math.prod(shape)
-    return data.reshape(shape) if fits else data
-
-
-def _shaped(variable: xljax.Variable, data: Any) -> Any:
-    shape = variable.shape_on_host
-    fits = isinstance(data, np.ndarray) and data.size == math.prod(shape)
+def _shaped(data: Any, shape: tuple[int, ...]) -> Any:
+    """Give an array a shape that has its size, as PopART checks only that."""
+    fits = pytrees.is_array(data) and math.prod(data.shape) == math.prod(shape)
     return data.reshape(shape) if fits else data
 
 

@@ -1,5 +1,6 @@
 """Running an Ir with PopART's session."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -46,9 +47,9 @@ def test_runs_fill_the_anchors_and_keep_the_variables(transfers, replicas, shape
     session.run(stepio)
     np.testing.assert_array_equal(anchors["total"], (first[-1] + x.cumsum(0)).reshape(shape))
 
-    session.writeWeights(popart.PyWeightsIO({"w": np.zeros(2, np.float32)}))
+    session.writeWeights(popart.PyWeightsIO({"w": jnp.zeros((1, 2))}))  # only the size must fit
     session.weightsFromHost()
-    session.run(stepio)
+    session.run(popart.PyStepIO({"x": jnp.ravel(x)}, anchors))
     np.testing.assert_array_equal(anchors["total"], x.cumsum(0).reshape(shape))
 
 

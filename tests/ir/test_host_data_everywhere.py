@@ -149,6 +149,12 @@ def test_data_without_values_is_refused():
         to_numpy(torch.ones(2, device="meta"))
 
 
+def test_a_list_may_mix_numbers_with_tensors():
+    need_torch()
+    losses = [0.0, torch.tensor(1.0, requires_grad=True), torch.tensor(2.0).bfloat16()]
+    assert to_numpy(losses).tolist() == [0, 1, 2]
+
+
 def test_a_state_dict_becomes_variables_under_its_own_names(ir):
     need_torch()
     state = torch.nn.Sequential(torch.nn.BatchNorm1d(2)).bfloat16().state_dict(keep_vars=True)

@@ -35,6 +35,28 @@ def test_a_reader_in_the_middle_of_a_write_does_not_undo_it():
         assert session.run({x: ONES})[y].tolist() == [11, 11]
 
 
+def test_a_thread_that_enters_while_another_leaves_goes_on_from_its_weights():
+    ir, w, x, _ = accumulator()
+    session = xljax.Session(ir)
+
+    def train():
+        with session:
+            session.run({x: ONES})
+
+    other, download = threading.Thread(target=train), session.weights_to_host
+
+    def download_and_dawdle():
+        download()
+        if other.ident is None:
+            other.start()
+            other.join(0.1)
+
+    with mock.patch.object(session, "weights_to_host", download_and_dawdle):
+        train()
+        other.join()
+    assert session.get_tensor_data(w).tolist() == [3, 4]
+
+
 def test_a_session_that_never_ran_keeps_its_own_values_off_anothers_results(tmp_path):
     ir, w, x, _ = accumulator()
     with xljax.Session(ir) as idle:

@@ -103,15 +103,16 @@ class Session:
                 f"This session will not run {added[0].describe()}, which was added after it was "
                 "made. Make a new Session."
             )
-        was_attached = self.is_attached
-        if not was_attached:
-            self._device.attach()
-            try:
-                self.weights_from_host()
-            except BaseException:
-                self._detach()
-                raise
-        self._was_attached_stack.append(was_attached)
+        with self._copies.lock:
+            was_attached = self.is_attached
+            if not was_attached:
+                self._device.attach()
+                try:
+                    self.weights_from_host()
+                except BaseException:
+                    self._detach()
+                    raise
+            self._was_attached_stack.append(was_attached)
         return self
 
     def __exit__(
@@ -120,19 +121,20 @@ class Session:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if self._was_attached_stack.pop():
-            return
-        try:
-            saves = kind is None or issubclass(kind, KeyboardInterrupt)
-            if saves and self.weights_to_host_on_exit and self.is_attached:
-                with uninterrupted():  # so that a second Ctrl-C loses nothing either
-                    self._download()
-        except Exception as problem:
-            if error is None:
-                raise
-            error.add_note(f"The weights could not be downloaded: {problem}")
-        finally:
-            self._detach()
+        with self._copies.lock, self._engine._lock:  # or a run could follow the last download
+            if self._was_attached_stack.pop():
+                return
+            try:
+                saves = kind is None or issubclass(kind, KeyboardInterrupt)
+                if saves and self.weights_to_host_on_exit and self.is_attached:
+                    with uninterrupted():  # so that a second Ctrl-C loses nothing either
+                        self._download()
+            except Exception as problem:
+                if error is None:
+                    raise
+                error.add_note(f"The weights could not be downloaded: {problem}")
+            finally:
+                self._detach()
 
     def expected_inputs(self) -> set[HostToDeviceStream]:
         """Return the streams that each run needs data for."""

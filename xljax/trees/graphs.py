@@ -15,16 +15,18 @@ from xljax.ir.building.context import get_current_context, get_ir, in_sequence, 
 from xljax.ir.building.from_functions import graph_input, graph_output
 from xljax.ir.graph import Graph
 from xljax.ir.spec import TensorSpec
+from xljax.ir.storage.variables import Variable
 from xljax.ir.tensor import Tensor
 from xljax.transforms.gradients.autodiff import derive
 
 
 def create_graph(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
-    """Do as `ir.create_graph` in the current Ir, for a function of pytrees.
+    """Return a new graph of the current Ir, built from a function of pytrees.
 
     The tensors and TensorSpecs in the arguments become the inputs, in the order given, and the
     tensors in the result become the outputs. `ops.call`, `ops.repeat` and `ops.conditional` take
-    the same pytrees. As in Python, an input that `fn` overwrites is passed by reference.
+    the same pytrees, and pair their tensors with the inputs in order. As in Python, an input that
+    `fn` overwrites is passed by reference.
     """
     return _build(fn, args, kwargs)[0]
 
@@ -82,9 +84,11 @@ def _is_input(leaf: Any) -> bool:
     return isinstance(leaf, Tensor | TensorSpec)
 
 
-def _is_dropped(t: Tensor) -> bool:
-    """Return whether an op made a new tensor for nothing. The result of an update is not new."""
-    return t.producer is not None and not t.producer.operator.writes and not t.consumers
+def _is_lost_update(callers: Any, new: Any) -> bool:
+    """Return whether a leaf was replaced for the caller's sake, and not for the function's own."""
+    if not isinstance(new, Tensor) or (new.producer and new.producer.operator.writes):
+        return False
+    return not new.consumers or (isinstance(callers, Variable) and callers.spec == new.spec)
 
 
 def _build(
@@ -105,12 +109,16 @@ def _build(
     ir = get_ir()
     with ir.transaction(), ir.create_empty_graph(pytrees.name_of(fn)) as graph:
         roots = [*pytrees.argument_names(fn, len(args)), *kwargs]
-        trees = [*map(as_inputs, [*args, *kwargs.values()], roots)]
+        given = [*args, *kwargs.values()]
+        trees = [*map(as_inputs, given, roots)]
         originals = [*map(pytrees.by_place, trees)]
         result = fn(*trees[: len(args)], **dict(zip(kwargs, trees[len(args) :])))
-        for root, tree, before in zip(roots, trees, originals):
+        for root, callers, tree, before in zip(
+            roots, map(pytrees.by_place, given), trees, originals
+        ):
             for place, new in pytrees.replaced_leaves(before, tree, result).items():
-                if isinstance(new, Tensor) and _is_dropped(new):
+                if _is_lost_update(callers.get(place), new):
+                    new._rebinding_message = None  # one warning is enough for `tree["w"] -= x`
                     ir._warn(
                         f"`{pytrees.name_of(fn)}` assigns to `{place.name(root)}`, which "
                         "changes only its own copy of the pytree. To overwrite the caller's "

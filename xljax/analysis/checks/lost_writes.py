@@ -25,7 +25,8 @@ def warn_of_lost_writes(
 ) -> None:
     """Warn of each such update. `also_read` are read at the end, as the graphs' outputs are."""
     aliases = Aliases()
-    for graph, ops in schedules.items():
+    unread: set[Tensor] = set()  # the tensors whose last update nothing in their own graph reads
+    for graph, ops in schedules.items():  # callees come first
         copied_back = {
             site.parameter_at(i) for site in graph.call_sites for i in site.operator.writes
         }
@@ -33,7 +34,11 @@ def warn_of_lost_writes(
         read_later = set().union(*map(aliases.roots, (*graph.outputs, *also_read)))
         for op in reversed(ops):
             for index in op.operator.writes:
-                for problem in _unseen_write(op, index, aliases, by_value, read_later):
+                roots, parameter = aliases.roots(op.operand(index)), op.parameter_at(index)
+                # A graph that goes on to use what it wrote may want no more than that.
+                is_final = (parameter is None or parameter in unread) and _is_aim(op, index)
+                unread.update(t for t in roots if is_final and t not in read_later)
+                for problem in _unseen_write(op, index, is_final, roots, by_value, read_later):
                     graph.ir._warn(f"{op.describe()} updates {problem}", op.source)
             for problem in (*_shared_references(op, aliases), *_unused_results(op, read_later)):
                 graph.ir._warn(problem, op.source)
@@ -41,14 +46,18 @@ def warn_of_lost_writes(
 
 
 def _unseen_write(
-    op: Op, index: int, aliases: Aliases, by_value: set[Tensor], read_later: set[Tensor]
+    op: Op,
+    index: int,
+    is_final: bool,
+    roots: Collection[Tensor],
+    by_value: set[Tensor],
+    read_later: set[Tensor],
 ) -> Iterator[str]:
-    roots = aliases.roots(op.operand(index))
     for t in roots:
         if isinstance(t, Constant):
             # The op's result has storage of its own, so a program may use that instead.
             has_use = any(op.results[output] in read_later for output in op.operator.aliases)
-            if _changes(op, index) if t in read_later else not has_use and _is_aim(op, index):
+            if _changes(op, index) if t in read_later else is_final and not has_use:
                 yield f"the constant {t.describe()}, which never changes. Make it a variable."
         elif t in read_later:
             continue
@@ -62,9 +71,9 @@ def _unseen_write(
                 if branches
                 else "To update the caller's tensor, annotate the parameter with `TensorByRef`."
             )
-        elif not read_later.isdisjoint(roots):
+        elif not (is_final and read_later.isdisjoint(roots)):
             continue
-        elif (copier := t.producer) and _makes_a_copy(copier, op) and _is_aim(op, index):
+        elif (copier := t.producer) and _makes_a_copy(copier, op):
             yield (
                 f"{t.describe()} to no effect: that is a copy, made by `{copier.operator.name}`, "
                 "and nothing reads it afterwards. Update the original or a view of it, such as "

@@ -139,7 +139,7 @@ def as_array(x: HostTensor, dtype: dtypes.dtype | None = None) -> np.ndarray:
         x = _from_torch(x)
     elif is_key(x):
         x = jax.random.key_data(x)
-    elif isinstance(x, list | tuple) and x and not isinstance(x[0], int | float):
+    elif isinstance(x, list | tuple) and not {*map(type, x)} <= {bool, int, float}:
         x = [as_array(item, dtype) for item in x]
     array = np.asarray(x)
     if array.dtype == object and all(isinstance(item, numbers.Real) for item in array.flat):
