@@ -139,6 +139,25 @@ def test_packed_replicas_keep_their_own_entries_after_a_failed_run():
         assert session.run({offsets: [0, 0]})[before].tolist() == [7, 0]
 
 
+def test_a_replica_that_fails_before_a_store_does_not_leave_the_others_in_a_collective():
+    ir = xljax.Ir(replication=2)
+    ir.options.replica_layout = "spread"
+    with ir.main_graph, xljax.in_sequence():
+        flag, other = (xljax.remote_buffer((), xljax.int32) for _ in range(2))
+        x = ops.remote_load(other, ops.host_load(offsets := xljax.h2d_stream((), xljax.int32))) + 1
+        ops.remote_store(flag, 0, xljax.constant(1))
+        branches = (ir.create_graph(f, x) for f in (cc.replicated_all_reduce, ops.identity))
+        (y,) = ops.conditional(condition := ops.remote_load(flag, 0), *branches, [x], [x])
+        result = store(y)
+    equality = analyse(ir, may_fail=True)
+    assert equality.of_result(condition).everywhere
+    assert not equality.of_input(y.producer, 0).everywhere  # or the run below would hang
+    with xljax.Session(ir, "ipu_model") as session:
+        with pytest.raises(RunError, match="offset 9"):
+            session.run({offsets: [0, 9]})
+        assert session.run({offsets: [0, 0]})[result].tolist() == [2, 2]
+
+
 class WithCollectives(Builder):
     def statement(self, statement, ts, values):
         kind, _, grouping = statement.kind.partition(":")

@@ -11,7 +11,7 @@ from xljax.analysis.interpreter import Analysis, Entries, stored_buffers
 from xljax.analysis.variable_layout import Layout
 from xljax.ir.aliasing import targets_of
 from xljax.ir.op import Op
-from xljax.ir.schedule import Schedules
+from xljax.ir.schedule import Schedules, by_phase
 from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.storage.variables import Variable
 from xljax.ir.tensor import Tensor
@@ -26,7 +26,10 @@ class Equal(NamedTuple):
 
     labels: Labels
     cause: Op | Variable | None = None
-    """Unless all do, the op at which they may first differ, or the variable that starts so."""
+    """Unless all do, the op at which they may first differ, or a variable that starts unequal.
+
+    It is None too where the analysis has given up, to keep its cost linear.
+    """
 
     @property
     def everywhere(self) -> bool:
@@ -59,6 +62,7 @@ class Equality(Analysis[Equal]):
         self._layouts = layouts
         self._results: dict[Tensor, Equal] = {}
         self._inputs: dict[Op, Sequence[Equal]] = {}
+        self._after_fault = False
         start = self.start()
         if may_fail:
             # A failed run restores the variables. Other entries keep what it stored until then.
@@ -67,13 +71,18 @@ class Equality(Analysis[Equal]):
                 spare = (e for e in self.entries[buffer] if residents[e] < self.size_of(e))
                 start |= dict.fromkeys(spare, self.unknown)
         self._state = self.follow_all_runs(start)
+        if may_fail:
+            # A replica that fails goes on to the end of the run, and must still meet the others.
+            self._after_fault, self._followed = True, {}
+            for ops in by_phase(schedules[self.main]).values():
+                self.follow(ops, dict(self._state))
 
     def of_result(self, t: Tensor) -> Equal:
-        """Return what holds of an op's result whenever the op has just run."""
+        """Return what holds of an op's result when the op has just run, unless the run fails."""
         return self._results.get(t, self.fixed)
 
     def of_input(self, op: Op, index: int) -> Equal:
-        """Return what holds of an op's input whenever the op is about to run."""
+        """Return what holds of an op's input when the op is about to run, even if the run fails."""
         return self._inputs[op][index] if op in self._inputs else self.fixed
 
     def between_runs(self, state: Tensor | RemoteBuffer) -> Equal:
@@ -99,6 +108,15 @@ class Equality(Analysis[Equal]):
     def external(self, op: Op) -> Equal:
         return self._fact(self.unknown.labels, op)
 
+    def stored(self, op: Op, fact: Equal) -> Equal:
+        # A replica that has failed stores nothing more, while the others do.
+        return self.external(op) if self._after_fault else fact
+
+    def chosen(self, fact: Equal, by: Equal) -> Equal:
+        # Groups that disagree on a condition skip both branches, while other groups take one.
+        may_skip = self._after_fault and not by.everywhere
+        return by._replace(labels=self.unknown.labels) if may_skip else self.join(fact, by)
+
     def compute(self, op: Op, inputs: Sequence[Equal]) -> Sequence[Equal]:
         if (collective := op.operator.collective) is None:
             return super().compute(op, inputs)
@@ -113,7 +131,8 @@ class Equality(Analysis[Equal]):
             inputs = [*map(self.join, self._inputs[op], inputs)]
             targets = [*map(self.join, map(self._results.__getitem__, op.results), targets)]
         self._inputs[op] = inputs
-        self._results.update(zip(op.results, targets))
+        if not self._after_fault:
+            self._results.update(zip(op.results, targets))
 
     def _fact(self, labels: Labels, cause: Op | Variable | None) -> Equal:
         return Equal(labels, cause) if any(labels) else self.fixed

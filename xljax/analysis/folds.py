@@ -33,7 +33,7 @@ def repetitions(op: Op) -> int:
 
 
 def once(op: Op) -> int:
-    """Stand in for `repetitions` where a loop's body is to count once."""
+    """Return 1. As a Tally's `times`, it counts a loop's body once."""
     return 1
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -29,6 +29,10 @@ Steps: TypeAlias = Generator[Any, Any, T]
 
 _MOST_ROUNDS = 64
 """How often facts may go on changing in a loop. Then all are given up, to keep the cost linear."""
+_BUDGET = 100_000
+"""How many ops of called graphs to follow before `_MOST_VISITS` applies."""
+_MOST_VISITS = 64
+"""How many more times a graph is then followed. After that, its inputs count as unknown."""
 
 
 class Entries(NamedTuple):
@@ -44,7 +48,7 @@ class Analysis(Generic[F]):
     A subclass chooses a type of fact, which must be hashable, gives `fixed`, `unknown` and `join`,
     and overrides those rules that do not suit it. As they stand, a result has the join of the
     facts about the values that it is computed from. A graph is followed once for each different
-    set of facts about its inputs.
+    set of facts about its inputs, up to a limit that keeps the cost linear in the program.
     """
 
     fixed: F
@@ -60,9 +64,11 @@ class Analysis(Generic[F]):
         for ops in schedules.values():
             for buffer, offset in (use for op in ops for use in remote_offsets(op)):
                 self.entries[buffer][Entries(buffer, None)] = None
-                self.entries[buffer] |= dict.fromkeys(self._reached(buffer, offset))
+                if isinstance(offset, Constant):
+                    self.entries[buffer][self._reached(buffer, offset)[0]] = None
         self._touched = Tally(schedules, self._touched_by, times=once).of_graphs
         self._followed: dict[Hashable, tuple[list[F], list[F], Facts[F]]] = {}
+        self._budget, self._visits = _BUDGET, Counter[Graph]()
 
     # The rules
 
@@ -99,6 +105,10 @@ class Analysis(Generic[F]):
         """Return the fact about a value that a condition or an offset has selected."""
         return self.join(fact, by)
 
+    def stored(self, op: Op, fact: F) -> F:
+        """Return the fact about a remote entry to which an op has stored a value."""
+        return fact
+
     def counter(self, number: int) -> F:
         """Return the fact about the number of a loop's iteration."""
         return self.fixed
@@ -108,7 +118,7 @@ class Analysis(Generic[F]):
         return number < 4
 
     def observe(self, op: Op, inputs: Sequence[F], targets: Sequence[F]) -> None:
-        """Take note of the facts about what an op takes and gives. It may come here many times."""
+        """Receive the facts about an op's inputs and targets, each time that it is followed."""
 
     # Running
 
@@ -139,12 +149,9 @@ class Analysis(Generic[F]):
 
     def size_of(self, entries: Entries) -> int:
         """Return the number of entries that share one fact."""
-        buffer, offset = entries
-        return (
-            1
-            if offset is not None
-            else buffer.entries - len(self.entries[buffer].keys() - {entries})
-        )
+        named = self.entries[entries.buffer]
+        others = entries.buffer.entries - len(named) + (entries in named)
+        return others if entries.offset is None else 1
 
     def follow(self, ops: Iterable[Op], facts: Facts[F]) -> None:
         """Follow some ops of the main graph once, and update the facts."""
@@ -209,7 +216,7 @@ class Analysis(Generic[F]):
                 loaded += [self.external(op)] * operator.loads
                 continue
             reached = self._reached(operator.buffer, offset := op.operand(first + 1))
-            data, at = inputs[first : first + 2]
+            data, at = self.stored(op, inputs[first]), inputs[first + 1]
             if operator.loads:
                 loaded.append(self.chosen(self.join_all(facts[e] for e in reached), at))
             elif isinstance(offset, Constant):
@@ -233,7 +240,12 @@ class Analysis(Generic[F]):
         graph, first = callee.graph, callee.first_input
         facts: Facts[F] = dict(zip(graph.inputs, inputs[first:]))
         facts |= {entries: outer[entries] for entries in self._touched[graph]}
+        self._budget -= 1
+        if self._visits[graph] >= _MOST_VISITS and (graph, *facts.values()) not in self._followed:
+            facts = dict.fromkeys(facts, self.unknown)
         if (key := (graph, *facts.values())) not in self._followed:
+            self._budget -= len(self.schedules[graph])
+            self._visits[graph] += self._budget < 0
             yield self._block(self.schedules[graph], facts)
             outputs, final = (
                 [self.read(t, facts) for t in ts] for ts in (graph.outputs, graph.inputs)

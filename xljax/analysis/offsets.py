@@ -25,9 +25,6 @@ from xljax.ops.copies import Init, Move
 Known: TypeAlias = int | None
 """The value of a tensor that is one integer, if it is certain."""
 
-_BUDGET = 100_000
-"""How many ops to follow. After that, all that a loop changes counts as unknown."""
-
 
 def doubtful_offsets(schedules: Schedules) -> set[tuple[RemoteBuffer, Tensor]]:
     """Return the offsets that may be out of range, each with its buffer."""
@@ -37,8 +34,10 @@ def doubtful_offsets(schedules: Schedules) -> set[tuple[RemoteBuffer, Tensor]]:
     aliases = Aliases()
 
     def matters(op: Op) -> bool:
+        # A larger tensor has a known value too if a call has joined equal counters into it.
         roots = (root for t in targets_of(op) for root in aliases.roots(t))
-        return bool(op.operator.callees or remote_offsets(op)) or any(map(_is_counter, roots))
+        acts = op.operator.callees or op.operator.writes or remote_offsets(op)
+        return bool(acts) or any(map(_is_counter, roots))
 
     counters = _Counters({graph: [*filter(matters, ops)] for graph, ops in schedules.items()})
     for ops in by_phase(counters.schedules[counters.main]).values():
@@ -52,7 +51,6 @@ class _Counters(Analysis[Known]):
     def __init__(self, schedules: Schedules) -> None:
         super().__init__(schedules)
         self.doubtful: set[tuple[RemoteBuffer, Tensor]] = set()
-        self._budget = _BUDGET
 
     def join(self, first: Known, second: Known) -> Known:
         return first if first == second else None
@@ -67,7 +65,6 @@ class _Counters(Analysis[Known]):
         return number
 
     def unrolls(self, number: int) -> bool:
-        self._budget -= 1
         return self._budget > 0
 
     def compute(self, op: Op, inputs: Sequence[Known]) -> list[Known]:
@@ -75,7 +72,6 @@ class _Counters(Analysis[Known]):
         return [_as_held(t, value) for t in targets_of(op)]
 
     def observe(self, op: Op, inputs: Sequence[Known], targets: Sequence[Known]) -> None:
-        self._budget -= 1
         for buffer, offset in remote_offsets(op):
             value = inputs[op.indices_of(offset)[0]]
             if value is None or not 0 <= value < buffer.entries:
