@@ -1,6 +1,7 @@
 """A failed edit leaves nothing behind."""
 
 import contextlib
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from helpers import on_purpose, run, store
 from random_programs.build import Builder
 from random_programs.generate import redundant_stateful_programs
 from xljax import ops, transforms
+from xljax.ir.building.context import get_current_context
 from xljax.ir.editing.copying import copy_graph
 
 
@@ -95,6 +97,42 @@ def test_an_inner_failure_keeps_the_outer_edits_and_the_sequence():
         return before, ops.add_(x, x)
 
     assert run(build, np.float32(1)) == [2, 4]
+
+
+def test_transforms_that_add_and_remove_graphs_or_merge_ops_are_undone(ir):
+    with xljax.in_sequence():
+        w, stream = xljax.variable(1.0), xljax.h2d_stream((), xljax.float32)
+        square = ir.create_graph(lambda x: x * x, w)
+        looped = ir.create_graph(lambda x: ops.repeat(square, 2, x), w)
+        ops.call(looped, w)
+        with xljax.in_sequence(False):
+            ops.host_load(stream)
+        before, ends = everything(ir), chain_ends()
+        with abandoned(ir):
+            with transforms.io_tile_exchange():
+                ops.host_load(stream), ops.host_load(stream)
+            transforms.pipeline([transforms.Stage(looped, w)], 2, grads_required=[w])
+            transforms.decompose_sum(transforms.recompute(transforms.autodiff(looped)).graph)
+            looped.remove_output(0)
+        assert (everything(ir), chain_ends()) == (before, ends)
+
+
+def chain_ends():
+    return [chain.ends for chain in get_current_context().chains.values() if chain.ends]
+
+
+def test_the_journal_of_unordered_ops_is_linear_in_size(ir):
+    def peak(count):
+        tracemalloc.start()
+        with ir.transaction(), xljax.in_sequence(False):
+            x = xljax.constant(0.0)
+            for _ in range(count):
+                x = x + 1.0  # each is a transaction, because of its constant
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return size / count
+
+    assert peak(1500) < 1.3 * peak(100)
 
 
 def test_a_copy_of_a_graph_is_independent_of_it_and_of_its_callees():

@@ -133,7 +133,7 @@ class Ir:
 
         That covers new graphs, ops, tensors, streams and buffers, and changes to those that were
         there, in any graph. What the block made cannot be used afterwards. Transactions can nest.
-        The variables' values and the options are not part of it.
+        The variables' values, the options and the graphs' hooks are not part of it.
         """
         self._journal.begin()
         self._journal.save(self)

@@ -27,9 +27,8 @@ def _of_producer(tensor: Tensor, known: dict[Tensor, Placement]) -> Placement | 
     pending = {tensor: iter([tensor])}  # lazily, as the first of many call sites usually tells
     origins = []
     while pending:
-        if (
-            t := next((t for t in pending[next(reversed(pending))] if t not in seen), None)
-        ) is None:
+        candidates = pending[next(reversed(pending))]
+        if (t := next((t for t in candidates if t not in seen), None)) is None:
             pending.popitem()
             continue
         seen.add(t)

@@ -47,7 +47,7 @@ def ops_called_by(op: Op) -> Iterator[Op]:
 
 
 def reachable_despite_cycles(root: Graph) -> list[Graph]:
-    """Do as `reachable_graphs`, but pass over the calls that make a graph recursive."""
+    """Return `root` and all that it calls, callees first. Recursive calls are ignored."""
     return list(_needs_first([root], lambda graph: graph.called_graphs, None))
 
 

@@ -61,7 +61,7 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
 
 
 def as_integers(value: Any) -> Shape:
-    """Do as `as_tuple`, for integers of any kind."""
+    """Return an argument that is one integer or several, of any type, as a tuple of ints."""
     items = as_tuple(value)
     try:
         return as_shape(items)
@@ -79,7 +79,7 @@ def check_choice(parameter: str, value: Any, choices: Any) -> None:
 def require_choice(
     parameter: str, value: Any, choices: Any, error: type[Exception] = ValueError
 ) -> None:
-    """Do as `check_choice` in an op function, where nothing else adds the user's line."""
+    """Raise an error that names the user's line unless a value is among those of a `Literal`."""
     try:
         check_choice(parameter, value, choices)
     except ValueError as problem:

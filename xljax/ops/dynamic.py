@@ -125,7 +125,7 @@ def dynamic_update_(
     sizes: Sequence[int],
     no_overlap: bool,
 ) -> Tensor:
-    """Do as `dynamic_update`, in place."""
+    """Overwrite a window of `t` with `t_update`. See `dynamic_update` for the arguments."""
     operator = DynamicUpdate(as_integers(axes), as_integers(sizes), no_overlap, in_place=True)
     return operator(t, index, t_update)
 

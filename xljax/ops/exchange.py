@@ -206,11 +206,11 @@ def _check_resource(parameter: str, resource: Any, kind: type[Stream | RemoteBuf
             f"The {resource.describe()} belongs to another Ir ({get_current_context().source()})."
         )
     ir = resource.ir
-    if resource is not (
-        ir._streams.get(resource.tensor)
-        if isinstance(resource, Stream)
-        else ir._buffers.get(resource.remote_buffer_id)
-    ):
+    if isinstance(resource, Stream):
+        is_present = resource.tensor in ir._streams
+    else:
+        is_present = ir._buffers.get(resource.remote_buffer_id) is resource
+    if not is_present:
         raise undone(f"The {resource.describe()}")
 
 

@@ -20,12 +20,12 @@ __all__ = ["clamp", "clip", "maximum", "minimum"]
 
 
 def larger(a: Array, b: ArrayLike) -> Array:
-    """Do as `jnp.maximum`, which loses a NaN when XLA fuses it into a large reduction."""
+    """Return the maximum. `jnp.maximum` loses a NaN when XLA fuses it into a large reduction."""
     return jnp.where((a > b) | jnp.isnan(a), a, b)
 
 
 def smaller(a: Array, b: ArrayLike) -> Array:
-    """Do as `larger`, for the minimum."""
+    """Return the minimum, or NaN where either operand is NaN."""
     return jnp.where((a < b) | jnp.isnan(a), a, b)
 
 

@@ -44,7 +44,7 @@ def join_factor(number: float | None, value: Array | None, like: Array) -> Array
 
 
 def ready_to_scale(x: Array, *parts: float | Array | None) -> Array:
-    """Do as `as_float`, but keep integers exact if all these numbers and inputs are whole too."""
+    """Return `x` as floats, unless it and all the numbers and inputs in `parts` are whole."""
     is_whole = all(
         part % 1 == 0 if isinstance(part, int | float) else not is_inexact(part)
         for part in parts

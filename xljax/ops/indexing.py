@@ -74,8 +74,9 @@ def groupedgather(
     available_memory_proportion: float | None = None,
     zero_OOR: bool = False,
 ) -> Tensor:
-    """Do as `gather`. With a `group_size` above 1, `out[g]` takes `indices[g]` from `t[g]`.
+    """Take slices along an axis as `gather` does, separately for each group.
 
+    With a `group_size` above 1, `out[g]` takes `indices[g]` from `t[g]`.
     `axis` is an axis of the whole of `t`, so with groups it cannot be 0.
     """
     return Gather(axis, group_size, available_memory_proportion, zero_OOR)(t, indices)
@@ -92,7 +93,7 @@ def tied_gather(
     available_memory_proportion: float | None = None,
     zero_OOR: bool = False,
 ) -> Tensor:
-    """Do as `gather`, from a table that is also the weight of a matmul."""
+    """Take slices as `gather` does, from a table that is also the weight of a matmul."""
     return TiedGather(axis, 1, available_memory_proportion, zero_OOR)(t, indices)
 
 

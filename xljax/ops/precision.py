@@ -30,12 +30,12 @@ def widened(x: Array) -> Array:
 
 
 def as_number(x: Array) -> Array:
-    """Do as `widened`, and return booleans and integers of fewer than 32 bits as int32."""
+    """Return narrow floats as float32, and booleans and integers of under 32 bits as int32."""
     return widened(x) if is_inexact(x) or x.dtype.itemsize >= 4 else x.astype(jnp.int32)
 
 
 def as_float(x: Array) -> Array:
-    """Do as `widened`, and return booleans and integers as float32."""
+    """Return narrow floats, booleans and integers as float32, and others as they are."""
     return widened(x) if is_inexact(x) else x.astype(jnp.float32)
 
 

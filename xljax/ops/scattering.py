@@ -254,8 +254,9 @@ def grouped_scatter_reduce(
     enable_index_broadcast: bool = True,
     available_memory_proportion: float | None = None,
 ) -> Tensor:
-    """Do as `scatter_reduce`. With a `group_size` above 1, axis 0 of each operand holds groups.
+    """Combine elements as `scatter_reduce` does, separately for each group.
 
+    With a `group_size` above 1, axis 0 of each operand holds the groups.
     Each group has indices of its own. `axis` is an axis of the whole of `data`, and so cannot be 0.
     """
     require(data=data)

@@ -82,9 +82,8 @@ class Memory:
             elif stretch.callee is None:
                 yield Stretch(stretch.ops, _sum(held, stretch.live))
             else:
-                pending.append(
-                    (iter(self._profiles[stretch.callee].stretches), _sum(held, stretch.live))
-                )
+                inner = self._profiles[stretch.callee].stretches
+                pending.append((iter(inner), _sum(held, stretch.live)))
 
     def _uploaded(self, ops: Sequence[Op]) -> set[Tensor]:
         """Return what is made with the weights and outlives that phase, such as a shard."""

@@ -10,15 +10,7 @@ from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.tensor import Tensor
 from xljax.report.edges import Edge, shortest_first, struts, thinned
-from xljax.report.parts import (
-    Entry,
-    Item,
-    Output,
-    Part,
-    Parts,
-    entries_through,
-    joined,
-)
+from xljax.report.parts import Entry, Item, Output, Part, Parts, entries_through, joined
 
 _EDGES_PER_NODE = 3
 """Graphviz needs minutes for a dense graph, even one of few nodes."""

@@ -109,12 +109,10 @@ def _merge(members: Sequence[Op]) -> None:
         outputs += op.results
 
     last, graph = members[-1], members[-1].graph
-    merged = graph.add_op(MultiExchange(tuple(transfers)), last.settings)
+    merged = graph.add_op(MultiExchange(tuple(transfers)), last.settings, inputs)
     merged.position = last.position
     for op in members:
         graph.erase(op, successor=merged)
-    for index, tensor in enumerate(inputs):
-        graph.connect(merged, index, tensor)
     for index, tensor in enumerate(outputs):
         graph.connect_output(merged, index, tensor)
 

@@ -68,13 +68,13 @@ class Context(threading.local):
     def sequence(self, op: Op) -> None:
         """Order an op as `in_sequence` asks, unless it is in a sequence already."""
         if not op.in_sequence and (chain := self.chain_of(op)):
-            op.in_sequence = True
+            op.graph.amend(op, in_sequence=True)
             chain.add(op, ordered=self.sequence_mode)
 
     def announce(self, op: Op) -> None:
         """Put a new op in sequence, and run its graph's hooks. A second call does nothing."""
         if not op.announced:
-            op.announced = True
+            op.graph.amend(op, announced=True)
             self.sequence(op)
             op.graph.run_op_created_hooks(op)
 

@@ -134,7 +134,7 @@ def with_leaves(tree: Any, new: Iterable[Any], wanted: Callable[[Any], bool] = i
 
 
 def only_leaves(tree: Any, new: Iterable[Any], wanted: Callable[[Any], bool]) -> Any:
-    """Do as `with_leaves`, but put None for the other leaves, as in a tree of gradients."""
+    """Return a tree with its wanted leaves replaced and None for the others, as for gradients."""
     remaining = iter(new)
     return jax.tree.map(lambda leaf: next(remaining) if wanted(leaf) else None, tree)
 

@@ -14,12 +14,12 @@ class Chain:
 
     def __init__(self) -> None:
         self._last: list[Op] = []
-        self._loose: list[Op] = []
+        self._loose: dict[Op, None] = {}  # the journal would copy a list in each transaction
 
     @property
     def ends(self) -> list[Op]:
         """The ops that later ones may be ordered after."""
-        return self._last + self._loose
+        return [*self._last, *self._loose]
 
     def add(self, op: Op, ordered: bool) -> None:
         """Put an op after the last ordered one and, if it is ordered itself, after all others."""
@@ -28,16 +28,19 @@ class Chain:
             if earlier is not op and op.graph.has_op(earlier):
                 op.graph.order(earlier, op)
         if ordered:
-            self._last, self._loose = [op], []
+            self._last, self._loose = [op], {}
         else:
-            self._loose.append(op)
+            op.graph._journal.put(self._loose, op)
 
     def replace(self, old: Collection[Op], new: Op, ordered: bool) -> None:
         """Let `new` stand where the last of the ops that it was merged from stood."""
         new.graph._journal.save(self)
-        for ops in (self._last, self._loose):
-            ops[:] = reversed(dict.fromkeys(new if op in old else op for op in reversed(ops)))
-        if ordered and self._loose[-1:] == [new]:
+        self._last, loose = (
+            [*dict.fromkeys(new if op in old else op for op in reversed(ops))][::-1]
+            for ops in (self._last, self._loose)
+        )
+        self._loose = dict.fromkeys(loose)
+        if ordered and loose[-1:] == [new]:
             self.add(new, ordered)
 
     def drop(self, op: Op) -> None:
@@ -45,5 +48,5 @@ class Chain:
         op.graph._journal.save(self)
         if op in self._last:
             self._last = [*(other for other in self._last if other is not op), *op.after]
-        elif op in self._loose:
-            self._loose.remove(op)
+        else:
+            op.graph._journal.pop(self._loose, op)

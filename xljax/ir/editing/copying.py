@@ -40,11 +40,9 @@ class Copier:
     def op(self, op: Op, operator: Operator | None = None, settings: Settings | None = None) -> Op:
         """Add a copy of an op, with another operator or other settings if they are given."""
         settings = (settings or op.settings)._replace(phase=ExecutionContext.Normal)
-        copy = self.graph.add_op(operator or op.operator, settings)
-        copy.inputs = [None] * len(op.inputs)
-        for index, t in enumerate(op.inputs):
-            if t is not None:
-                self.graph.connect(copy, index, self.tensor(t))
+        inputs = [None if t is None else self.tensor(t) for t in op.inputs]
+        copy = self.graph.add_op(operator or op.operator, settings, inputs)
+        copy.is_clone = op.is_clone
         for index, t in enumerate(op.results):
             self.graph.connect_output(copy, index, self.tensor(t))
         return copy

@@ -85,9 +85,8 @@ class GraphEditing:
     def mark_input(self, tensor: Tensor) -> None:
         """Append a tensor that has no producer to the inputs."""
         self._journal.save(self)
-        self._journal.put(
-            self._input_indices, tensor, self._input_indices.get(tensor, len(self._inputs))
-        )
+        if tensor not in self._input_indices:
+            self._journal.put(self._input_indices, tensor, len(self._inputs))
         self._inputs.append(tensor)
 
     def _insert_input(self, tensor: Tensor, index: int, replace: bool) -> None:
@@ -125,27 +124,29 @@ class GraphEditing:
                 continue  # a conditional, which has dropped it for its other branch
             at = index - site.operator.callees[0].first_output
             if 0 <= at < len(site.outputs):
-                removed = site.outputs[at]
-                site.graph._disconnect_output(site, at)
-                del site.outputs[at]
-                if (
-                    removed is not None
-                    and not removed.consumers
-                    and removed not in site.graph._outputs
-                ):
-                    site.graph.remove_tensor(removed)
-                for later in filter(lambda t: t is not None, site.results[at:]):
-                    self._journal.save(later)
-                    later.output_index -= 1
+                caller, old = site.graph, site.outputs[at]
+                caller._disconnect_output(site, at)
+                caller.amend(site, outputs=site.outputs[:at] + site.outputs[at + 1 :])
+                if old is not None and not old.consumers and old not in caller._outputs:
+                    caller.remove_tensor(old)
+                for later in site.outputs[at:]:
+                    if later is not None:
+                        caller.amend(later, output_index=later.output_index - 1)
 
     # Ops
 
-    def add_op(self, operator: Operator, settings: Settings) -> Op:
-        """Add an op that is not connected yet."""
+    def add_op(
+        self, operator: Operator, settings: Settings, inputs: Sequence[Tensor | None] = ()
+    ) -> Op:
+        """Add an op that takes these inputs, unchecked, and has no outputs yet."""
         op = Op(cast("Graph", self), self.ir._new_op_id(), operator, settings)
         self._journal.put(self._ops, op.id, op)
         for callee in operator.callees:
             self._journal.put(callee.graph.call_sites, op)
+        op.inputs = [None] * len(inputs)
+        for index, tensor in enumerate(inputs):
+            if tensor is not None:
+                self.connect(op, index, tensor)
         return op
 
     def connect(self, op: Op, index: int, tensor: Tensor) -> None:
@@ -160,8 +161,7 @@ class GraphEditing:
         if tensor.producer is not None:
             raise InternalError(f"{tensor.describe()} already has a producer.")
         _fill(op, op.outputs, index, tensor)
-        self._journal.save(tensor)
-        tensor.producer, tensor.output_index = op, index
+        self.amend(tensor, producer=op, output_index=index)
         self.ir._placements.add(op.operator.output_placement(op, index))
 
     def disconnect(self, op: Op, index: int) -> None:
@@ -189,7 +189,7 @@ class GraphEditing:
         for tensor in op.outputs:
             if tensor is not None:
                 self.amend(tensor, producer=None)
-        self.amend(op, outputs=[])
+        self.amend(op, outputs=[])  # a new list, as a caller may still hold the old results
         self.ir._arguments.clear()
 
     def amend(self, target: Op | Tensor, **attributes: Any) -> None:
@@ -242,11 +242,7 @@ class GraphEditing:
     ) -> Op:
         """Add an op with its inputs and new outputs. If they do not fit, nothing is added."""
         specs = infer_outputs(operator, inputs, settings.source)
-        op = self.add_op(operator, settings)
-        op.inputs = [None] * len(inputs)
-        for index, tensor in enumerate(inputs):
-            if tensor is not None:
-                self.connect(op, index, tensor)
+        op = self.add_op(operator, settings, inputs)
         for index, spec in enumerate(specs):
             self._add_result(op, index, spec, names[index] if index < len(names) else None)
         return op

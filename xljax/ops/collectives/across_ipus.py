@@ -102,7 +102,7 @@ def all_reduce_identical_inputs(
 def all_reduce_identical_grad_inputs(
     ts: Iterable[Tensor], ipus: Iterable[int] | None = None, op: CollectiveOps = "add"
 ) -> list[Tensor]:
-    """Do as `all_reduce`, but give each input the gradient of its own output alone.
+    """Reduce tensors across IPUs, and give each input the gradient of its own output alone.
 
     Use it where the parts of a split computation meet.
     """

@@ -14,12 +14,7 @@ from xljax.ir.operator import Operator
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
 from xljax.ops.bases import Elementwise
-from xljax.ops.collectives.base import (
-    ReplicaCollective,
-    current_ipu,
-    define,
-    groups_of,
-)
+from xljax.ops.collectives.base import ReplicaCollective, current_ipu, define, groups_of
 from xljax.ops.collectives.combining import (
     CollectiveOps,
     check_differentiable,
@@ -98,9 +93,8 @@ def replicated_all_reduce(
     `"and"` and `"or"` are logical, and `"square_add"` is the sum of squares. The `"mean"` of
     integers is their 32-bit sum divided towards zero.
     """
-    return ReplicatedAllReduce(None if group is None else groups_of(group), op, ipu=current_ipu())(
-        t
-    )
+    groups = None if group is None else groups_of(group)
+    return ReplicatedAllReduce(groups, op, ipu=current_ipu())(t)
 
 
 def replicated_all_reduce_(

@@ -14,19 +14,8 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.collectives.base import (
-    Scattering,
-    abstract_piece,
-    current_ipu,
-    define,
-    groups_of,
-)
-from xljax.ops.collectives.combining import (
-    CollectiveOps,
-    check_op,
-    check_reducible,
-    combine,
-)
+from xljax.ops.collectives.base import Scattering, abstract_piece, current_ipu, define, groups_of
+from xljax.ops.collectives.combining import CollectiveOps, check_op, check_reducible, combine
 from xljax.ops.collectives.transport import Groups, Transport
 
 

@@ -10,10 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from xljax.ir.storage.remote_variables import shard_size
-from xljax.ops.collectives.combining import (
-    Fold,
-    fold_rows,
-)
+from xljax.ops.collectives.combining import Fold, fold_rows
 from xljax.primitives import REPLICA_AXIS
 
 

@@ -28,6 +28,9 @@ def call(graph: Graph, *inputs: Any, inputs_dict: InputsDict | None = None) -> t
 def call_with_info(
     graph: Graph, *inputs: Any, inputs_dict: InputsDict | None = None, check_inputs: bool = True
 ) -> CallSiteInfo:
-    """Do as `call`, and return the call site. Inputs are checked whatever `check_inputs` says."""
+    """Run a graph as `call` does, and return the call site instead of the outputs.
+
+    The inputs are always checked, whatever `check_inputs` says.
+    """
     arguments = bind(graph, inputs, inputs_dict)
     return CallSiteInfo(Call(graph, modified=by_reference(graph, arguments)).emit(*arguments))

@@ -44,7 +44,10 @@ def conditional_with_info(
     else_inputs_dict: InputsDict | None = None,
     check_inputs: bool = True,
 ) -> ConditionalSiteInfo:
-    """Do as `conditional`, and return the site. Inputs are checked whatever `check_inputs` says."""
+    """Run one of two graphs as `conditional` does, and return the call site instead of the outputs.
+
+    The inputs are always checked, whatever `check_inputs` says.
+    """
     require(cond=cond)
     first = _bind_branch(then_branch, then_inputs, then_inputs_dict)
     second = _bind_branch(else_branch, else_inputs, else_inputs_dict)

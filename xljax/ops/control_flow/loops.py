@@ -38,7 +38,10 @@ def repeat_with_info(
     inputs_dict: InputsDict | None = None,
     check_inputs: bool = True,
 ) -> CallSiteInfo:
-    """Do as `repeat`, and return the call site. Inputs are checked whatever `check_inputs` says."""
+    """Run a graph in a loop as `repeat` does, and return the call site instead of the outputs.
+
+    The inputs are always checked, whatever `check_inputs` says.
+    """
     settings = get_current_context().settings()
     where = f"({settings.source})"
     if not isinstance(repeat_count, numbers.Integral):

@@ -124,10 +124,9 @@ def dependents(required: Iterable[Tensor], ops: Sequence[Op]) -> set[Tensor]:
     """Return the tensors whose gradients can contribute to those of `required`."""
     active = set(required)
     for op in ops:
-        sources = [op.operand(index) for index in differentiable_inputs(op)]
+        sources = map(op.operand, differentiable_inputs(op))
         # A gradient is followed up to an op that stops it unexpectedly, in order to warn there.
-        if not active.isdisjoint(
-            op.operands if op.operator.stops_gradient_unexpectedly else sources
-        ):
+        warns = op.operator.stops_gradient_unexpectedly
+        if not active.isdisjoint(op.operands if warns else sources):
             active.update(op.results)
     return active

@@ -30,9 +30,7 @@ def _replace(op: Op, terms: list[Tensor]) -> None:
     for term in terms[:-1]:
         inputs = [*chain[-1].results, term]
         chain.append(graph.append(Add(), inputs, op.settings, [f"{total.name}_partial"]))
-    last = graph.add_op(Add(), op.settings)
-    graph.connect(last, 0, chain[-1].results[0])
-    graph.connect(last, 1, terms[-1])
+    last = graph.add_op(Add(), op.settings, [*chain[-1].results, terms[-1]])
     for earlier in op.after:
         graph.order(earlier, chain[0])
     graph.erase(op, successor=last)

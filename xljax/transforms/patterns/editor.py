@@ -144,10 +144,9 @@ class Editor:
         added: dict[int, Op] = {}
         for number, step in enumerate(steps):
             settings = op.settings._replace(placement=step.placement or op.placement)
-            new = added[id(step)] = graph.add_op(step.operator, settings)
+            inputs = [added[id(t)].results[0] if isinstance(t, Step) else t for t in step.inputs]
+            new = added[id(step)] = graph.add_op(step.operator, settings, inputs)
             new.position, self._paths[new] = (*op.position, number), self._paths[op]
-            for index, t in enumerate(step.inputs):
-                graph.connect(new, index, added[id(t)].results[0] if isinstance(t, Step) else t)
             for index, result in enumerate(step.results):
                 graph.connect_output(new, index, result)
             if not step.results:
