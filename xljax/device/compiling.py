@@ -11,8 +11,9 @@ from xljax.analysis.dependence import derived_from
 from xljax.device import memory_limit
 from xljax.device.arrangement import arrange
 from xljax.device.executable import Executable, Phase
+from xljax.device.functions import Functions
 from xljax.device.platforms import find_devices
-from xljax.device.replicas import Replicas
+from xljax.device.progress import Progress
 from xljax.device.targets import Target
 from xljax.errors import ProgramError
 from xljax.ir.ir import Ir
@@ -70,17 +71,21 @@ def compile(
     pool = find_devices(ir, platform)
     capacity = memory_limit.capacity_of(pool.own)
     homes = [variable._home for variable in ir.main_graph.variables]
-    memory_limit.check_declared(ir, homes, capacity)
-
+    probes = Probes(tuple(watched.values()), debug_nans)
     used = {ExecutionContext.Normal, *(op.phase for op in ir.main_graph.ops)}
-    programs = tracing.trace(ir, sorted(used), Probes(watched.values(), debug_nans), pool.precision)
-    usage, float64 = (main := programs[ExecutionContext.Normal]).usage, main.uses_float64
-    memory_limit.check_recordings(ir, main.recordings.values(), capacity)
-    arguments = (key for program in programs.values() for key in program.arguments)
-    types = {key: type_of(key) for key in (*homes, *filter(_is_kept, arguments))}
-    with tracing.neutral_config(float64, pool.precision):
-        replicas = arrange(ir, usage, types, pool)
-        phases = {which: _compile_phase(ir, which, programs[which], replicas) for which in programs}
+    with Progress("checking", ir.options.show_progress) as progress:
+        memory_limit.check_declared(ir, homes, capacity)
+        signatures = tracing.check(ir, sorted(used), probes)
+        usage = (main := signatures[ExecutionContext.Normal]).usage
+        memory_limit.check_recordings(ir, main.recordings.values(), capacity)
+        arguments = (key for signature in signatures.values() for key in signature.arguments)
+        types = {key: type_of(key) for key in (*homes, *filter(_is_kept, arguments))}
+        with tracing.neutral_config(main.uses_float64, pool.precision):
+            replicas = arrange(ir, usage, types, pool)
+            functions = Functions(ir, signatures, probes, replicas, pool.precision, progress)
+            phases = {
+                which: _compile_phase(ir, signatures[which], functions) for which in signatures
+            }
     for phase in phases.values():
         memory_limit.check_compiled(phase, types, replicas, capacity)
 
@@ -106,22 +111,19 @@ def compile(
     )
 
 
-def _compile_phase(
-    ir: Ir, which: ExecutionContext, program: tracing.Program, replicas: Replicas
-) -> Phase:
+def _compile_phase(ir: Ir, program: tracing.Signature, functions: Functions) -> Phase:
     kept = restored = tuple(filter(_is_kept, program.results))
     may_fault, calls_out = (signal in program.results for signal in (Signal.FAULT, Signal.TURN))
     entries: dict[Key, list[int]] = {}
     # A write takes back a part of what the other phases do, and a call out can fail anywhere.
-    if which is ExecutionContext.Normal and not calls_out:
+    if program.phase is ExecutionContext.Normal and not calls_out:
         # Remote buffers are too large to hold twice, and the program stops storing after a fault.
         at_risk = set(kept) if may_fault else set()
         restored = tuple(key for key in at_risk if isinstance(key, Tensor))
         for variable in ir.main_graph.variables:
             if (slot := variable.remote_slot) is not None and slot.buffer in at_risk:
                 entries.setdefault(slot.buffer, []).append(slot.offset)
-    cache = ir.options.cache_path if ir.options.cache_executables else None
-    compiled = replicas.compile(program, set(kept) - set(restored), cache)
+    program, compiled = functions.get(program.phase, donated=set(kept) - set(restored))
     return Phase(program, compiled, kept, may_fault, calls_out, restored, entries)
 
 

@@ -23,7 +23,7 @@ from xljax.tracing.state import Key
 class Phase(NamedTuple):
     """One phase of the main graph, compiled."""
 
-    program: tracing.Program
+    program: tracing.Signature
     function: jax.stages.Compiled
     kept: tuple[Key, ...]
     """The results that stay on the device, as state."""

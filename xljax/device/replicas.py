@@ -28,7 +28,7 @@ from xljax.device.rewrites.packing import pack
 from xljax.ir.ir import Ir
 from xljax.ir.storage.streams import Stream
 from xljax.primitives import REPLICA_AXIS
-from xljax.tracing import Program
+from xljax.tracing import Program, Signature
 from xljax.tracing.state import Key, Signal
 
 # XLA aborts the process when a replica is a minute late to a collective, as on a busy machine.
@@ -68,6 +68,7 @@ class Replicas:
         self.count, self._total = ir.instance_replication_factor, ir.replication_factor
         self.per_device, self.shared, self.runs_in_caller = per_device, shared, runs_in_caller
         self.spans_instances = self.count < self._total
+        self.devices = devices
         self._mesh = Mesh(np.array(devices), (REPLICA_AXIS,))
         self._boundary = Boundary(self._total, ir.num_host_transfers, shared)
         self.first = per_device * [*devices].index(self._mesh.local_devices[0])
@@ -92,8 +93,8 @@ class Replicas:
             )
         return ordered_by_device(merged) if ordered_effects(program.jaxpr) else merged
 
-    def compile(self, program: Program, donated: Collection[Key], cache: str | None) -> Any:
-        """Return a program, compiled for `call`."""
+    def lower(self, program: Program, donated: Collection[Key]) -> jax.stages.Lowered:
+        """Return a program for all devices, ready to be compiled."""
         # JAX caches a mapped function for good, which would keep the Ir and its weights alive.
         lent = [self.function_of(program)]
         # All instances have to undo a run in which any replica failed.
@@ -119,11 +120,15 @@ class Replicas:
         ]
         lowered = map_over(self._mesh, on_device, ins, outs, given_up).lower(self._token, *types)
         lent.clear()
+        return lowered
+
+    def compile(self, lowered: jax.stages.Lowered, cache: str | None) -> jax.stages.Compiled:
+        """Return a program that `call` can run, through JAX's cache if that has a directory."""
         if self._mesh.is_multi_process:
             return compile_afresh(lowered)
         return compile_plainly(lowered) if cache is None else compile_cached(lowered, cache)
 
-    def call(self, compiled: Any, program: Program, arguments: Sequence[Any]) -> Sequence[Array]:
+    def call(self, compiled: Any, program: Signature, arguments: Sequence[Any]) -> Sequence[Array]:
         """Start a compiled program on its state and on this instance's rows of each stream."""
         if not self.spans_instances:
             return compiled(self._token, *arguments)

@@ -57,6 +57,8 @@ class Options:
     """Their directory. `POPXL_CACHE_DIR` in the environment sets it, and turns caching on."""
     hints: dict[str, Any] = field(default_factory=dict)
     """Options for real IPUs. They are stored and have no effect on results."""
+    show_progress: bool = field(default_factory=lambda: os.environ.get("XLJAX_PROGRESS") != "0")
+    """Whether a long compile shows its stage, as it does unless `XLJAX_PROGRESS` is `0`."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in Options.__annotations__ and not name.startswith("_"):

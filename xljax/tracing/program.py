@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from xljax.analysis.checks.validation import validate
 from xljax.analysis.variable_layout import lay_out
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
+from xljax.ir.aliasing import Aliases
 from xljax.ir.graph import Graph
 from xljax.ir.ir import Ir
 from xljax.ir.op import Op
@@ -37,41 +38,65 @@ from xljax.tracing.usage import NO_PROBES, Footprint, Probes, Usage
 
 
 @dataclass(frozen=True)
-class Program:
-    """The jaxpr of one phase on one replica, and the meaning of its arguments and results.
+class Signature:
+    """The meaning of a phase's arguments and results, which is known without tracing it.
 
     Arrays without elements are left out of both, as they crash some versions of XLA.
     """
 
-    jaxpr: ClosedJaxpr
+    phase: ExecutionContext
     arguments: tuple[Key, ...]
     results: tuple[Key, ...]
+    footprint: Footprint
+    """All state that the phase touches, including that which starts afresh in each run."""
     rows_stored: Mapping[Stream, int]
     """For each output stream, how many rows a run fills, unless its cursor is a result."""
-    faults: Sequence[Fault]
-    mailbox: Mailbox
     usage: Usage
     uses_float64: bool
     recordings: Mapping[Tensor, Recording]
     """Where each watched tensor's values go. Unless it is filled, its cursor is a result too."""
+    faults: Sequence[Fault]
+    """What the numbers in the record of faults stand for. Only tracing, or the cache, tells."""
+    mailbox: Mailbox
 
 
-def trace(
-    ir: Ir,
-    phases: Iterable[ExecutionContext],
-    probes: Probes = NO_PROBES,
-    precision: str | None = None,
-) -> dict[ExecutionContext, Program]:
-    """Validate a program, and trace some phases of its main graph with a matmul precision."""
+@dataclass(frozen=True)
+class Program(Signature):
+    """A phase with its jaxpr, on one replica."""
+
+    jaxpr: ClosedJaxpr
+
+
+def trace(ir: Ir, phases: Iterable[ExecutionContext]) -> dict[ExecutionContext, Program]:
+    """Validate a program, and trace some phases of its main graph."""
+    return trace_phases(ir, check(ir, phases))
+
+
+def check(
+    ir: Ir, phases: Iterable[ExecutionContext], probes: Probes = NO_PROBES
+) -> dict[ExecutionContext, Signature]:
+    """Validate a program, and return the signatures of some phases of its main graph."""
     try:
         check_nesting(ir.main_graph)
         schedules = validate(ir)
         check_shard_order(schedules)
         warn_of_lost_writes(schedules)
-        tracer = ProgramTracer(Usage(schedules, ir.num_host_transfers, probes, lay_out(ir)))
-        float64 = needs_float64(schedules)
-        with neutral_config(float64, precision):
-            return {phase: _trace_phase(ir, tracer, phase, float64) for phase in phases}
+        usage = Usage(schedules, ir.num_host_transfers, probes, lay_out(ir))
+    except ProgramError as error:
+        raise error.with_traceback(None) from error.__cause__
+    float64 = needs_float64(schedules)
+    return {phase: _signature_of(ir, usage, phase, float64) for phase in phases}
+
+
+def trace_phases(
+    ir: Ir, signatures: Mapping[ExecutionContext, Signature], precision: str | None = None
+) -> dict[ExecutionContext, Program]:
+    """Trace the phases that `check` returned, with a matmul precision."""
+    first, *_ = signatures.values()
+    try:
+        with neutral_config(first.uses_float64, precision):
+            tracer = ProgramTracer(first.usage)
+            return {phase: _trace_phase(ir, tracer, each) for phase, each in signatures.items()}
     except ProgramError as error:
         # The message names the user's line. The frames of JAX's tracing would only bury it.
         raise error.with_traceback(None) from error.__cause__
@@ -85,18 +110,20 @@ def needs_float64(schedules: Mapping[Graph, Sequence[Op]]) -> bool:
     )
 
 
-def _trace_phase(ir: Ir, tracer: ProgramTracer, phase: ExecutionContext, float64: bool) -> Program:
-    ops = [op for op in tracer.schedules[ir.main_graph] if op.phase is phase]
-    usage, is_run = tracer.usage, phase is ExecutionContext.Normal
+def _signature_of(ir: Ir, usage: Usage, phase: ExecutionContext, float64: bool) -> Signature:
+    ops, aliases = usage.schedules[ir.main_graph], Aliases()
+    is_run = phase is ExecutionContext.Normal
     recordings = usage.recordings if is_run else {}
-    uses = [*_tensor_uses(tracer, tracer.schedules[ir.main_graph], phase)]
-    uses += usage.uses.of(ops, ir.main_graph if is_run else None)
-    held = [t for t in usage.watched[ir.main_graph] if watching.is_held(t)]
-    for root in (root for t in held for root in tracer.aliases.roots(t)):
+    uses = [*_tensor_uses(aliases, ops, phase)]
+    uses += usage.uses.of(
+        (op for op in ops if op.phase is phase), ir.main_graph if is_run else None
+    )
+    held = filter(watching.is_held, usage.watched[ir.main_graph])
+    for root in (root for t in held for root in aliases.roots(t)):
         is_made_here = root.producer is not None and root.producer.phase is phase
         if is_made_here or (recordings and not isinstance(root, Constant)):
             uses.append((root, is_made_here))
-    keys, changed = Footprint.of(uses)
+    keys, changed = footprint = Footprint.of(uses)
 
     def select(keys: Iterable[Key], *kinds: type) -> list[Key]:
         return [k for kind in kinds for k in keys if isinstance(k, kind) and _has_elements(k)]
@@ -109,6 +136,25 @@ def _trace_phase(ir: Ir, tracer: ProgramTracer, phase: ExecutionContext, float64
     results += select(recordings.values(), Recording)
     results += [Cursor(recording) for recording in recordings.values() if not recording.is_filled]
     results += [key for key in (Signal.FAULT, Signal.TURN) if key in changed]
+    return Signature(
+        phase=phase,
+        arguments=tuple(arguments),
+        results=tuple(results),
+        footprint=footprint,
+        rows_stored={stream: usage.most[stream] for stream in outputs},
+        usage=usage,
+        uses_float64=float64,
+        recordings=recordings,
+        faults=(),
+        mailbox=Mailbox(),
+    )
+
+
+def _trace_phase(ir: Ir, tracer: ProgramTracer, signature: Signature) -> Program:
+    ops = [op for op in tracer.schedules[ir.main_graph] if op.phase is signature.phase]
+    usage, arguments, results = signature.usage, signature.arguments, signature.results
+    keys, changed = signature.footprint
+    held = [t for t in usage.watched[ir.main_graph] if watching.is_held(t)]
 
     def step(state: State) -> list[Array]:
         tensors = {key: value for key, value in state.items() if isinstance(key, Tensor)}
@@ -136,28 +182,18 @@ def _trace_phase(ir: Ir, tracer: ProgramTracer, phase: ExecutionContext, float64
 
     make_jaxpr = jax.make_jaxpr(function, axis_env=[(REPLICA_AXIS, ir.replication_factor)])
     jaxpr = make_jaxpr(*map(type_of, arguments))
-    rows_stored: dict[Stream, int] = {stream: usage.most[stream] for stream in outputs}
-    return Program(
-        jaxpr,
-        tuple(arguments),
-        tuple(results),
-        rows_stored,
-        tracer.faults,
-        tracer.mailbox,
-        usage,
-        float64,
-        recordings,
-    )
+    traced = replace(signature, faults=tracer.faults, mailbox=tracer.mailbox)
+    return Program(**vars(traced), jaxpr=jaxpr)
 
 
 def _tensor_uses(
-    tracer: ProgramTracer, ops: Sequence[Op], phase: ExecutionContext
+    aliases: Aliases, ops: Sequence[Op], phase: ExecutionContext
 ) -> Iterator[tuple[Key, bool]]:
     """Yield the variables, and the tensors that outlive a phase, which a phase reads or changes."""
     for op in ops:
         writes = set(op.operator.writes)
         for index, t in enumerate(op.inputs):
-            for root in () if t is None else tracer.aliases.roots(t):
+            for root in () if t is None else aliases.roots(t):
                 made_in = op.phase if root.producer is None else root.producer.phase
                 if op.phase is phase and (isinstance(root, Variable) or made_in is not phase):
                     yield root, index in writes

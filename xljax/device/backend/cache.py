@@ -40,15 +40,20 @@ def compile_cached(lowered: jax.stages.Lowered, directory: str) -> jax.stages.Co
                     for file in Path(directory).glob(f"{name}-*"):
                         file.unlink()
     compiled = compile_plainly(lowered)
-    logging.getLogger("xljax").warning("The cache in %s cannot be used: %s", directory, problem)
+    warn_of_failure(directory, problem)
     return compiled
 
 
-def compile_afresh(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-    """Compile a function that spans processes, even if the user has turned JAX's cache on.
+def warn_of_failure(directory: str | Path, problem: Exception) -> None:
+    """Log that a function could not be kept."""
+    logging.getLogger("xljax").warning("The cache in %s cannot be used: %s", directory, problem)
 
-    Only the first process would find it there, and what it loads can deadlock with what the
-    others compile.
+
+def compile_afresh(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """Compile a function, even if the user has turned JAX's cache on.
+
+    One that spans processes needs this. Only the first process would find it there, and what it
+    loads can deadlock with what the others compile.
     """
     with _lock, _configured({"jax_enable_compilation_cache": False}):
         return compile_plainly(lowered)
