@@ -45,9 +45,8 @@ class Access(NamedTuple):
 def bind(accesses: Sequence[Access], merged: bool, operands: Sequence[Array]) -> list[Array]:
     """Add one equation that makes the accesses in order.
 
-    The operands are the tables in order of first use, then for each access its index and either
-    the row that it stores or, if it rewrites, a true that XLA cannot see through. The results are
-    the loaded rows, then the tables that change.
+    The operands are the tables in order of first use, then for each access its index and any
+    row that it stores. The results are the loaded rows, then the tables that change.
     """
     if merged:
         return _multi_exchange_p.bind(*operands, members=tuple(accesses))
@@ -80,22 +79,24 @@ def _perform(step: Callable[..., Any], *operands: Any, members: Sequence[Access]
     rows = []
     for access in members:
         index = next(rest)
-        extra = next(rest) if access.rewrites or not access.loads else None
-        row, tables[access.table] = step(access, tables[access.table], index, extra)
+        stored = None if access.loads else next(rest)
+        row, tables[access.table] = step(access, tables[access.table], index, stored)
         rows += [row] * access.loads
     changed = {access.table for access in members if access.rewrites or not access.loads}
     return rows + [value for table, value in tables.items() if table in changed]
 
 
-def _access(access: Access, table: Array, index: Array, extra: Array) -> tuple[Array | None, Array]:
+def _access(
+    access: Access, table: Array, index: Array, stored: Array
+) -> tuple[Array | None, Array]:
     def read() -> Array:
         return lax.dynamic_index_in_dim(table, index, keepdims=False)
 
     if not access.loads:
-        row = jnp.where(index < len(table), extra, read()) if access.checked else extra
+        row = jnp.where(index < len(table), stored, read()) if access.checked else stored
         return None, lax.dynamic_update_index_in_dim(table, row, index, 0)
     if access.rewrites:
-        row = lax.cond(extra, read, lambda: jnp.zeros(table.shape[1:], table.dtype))
+        row = lax.optimization_barrier(read())
         table = lax.dynamic_update_index_in_dim(table, row, index, 0)
     else:
         row = read()

@@ -17,7 +17,7 @@ from xljax.ir.operator import Check, as_values
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import Call, Conditional, Repeat
 from xljax.ops.custom import Custom
-from xljax.ops.exchange import Exchange
+from xljax.ops.exchange import Exchange, RemoteStore, transfers_of
 from xljax.ops.printing import PrintTensor
 from xljax.tracing import (
     barriers,
@@ -88,6 +88,7 @@ class Frame:
     ) -> None:
         self.tracer, self.state = tracer, state
         self.storage = Storage(tracer.aliases, initial)
+        self._suspects = non_finite.Suspects()
 
     def run(self, ops: Sequence[Op]) -> None:
         """Trace ops in order, with their IPUs and name scopes in the name stack."""
@@ -97,23 +98,30 @@ class Frame:
                 with jax.named_scope("/".join((f"ipu{op.placement.ipu}", *io, *op.scope))):
                     self._execute(op)
             watching.record(self, op.results)
+        self._suspects.judge(self.tracer.faults, self.state)
 
     def check(self, check: Check) -> None:
         """Record a failed check, unless an earlier one failed."""
+        self._suspects.judge(self.tracer.faults, self.state)
         self.state[Signal.FAULT] = faults.record(
             self.tracer.faults, self.state[Signal.FAULT], check
         )
 
     def _execute(self, op: Op) -> None:
-        values = zip(targets_of(op), self._evaluate(op), strict=True)
-        given = [(t, _conform(op, value, t)) for t, value in values]
-        if self.tracer.usage.debug_nans and non_finite.is_suspect(op):
-            taken = [(t, self.storage.read(t)) for t in op.operands]
-            for check in non_finite.checks(op, taken, given):
-                self.check(check)
+        if op.operator.callees or any(
+            isinstance(t.operator, RemoteStore) for t in transfers_of(op)
+        ):
+            self._suspects.judge(self.tracer.faults, self.state)  # these read the record of faults
+        is_suspect = self.tracer.usage.debug_nans and non_finite.is_suspect(op)
+        given = []
+        for t, value in zip(targets_of(op), self._evaluate(op), strict=True):
+            is_kept = is_suspect or (t in self.tracer.kept and t.producer is op)
+            value = _conform(op, value, t)
+            given.append((t, barriers.keep_p.bind(value) if is_kept else value))
+        if is_suspect:
+            self._suspects.add(op, [(t, self.storage.read(t)) for t in op.operands], given)
         for t, value in given:
-            is_kept = t in self.tracer.kept and t.producer is op
-            self.storage.write(t, barriers.keep_p.bind(value) if is_kept else value)
+            self.storage.write(t, value)
 
     def _evaluate(self, op: Op) -> Sequence[Array]:
         """Return the outputs, then the new values of other inputs that the op writes."""

@@ -1,24 +1,37 @@
-"""Finding the first op that makes a NaN or an infinity."""
+"""Finding the first op that makes a NaN or an infinity.
+
+To keep the program small, values of one shape are stacked and tested together, and so are the
+verdicts on many ops.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from xljax.ir.aliasing import targets_of
 from xljax.ir.building.inference import describe_use
 from xljax.ir.building.pytrees import is_inexact_tensor
 from xljax.ir.op import Op
-from xljax.ir.operator import Check
 from xljax.ir.tensor import Tensor
 from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.exchange import Exchange, RemoteLoad, transfers_of
+from xljax.ops.precision import widened
+from xljax.tracing.faults import Fault
+from xljax.tracing.state import Signal, State
 
 Values: TypeAlias = Sequence[tuple[Tensor, Array]]
+
+_INFINITE, _NAN, _NONE = np.uint8(1), np.uint8(2), np.uint32(2**32 - 1)
+_STACKED_BYTES, _MOST_STACKED = 2**20, 64
+_PROBLEMS = ("An op passed on a NaN that it was given.", "An op gave NaN.", "An op gave infinity.")
 
 
 def is_suspect(op: Op) -> bool:
@@ -26,28 +39,85 @@ def is_suspect(op: Op) -> bool:
     return not op.operator.callees and any(map(is_inexact_tensor, targets_of(op)))
 
 
-def checks(op: Op, before: Values, after: Values) -> Iterator[Check]:
-    """Yield what must hold of the values that an op gave, given those that it took.
+class Suspects:
+    """The ops of one graph that have run since the record of faults was last brought up to date."""
 
-    An infinity that is passed on is allowed, since masks are made of them.
-    """
-    where = "" if op.graph.is_main else f" That op is in the graph {op.graph.describe()}."
-    use = describe_use(op.operator, op.inputs, op.source) + where
-    relayed = isinstance(op.operator, ReplicaCollective)
+    def __init__(self) -> None:
+        self._faults: list[Fault] = []
+        self._rows: list[tuple[list[int], list[int], bool]] = []
+        """The ids of the values that an op took and gave, and whether it loaded the latter."""
+        self._values: dict[int, Array] = {}
 
-    def check(fails: Array, problem: str) -> Check:
-        return Check(~fails, jnp.uint32(0), f"{problem} {use}", FloatingPointError, relayed)
+    def add(self, op: Op, before: Values, after: Values) -> None:
+        """Note the values that an op took and gave.
 
-    if isinstance(op.operator, Exchange):
-        before = ()  # a load overwrites its operand unread
-    stored = {t.output(op) for t in transfers_of(op) if isinstance(t.operator, RemoteLoad)}
-    has_nan = _any(jnp.isnan, after)
-    yield check(has_nan & _any(jnp.isnan, before), "An op passed on a NaN that it was given.")
-    yield check(has_nan, "An op gave NaN.")
-    has_infinity = _any(jnp.isinf, [(t, value) for t, value in after if t not in stored])
-    yield check(has_infinity & ~_any(jnp.isinf, before), "An op gave infinity.")
+        An infinity that is passed on is allowed, since masks are made of them.
+        """
+        where = "" if op.graph.is_main else f" That op is in the graph {op.graph.describe()}."
+        use = describe_use(op.operator, op.inputs, op.source) + where
+        relayed = isinstance(op.operator, ReplicaCollective)
+        # A load overwrites its operand unread, and may bring back an infinity that was stored.
+        taken = self._note(() if isinstance(op.operator, Exchange) else before)
+        stored = {t.output(op) for t in transfers_of(op) if isinstance(t.operator, RemoteLoad)}
+        for is_stored in {t in stored for t, _ in after}:
+            given = self._note([pair for pair in after if (pair[0] in stored) == is_stored])
+            self._rows.append((taken, given, is_stored))
+            self._faults += (
+                Fault(FloatingPointError, f"{problem} {use}", np.dtype(np.uint32), relayed)
+                for problem in _PROBLEMS
+            )
+
+    def judge(self, faults: list[Fault], state: State) -> None:
+        """Add the ops' checks to the program's faults, and record the first that failed."""
+        if not self._rows:
+            return
+        alike: dict[Any, list[int]] = defaultdict(list)
+        for key, value in self._values.items():
+            alike[value.shape, value.dtype].append(key)
+        places, severities = {0: 0}, [jnp.zeros(1, jnp.uint8)]  # the 0 pads short rows
+        for keys in alike.values():
+            like = self._values[keys[0]]
+            count = (
+                min(_STACKED_BYTES // max(like.size * like.dtype.itemsize, 1), _MOST_STACKED) or 1
+            )
+            places |= {key: place for place, key in enumerate(keys, len(places))}
+            for first in range(0, len(keys), count):
+                severities.append(
+                    _severities(*(self._values[k] for k in keys[first : first + count]))
+                )
+
+        def table(rows: Sequence[list[int]]) -> np.ndarray:
+            columns = itertools.zip_longest(*rows, fillvalue=0)
+            return np.int32([[0] * len(rows), *([places[key] for key in c] for c in columns)])
+
+        taken, given, is_stored = zip(*self._rows)
+        known = jnp.concatenate(severities), table(taken), table(given), np.array(is_stored)
+        state[Signal.FAULT] = _record(state[Signal.FAULT], np.uint32(len(faults)), *known)
+        faults += self._faults
+        self._faults, self._rows, self._values = [], [], {}
+
+    def _note(self, values: Values) -> list[int]:
+        own = {id(value): value for t, value in values if is_inexact_tensor(t)}
+        self._values |= own
+        return list(own)
 
 
-def _any(test: Callable[[Array], Array], values: Values) -> Array:
-    found = (test(value).any() for t, value in values if is_inexact_tensor(t))
-    return functools.reduce(jnp.logical_or, found, jnp.bool_(False))
+@jax.jit
+def _severities(*values: Array) -> Array:
+    """Return for each value `_NAN` if it has a NaN, and else `_INFINITE` or 0."""
+    rows = widened(lax.concatenate([x.reshape(1, x.size) for x in values], 0))
+    return jnp.max(jnp.where(rows != rows, _NAN, jnp.isinf(rows)), axis=1, initial=0)
+
+
+@jax.jit
+def _record(so_far: Array, count: Array, severities: Array, *tables: Array) -> Array:
+    taken, given = (
+        severities.at[table].get(mode="promise_in_bounds").max(0) for table in tables[:2]
+    )
+    is_new_infinity = (given == _INFINITE) & (taken == 0) & ~tables[2]
+    problem = jnp.where(given == _NAN, jnp.where(taken == _NAN, 0, 1), 2)
+    numbers = (
+        count + 1 + len(_PROBLEMS) * lax.iota(jnp.uint32, len(given)) + problem.astype(jnp.uint32)
+    )
+    first = jnp.where((given == _NAN) | is_new_infinity, numbers, _NONE).min()
+    return jnp.where((first == _NONE) | (so_far[0] != 0), so_far, first * np.uint32([1, 0]))

@@ -79,7 +79,7 @@ def _plan(
         access = access._replace(checked=True)
         index = jnp.where(state[Signal.FAULT][0] == 0, index, jnp.uint32(_NOWHERE))
     if loads:
-        return access, [index, state[Signal.LIVE]] if access.rewrites else [index]
+        return access, [index]
     return access, [index, _as_type(frame.storage.read(inputs[0]), state[resource].dtype)]
 
 
