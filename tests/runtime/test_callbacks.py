@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import io_callback
+from jax.experimental.buffer_callback import buffer_callback
 
 import xljax
 from helpers import run, store
@@ -32,7 +33,12 @@ def until_done(x):
     return x * lax.while_loop(lambda done: ~done, body, False)
 
 
+def fill(context, out, x):
+    np.asarray(out)[...] = refuse_negatives(np.asarray(x))
+
+
 FAILING = {
+    "buffer": lambda x: buffer_callback(fill, jax.ShapeDtypeStruct((), x.dtype))(x),
     "pure": lambda x: jax.pure_callback(refuse_negatives, x, x),
     "io": lambda x: io_callback(refuse_negatives, x, x),
     "debug": lambda x: (jax.debug.callback(refuse_negatives, x), x)[1],

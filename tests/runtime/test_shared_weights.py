@@ -116,3 +116,13 @@ def test_ctrl_c_downloads_the_weights_unless_that_is_turned_off(saves, expected)
         raise KeyboardInterrupt
     assert not session.is_attached
     assert session.get_tensor_data(w).tolist() == expected
+
+
+def test_a_session_with_nothing_new_leaves_later_training_alone():
+    ir, w, x, _ = accumulator()
+    with xljax.Session(ir) as first:
+        first.run({x: ONES})
+        first.weights_to_host()
+        with xljax.Session(ir) as second:
+            second.run({x: ONES})
+    assert first.get_tensor_data(w).tolist() == [3, 4]

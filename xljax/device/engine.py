@@ -44,7 +44,7 @@ class Engine:
         self._matched: dict[Variable, int] = {}
         """The version of each host copy that last matched the device's value."""
         self._trained: frozenset[Variable] = frozenset()
-        """The variables that a run may have changed since they were uploaded."""
+        """The variables that a run may have changed since they last matched their host copies."""
         self._has_unsaved_runs = False
 
     @property
@@ -145,8 +145,12 @@ class Engine:
             if outputs is not None:
                 io.check_outputs(outputs)
             self._copies.in_sync, self._has_unsaved_runs = False, True
-            self._trained = self._executable.updated
-            results = state.run(self._main, rows)
+            before, self._trained = self._trained, self._executable.updated
+            try:
+                results = state.run(self._main, rows)
+            except Exception:  # and so the run has been undone
+                self._trained = before
+                raise
             stored = io.receive(results)
             if outputs is None:
                 return stored
@@ -175,6 +179,7 @@ class Engine:
                         is_new = variable in self._trained or self._is_outdated(variable)
                         self._matched[variable] = copies.write(variable, value, is_new)
                 copies.in_sync, self._has_unsaved_runs = True, False
+                self._trained = frozenset()
         return spared
 
     def _matches_host(self) -> bool:

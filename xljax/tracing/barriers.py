@@ -26,6 +26,8 @@ from xljax.transforms.gradients.operators import Grad
 
 _LONGEST_COPIED = 2
 """The most elementwise ops that XLA may repeat. For so few, that is faster than reading memory."""
+_SMALLEST = 32
+"""In elements. A loop over smaller tensors is fastest as one kernel, which a barrier prevents."""
 
 
 def kept_in_memory(ops: Sequence[Op]) -> Iterator[Tensor]:
@@ -41,7 +43,12 @@ def kept_in_memory(ops: Sequence[Op]) -> Iterator[Tensor]:
             length += 1 if isinstance(operator, Elementwise) else _LONGEST_COPIED + 1
         for t in op.results:
             reads = (t in outputs) * 2 + sum(map(_passes, t.consumers))
-            if length > _LONGEST_COPIED and reads > 1 and t.nelms > 1 and not op.operator.in_place:
+            if (
+                length > _LONGEST_COPIED
+                and reads > 1
+                and t.nelms >= _SMALLEST
+                and not op.operator.in_place
+            ):
                 yield t
             else:
                 lengths[t] = length

@@ -46,11 +46,18 @@ def guarded(jaxpr: ClosedJaxpr, mailbox: Mailbox, use: str) -> ClosedJaxpr:
     """Return a jaxpr whose callbacks post what they raise. From then on, all give zeros."""
 
     def guard(equation: JaxprEqn) -> JaxprEqn:
-        if equation.primitive.name in ("pure_callback", "io_callback", "debug_callback"):
+        if equation.primitive.name in (
+            "pure_callback",
+            "io_callback",
+            "debug_callback",
+            "buffer_callback",
+        ):
             types = [variable.aval for variable in equation.outvars]
-            return with_params(
-                equation, callback=_Guard(equation.params["callback"], types, mailbox, use)
+            fills_buffers = equation.primitive.name == "buffer_callback"  # and must return None
+            callback = _Guard(
+                equation.params["callback"], None if fills_buffers else types, mailbox, use
             )
+            return with_params(equation, callback=callback)
         new = map_inside(guard, equation)
         if new is not equation and equation.primitive is primitives.while_p:
             return with_params(new, cond_jaxpr=_until_error(new.params["cond_jaxpr"], mailbox))
@@ -61,27 +68,29 @@ def guarded(jaxpr: ClosedJaxpr, mailbox: Mailbox, use: str) -> ClosedJaxpr:
 
 class _Guard:
     def __init__(
-        self, callback: Callable[..., Any], types: Sequence[Any], mailbox: Mailbox, use: str
+        self, callback: Callable[..., Any], types: Sequence[Any] | None, mailbox: Mailbox, use: str
     ) -> None:
         self._callback, self._types, self._mailbox, self._use = callback, types, mailbox, use
 
     def __call__(self, *arguments: Any) -> Any:
         try:
             if not self._mailbox.errors:
-                return self._checked(self._callback(*arguments))
+                returned = self._callback(*arguments)
+                return None if self._types is None else _checked(returned, self._types)
         except BaseException as cause:
             error = RunError(f"A host callback raised {cause!r}. {self._use}")
             error.__cause__ = cause
             self._mailbox.errors.append(error)
-        return [np.zeros(like.shape, like.dtype) for like in self._types]
+        return self._types and [np.zeros(like.shape, like.dtype) for like in self._types]
 
-    def _checked(self, returned: Any) -> list[np.ndarray]:
-        """JAX makes the same check, but where we could not catch its error."""
-        arrays = [*map(np.asarray, returned or ())]
-        got = [(a.shape, jax.dtypes.canonicalize_dtype(a.dtype)) for a in arrays]
-        if got != (expected := [(like.shape, like.dtype) for like in self._types]):
-            raise TypeError(f"It returned arrays of {got}, but declared {expected}.")
-        return arrays
+
+def _checked(returned: Any, types: Sequence[Any]) -> list[np.ndarray]:
+    """JAX makes the same check, but where we could not catch its error."""
+    arrays = [*map(np.asarray, returned or ())]
+    got = [(a.shape, jax.dtypes.canonicalize_dtype(a.dtype)) for a in arrays]
+    if got != (expected := [(like.shape, like.dtype) for like in types]):
+        raise TypeError(f"It returned arrays of {got}, but declared {expected}.")
+    return arrays
 
 
 def _until_error(condition: ClosedJaxpr, mailbox: Mailbox) -> ClosedJaxpr:

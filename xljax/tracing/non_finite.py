@@ -88,7 +88,9 @@ class Suspects:
 
         def table(rows: Sequence[list[int]]) -> np.ndarray:
             columns = itertools.zip_longest(*rows, fillvalue=0)
-            return np.int32([[0] * len(rows), *([places[key] for key in c] for c in columns)])
+            return np.array(
+                [[0] * len(rows), *([places[key] for key in c] for c in columns)], np.int32
+            )
 
         taken, given, is_stored = zip(*self._rows)
         known = jnp.concatenate(severities), table(taken), table(given), np.array(is_stored)
@@ -120,4 +122,6 @@ def _record(so_far: Array, count: Array, severities: Array, *tables: Array) -> A
         count + 1 + len(_PROBLEMS) * lax.iota(jnp.uint32, len(given)) + problem.astype(jnp.uint32)
     )
     first = jnp.where((given == _NAN) | is_new_infinity, numbers, _NONE).min()
-    return jnp.where((first == _NONE) | (so_far[0] != 0), so_far, first * np.uint32([1, 0]))
+    return jnp.where(
+        (first == _NONE) | (so_far[0] != 0), so_far, first * np.array([1, 0], np.uint32)
+    )

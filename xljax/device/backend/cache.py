@@ -20,9 +20,16 @@ _lock = threading.Lock()
 
 def compile_plainly(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     """Compile a function, so that its optimisation barriers also keep kernels apart."""
-    # Later versions of XLA remove the barriers only after they have fused.
-    is_old = jax.__version_info__ < (0, 11)
-    return lowered.compile({"xla_disable_hlo_passes": "cse_barrier_expander"} if is_old else None)
+    if jax.__version_info__ >= (0, 11) or "optimization_barrier" not in _text(lowered):
+        return lowered.compile()
+    # This XLA removes barriers before it fuses, and cannot make one kernel of a loop that has one.
+    passes = "cse_barrier_expander,small-while-loop-hoisting"
+    return lowered.compile({"xla_disable_hlo_passes": passes})
+
+
+def _text(lowered: jax.stages.Lowered) -> str:
+    module: Any = lowered.compiler_ir()
+    return module.operation.get_asm(large_elements_limit=16)
 
 
 def compile_cached(lowered: jax.stages.Lowered, directory: str) -> jax.stages.Compiled:
@@ -62,8 +69,7 @@ def compile_afresh(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
 def _rename(lowered: jax.stages.Lowered) -> str:
     """Give the module a name of its own, with which that of its file in the cache will start."""
     module: Any = lowered.compiler_ir()
-    text = module.operation.get_asm(large_elements_limit=16)
-    name = f"xljax_{zlib.crc32(text.encode()):08x}"
+    name = f"xljax_{zlib.crc32(_text(lowered).encode()):08x}"
     symbol = mlir.StringAttr.get(name, module.context)  # type: ignore[attr-defined]
     module.operation.attributes["sym_name"] = symbol
     return name
