@@ -66,4 +66,4 @@ def row(name, layout, quick):
     cells |= {"xljax / JAX": judged(ours / times["JAX"], target), "Target": target}
     if "PyTorch" in times:
         cells["xljax / PyTorch"] = judged(ours / times["PyTorch"], 1)
-    return cells | {"Limit / JAX": f"{times['Limit'] / times['JAX']:.2f}"}
+    return cells | {"xljax / Limit": f"{ours / times['Limit']:.2f}"}

@@ -34,23 +34,54 @@ def variables(workload, weight, axis):
     return [*made, xljax.variable(0.0)] if workload.adam else made
 
 
-def data_parallel(model, x, weights):
-    """Return the logits, and a function from their gradient to the weights' mean gradients."""
+def data_parallel(workload, x, weights):
+    """Return the logits, and a function from their gradient to this replica's gradients."""
 
     def forward(x: Tensor, weights: list[Tensor]):
-        return model.xljax_logits(x, weights)
+        return workload.model.xljax_logits(x, weights)
 
     graph = xljax.gir().create_graph(forward, x, weights)
     info = transforms.autodiff(graph, grads_required=graph.inputs[1:])
+    if workload.style == "recomputed":
+        info = transforms.recompute(info)
     site = ops.call_with_info(graph, x, weights)
+    return site.outputs[0], lambda dy: ops.call(info.graph, dy, inputs_dict=info.inputs_dict(site))
 
-    def backward(dlogits):
-        grads = ops.call(info.graph, dlogits, inputs_dict=info.inputs_dict(site))
-        if xljax.gir().replication_factor == 1:
-            return grads
-        return [ops.collectives.replicated_all_reduce(grad, "mean") for grad in grads]
 
-    return site.outputs[0], backward
+def loss_and_gradients(workload, x, labels, weights):
+    if workload.tensor_parallel:
+        logits, backward = workload.model.xljax_tensor_parallel(x, weights)
+    else:
+        logits, backward = data_parallel(workload, x, weights)
+    loss, dlogits = ops.nll_loss_with_softmax_grad(ops.softmax(logits, axis=-1), labels.flatten())
+    return [loss, *backward(dlogits)]
+
+
+def accumulated(workload, x, labels, weights):
+    """Return the means of `loss_and_gradients` over the two halves of a batch."""
+
+    @xljax.in_sequence()
+    def add_half(index, sums: list[TensorByRef], x, labels, weights):
+        own = (ops.gather(t.reshape((2, -1, *t.shape[1:])), index) for t in (x, labels))
+        for total, term in zip(sums, loss_and_gradients(workload, *own, weights)):
+            var_updates.accumulate_(total, term, 0.5)
+        return index + 1
+
+    sums = [ops.init(shape, xljax.float32) for shape in ((), *(w.shape for w in weights))]
+    arguments = xljax.constant(0), sums, x, labels, weights
+    ops.repeat(xljax.gir().create_graph(add_half, *arguments), 2, *arguments)
+    return sums
+
+
+def sgd_if_finite(grads, weights):
+    def stepped(grads, weights):
+        return [ops.scaled_add(w, grad, b=-SGD_RATE) for w, grad in zip(weights, grads)]
+
+    ir = xljax.gir()
+    is_finite = ops.isfinite(ops.sum(grads[-1]))
+    branches = ir.create_graph(stepped, grads, weights), ir.create_graph(lambda ws: ws, weights)
+    for w, new in zip(weights, ops.conditional(is_finite, *branches, [*grads, *weights], weights)):
+        var_updates.copy_var_update_(w, new)
 
 
 def build(workload, layout, launched=False):
@@ -70,16 +101,17 @@ def build(workload, layout, launched=False):
         def step(*state: TensorByRef):
             x, labels = map(ops.host_load, streams)
             weights = list(state[::stride])
-            if workload.tensor_parallel:
-                logits, backward = workload.model.xljax_tensor_parallel(x, weights)
-            else:
-                logits, backward = data_parallel(workload.model, x, weights)
-            probabilities = ops.softmax(logits, axis=-1)
-            loss, dlogits = ops.nll_loss_with_softmax_grad(probabilities, labels.flatten())
+            compute = accumulated if workload.style == "accumulated" else loss_and_gradients
+            loss, *grads = compute(workload, x, labels, weights)
             ops.host_store(losses, loss)
+            if ir.replication_factor > 1 and not workload.tensor_parallel:
+                grads = [ops.collectives.replicated_all_reduce(grad, "mean") for grad in grads]
+            if workload.style == "guarded":
+                return sgd_if_finite(grads, weights)
             update = adam if workload.adam else sgd
-            for index, grad in enumerate(backward(dlogits)):
+            for index, grad in enumerate(grads):
                 update(grad, *state[index * stride : (index + 1) * stride])
+            return None
 
         if workload.steps == 1:
             step(*state)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
@@ -36,6 +37,9 @@ class Workload:
     adam: bool = False
     tensor_parallel: bool = False
     """Whether the replicas split the weights and see the same examples."""
+    style: Literal["plain", "guarded", "accumulated", "recomputed"] = "plain"
+    """What xljax alone does besides: skip an update that is not finite, add up the gradients of
+    two halves of the batch in a loop, or compute the forward pass again for the gradient."""
 
     @cached_property
     def weights(self):

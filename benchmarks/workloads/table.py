@@ -39,4 +39,9 @@ ROWS = {
         0.8,
     ),
     "wide-x4": Row("MLP 784-1024-1024-10", Workload(WIDE, 32, 4), 1.0),
+    "cnn-x4": Row("CNN 1-16-32 on 28x28", Workload(CONVOLUTIONAL, 32, 4), 1.0),
+    **{
+        f"{style}-x4": Row(f"The wide MLP, {style}", Workload(WIDE, 32, 4, style=style), 1.0)
+        for style in ("guarded", "accumulated", "recomputed")
+    },
 }

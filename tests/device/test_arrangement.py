@@ -10,6 +10,7 @@ import pytest
 import xljax
 from helpers import compile_program, floats, gradients, run, store
 from xljax import ops
+from xljax.device.rewrites import matmuls
 from xljax.errors import ProgramError
 from xljax.ops.collectives import replicated_all_reduce, replicated_reduce_scatter
 from xljax.ops.var_updates import copy_var_update_
@@ -41,12 +42,12 @@ def branch(x):
     [
         (ops.relu, "auto", 1),
         (branch, "auto", REPLICAS),
-        (lambda x: ops.conv(x, x), "auto", REPLICAS),
+        (lambda x: ops.conv(x, x), "auto", 1),
         (ops.relu, "spread", REPLICAS),
         (branch, "packed", 1),
     ],
 )
-def test_replicas_are_packed_unless_they_branch_or_convolve_or_are_told(build, layout, devices):
+def test_replicas_are_packed_unless_they_may_branch_apart_or_are_told(build, layout, devices):
     replicas, _, _ = compiled(build, floats(REPLICAS, 1, 1, 2, 2), layout=layout)
     assert replicas.per_device == REPLICAS // devices
 
@@ -153,10 +154,10 @@ def test_a_product_that_is_summed_by_many_ways_is_computed_once():
             y = y + y
         return replicated_all_reduce(y)
 
-    with mock.patch.object(jax.lax, "dot_general", wraps=jax.lax.dot_general) as products:
+    with mock.patch.object(matmuls, "_summed_product", wraps=matmuls._summed_product) as products:
         _, _, total = compiled(build, a, layout="packed")
     np.testing.assert_allclose(total[0], 64 * (a @ a).sum(0), rtol=1e-5)
-    assert 1 <= products.call_count <= 4
+    assert products.call_count == 1
 
 
 def test_spread_replicas_merge_small_all_reduces_that_do_not_need_each_other():
@@ -238,3 +239,56 @@ def test_the_compiled_program_keeps_the_ipus_and_name_scopes(layout):
 
     _, text, _ = compiled(build, floats(REPLICAS, 2), layout=layout)
     assert re.search(r'op_name="[^"]*ipu1/head[^"]*tanh', text)
+
+
+def accumulated(x, w, also_read=False):
+    @xljax.in_sequence()
+    def body(seen, total: xljax.TensorByRef, x, w):
+        seen = seen + ops.sum(total) if also_read else seen
+        ops.var_updates.accumulate_(total, gradients(ops.matmul, [x, w], required=[1])[1][0], 0.5)
+        return seen
+
+    total, seen = w * ops.sum(x), xljax.constant(0.0)
+    (seen,) = ops.repeat(x.ir.create_graph(body, seen, total, x, w), 3, seen, total, x, w)
+    return replicated_all_reduce(total), seen
+
+
+def test_a_gradient_that_is_accumulated_in_a_loop_is_summed_inside_it():
+    x, w = floats(REPLICAS, 3, 5), floats(5, 7, seed=1)
+    start, step = w * x.sum((1, 2))[:, None, None], 0.5 * x.sum(1)[..., None]
+    for also_read in (False, True):
+        _, text, (total, seen) = compiled(
+            lambda x, read=also_read: accumulated(x, xljax.variable(w), read), x
+        )
+        np.testing.assert_allclose(total[0], (start + 3 * step).sum(0), rtol=1e-4, atol=1e-4)
+        expected = (3 * start + 3 * step).sum((1, 2)) * also_read
+        np.testing.assert_allclose(seen, expected, rtol=1e-4, atol=1e-4)
+        assert bool(re.search(rf"\[{REPLICAS},5,7\][^\n]* while\(", text)) == also_read
+
+
+def test_a_recomputed_gradient_is_summed_where_it_is_made():
+    x, w = floats(REPLICAS, 3, 5), floats(5, 7, seed=1)
+
+    def build(x):
+        arguments, options = [x, xljax.variable(w)], {"transform": xljax.transforms.recompute}
+        return replicated_all_reduce(
+            gradients(ops.matmul, arguments, required=[1], **options)[1][0]
+        )
+
+    _, text, dw = compiled(build, x)
+    np.testing.assert_allclose(dw[0], np.broadcast_to(x.sum((0, 1))[:, None], w.shape), rtol=1e-5)
+    assert not re.search(rf"\[{REPLICAS},5,7\][^\n]* conditional\(", text)
+
+
+def test_packed_convolutions_are_never_grouped():
+    x, w = floats(REPLICAS, 2, 3, 4, 4), floats(5, 3, 4, 4, seed=1)
+
+    def build(x):
+        first, second = (gradients(ops.conv, [t, xljax.variable(w)])[1][1] for t in (x, x * 2))
+        return replicated_all_reduce(first), second
+
+    _, text, (total, own) = compiled(build, x)
+    each = np.broadcast_to(x.sum(1)[:, None], (REPLICAS, *w.shape))
+    np.testing.assert_allclose(total[0], each.sum(0), rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(own, 2 * each, rtol=1e-4, atol=1e-5)
+    assert "group_count" not in text

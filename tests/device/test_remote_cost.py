@@ -175,3 +175,38 @@ def test_an_upload_copies_shards_straight_into_their_buffer(ir):
         tracemalloc.stop()
         np.testing.assert_array_equal(session.run()[stream].ravel(), rows[5])
     assert rows.nbytes <= peak < 1.5 * rows.nbytes
+
+
+@pytest.mark.usefixtures("each_layout")
+@pytest.mark.parametrize("entries", [4, ENTRIES], ids=["copied", "logged"])
+def test_a_failed_run_puts_back_the_variables_that_it_overwrote(entries):
+    ir = xljax.Ir(replication=2)
+    with ir.main_graph, xljax.in_sequence():
+        buffer, offsets = (
+            xljax.remote_buffer((WIDTH,), xljax.float32, entries),
+            xljax.h2d_stream((), xljax.int32),
+        )
+        each = ir.replica_grouping(group_size=1)
+        variables = [
+            xljax.remote_variable(np.full((2, WIDTH), i, "f"), buffer, i, replica_grouping=each)
+            for i in range(3)
+        ]
+        spare = store(ops.remote_load(buffer, 3))
+
+        def increment():
+            offset = ops.host_load(offsets)
+            ops.remote_store(buffer, offset, ops.remote_load(buffer, offset) + 10)
+
+        ir.num_host_transfers = 4
+        ops.repeat(ir.create_graph(increment), 4)
+    if entries == ENTRIES:
+        assert_in_place(ir, xljax.float32)
+    with xljax.Session(ir, "ipu_model") as session:
+        with pytest.raises(xljax.errors.RunError, match="offset -1"):
+            session.run({offsets: [[0, 1], [0, 3], [2, 1], [-1, 2]]})
+        assert session.run({offsets: [[0, 1]] * 4})[spare][0, :, 0].tolist() == [0, 10]
+    assert [session.get_tensor_data(v)[:, 0].tolist() for v in variables] == [
+        [40, 0],
+        [1, 41],
+        [2, 2],
+    ]

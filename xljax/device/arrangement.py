@@ -15,7 +15,6 @@ from xljax.ir.options import ReplicaLayout
 from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import Conditional
-from xljax.ops.convolution import Convolution
 from xljax.ops.custom import Custom
 from xljax.ops.printing import PrintTensor
 from xljax.tracing.state import Key, Signal
@@ -49,11 +48,8 @@ def _per_device(ir: Ir, usage: Usage, pool: Pool) -> int:
     ops = [op for each in usage.schedules.values() for op in each]
     conditionals = (op for op in ops if isinstance(op.operator, Conditional))
     branches = [op for op in conditionals if not usage.agreements.is_unanimous(op)]
-    # Packed, both branches run if the replicas may differ, and a convolution's weight gradient
-    # becomes a grouped convolution, at which XLA is slow.
-    awkward = branches or any(
-        isinstance(op.operator, Convolution) or _is_ordered_io(op) for op in ops
-    )
+    # Packed, both branches run if the replicas may differ.
+    awkward = branches or any(map(_is_ordered_io, ops))
     if layout == "packed" or (layout == "auto" and pool.platform is None and not awkward):
         devices, reason = 1, 'Set `ir.options.replica_layout` to "auto".'
     else:

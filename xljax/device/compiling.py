@@ -114,15 +114,16 @@ def compile(
 def _compile_phase(ir: Ir, program: tracing.Signature, functions: Functions) -> Phase:
     kept = restored = tuple(filter(_is_kept, program.results))
     may_fault, calls_out = (signal in program.results for signal in (Signal.FAULT, Signal.TURN))
-    entries: dict[Key, list[int]] = {}
+    entries: dict[RemoteBuffer, list[int]] = {}
     # A write takes back a part of what the other phases do, and a call out can fail anywhere.
     if program.phase is ExecutionContext.Normal and not calls_out:
-        # Remote buffers are too large to hold twice, and the program stops storing after a fault.
+        # A buffer without variables is not put back: the program stops storing after a fault.
         at_risk = set(kept) if may_fault else set()
-        restored = tuple(key for key in at_risk if isinstance(key, Tensor))
         for variable in ir.main_graph.variables:
             if (slot := variable.remote_slot) is not None and slot.buffer in at_risk:
                 entries.setdefault(slot.buffer, []).append(slot.offset)
+        unlogged = entries.keys() - program.usage.logs.keys()
+        restored = tuple(key for key in at_risk if isinstance(key, Tensor) or key in unlogged)
     program, compiled = functions.get(program.phase, donated=set(kept) - set(restored))
     return Phase(program, compiled, kept, may_fault, calls_out, restored, entries)
 

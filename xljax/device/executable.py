@@ -14,6 +14,7 @@ from xljax.device.replicas import Replicas
 from xljax.device.targets import Target
 from xljax.ir.ir import Ir
 from xljax.ir.settings import ExecutionContext
+from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.storage.streams import DeviceToHostStream, HostToDeviceStream
 from xljax.ir.storage.variables import Variable
 from xljax.ir.tensor import Tensor
@@ -33,8 +34,8 @@ class Phase(NamedTuple):
     """Whether it prints, or calls the host or foreign code."""
     restored: tuple[Key, ...]
     """The state that is not donated, so that it can be put back."""
-    restored_entries: Mapping[Key, list[int]]
-    """The same for donated buffers: the entries that hold variables, which are copied first."""
+    restored_entries: Mapping[RemoteBuffer, list[int]]
+    """The buffers of which only some entries are put back: those that hold variables."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

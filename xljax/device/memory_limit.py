@@ -17,7 +17,7 @@ from xljax.ir.schedule import reachable_graphs
 from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.storage.streams import Stream
 from xljax.ir.tensor import Tensor
-from xljax.tracing.state import Key, Recording, type_of
+from xljax.tracing.state import Key, Recording, UndoLog, type_of
 
 
 def check_declared(ir: Ir, homes: Iterable[Key], available: float) -> None:
@@ -45,10 +45,8 @@ def check_compiled(
     needs = _sizes_by_kind({*state, *phase.program.arguments, *phase.program.results})
     if (analysis := phase.function.memory_analysis()) is not None:
         needs["temporaries"] = analysis.temp_size_in_bytes // replicas.per_device
-    needs["copies with which to undo a failed run"] = sum(map(_size_of, phase.restored)) + sum(
-        _size_of(buffer) // type_of(buffer).shape[0] * len(offsets)
-        for buffer, offsets in phase.restored_entries.items()
-    )
+    logs = (key for key in phase.program.results if isinstance(key, UndoLog))
+    needs["copies with which to undo a failed run"] = sum(map(_size_of, (*phase.restored, *logs)))
     _require(needs, replicas.count, available)
 
 

@@ -24,7 +24,7 @@ class Access(NamedTuple):
     checked: bool = False
     """Whether the index may be out of range. A load then gives zeros, and a store is lost."""
     rewrites: bool = False
-    """Whether a load writes its row back, which keeps XLA from copying a table that changes."""
+    """Whether a load also returns its table, so that XLA reads before a store and copies nothing."""
 
     @property
     def table(self) -> tuple[str | None, int | None]:
@@ -96,8 +96,7 @@ def _access(
         row = jnp.where(index < len(table), stored, read()) if access.checked else stored
         return None, lax.dynamic_update_index_in_dim(table, row, index, 0)
     if access.rewrites:
-        row = lax.optimization_barrier(read())
-        table = lax.dynamic_update_index_in_dim(table, row, index, 0)
+        row, table = lax.optimization_barrier((read(), table))
     else:
         row = read()
     return jnp.where(index < len(table), row, jnp.zeros_like(row)) if access.checked else row, table

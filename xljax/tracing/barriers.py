@@ -41,20 +41,23 @@ def kept_in_memory(ops: Sequence[Op]) -> Iterator[Tensor]:
         length = sum(lengths.get(t, 0) for t in set(op.operands))
         if not isinstance(operator, View | Move):
             length += 1 if isinstance(operator, Elementwise) else _LONGEST_COPIED + 1
+        largest = max((t.nelms for t in op.operands), default=0)
         for t in op.results:
+            if t.nelms < largest and not isinstance(operator, View):
+                continue  # a reduction, which ends the chain
             reads = (t in outputs) * 2 + sum(map(_passes, t.consumers))
-            if (
-                length > _LONGEST_COPIED
-                and reads > 1
-                and t.nelms >= _SMALLEST
-                and not op.operator.in_place
-            ):
+            if length > _LONGEST_COPIED and reads > 1 and _may_keep(t) and not op.operator.in_place:
                 yield t
             else:
                 lengths[t] = length
 
 
 _OWN_KERNEL = (Product, Reduction, Exchange, Init)
+
+
+def _may_keep(t: Tensor) -> bool:
+    """A barrier fixes the order of the axes, which XLA has to be free to choose for images."""
+    return t.nelms >= _SMALLEST and t.rank < 4
 
 
 def _forward(operator: Operator) -> Operator:

@@ -33,7 +33,7 @@ def call(frame: Frame, op: Op, operator: Call, inputs: Sequence[Any]) -> list[Ar
     if not operator.isolated:
         return body(frame.state)
     skip = _zeros([*op.results, *map(op.operand, operator.modified)])
-    return _choose(frame, op, frame.state[Signal.LIVE], skip, body)
+    return _choose(frame, op, assume_equal_p.bind(frame.state[Signal.LIVE]), skip, body)
 
 
 def conditional(frame: Frame, op: Op, operator: Conditional, inputs: Sequence[Any]) -> list[Array]:

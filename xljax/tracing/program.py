@@ -33,7 +33,7 @@ from xljax.tracing.callbacks import Mailbox
 from xljax.tracing.config import neutral_config
 from xljax.tracing.faults import Fault
 from xljax.tracing.interpreter import Frame, ProgramTracer
-from xljax.tracing.state import Cursor, Key, Recording, Signal, State, type_of
+from xljax.tracing.state import Cursor, Key, Recording, Signal, State, UndoLog, UndoOffsets, type_of
 from xljax.tracing.usage import NO_PROBES, Footprint, Probes, Usage
 
 
@@ -135,6 +135,7 @@ def _signature_of(ir: Ir, usage: Usage, phase: ExecutionContext, float64: bool) 
     results += [Cursor(stream) for stream in outputs if usage.least[stream] != usage.most[stream]]
     results += select(recordings.values(), Recording)
     results += [Cursor(recording) for recording in recordings.values() if not recording.is_filled]
+    results += select(changed, UndoLog, UndoOffsets) if is_run else []
     results += [key for key in (Signal.FAULT, Signal.TURN) if key in changed]
     return Signature(
         phase=phase,

@@ -22,10 +22,24 @@ class Recording(NamedTuple):
     """Whether every run gives it all its rows, as no conditional can skip one."""
 
 
-class Cursor(NamedTuple):
-    """The number of rows of a stream or recording that have been used."""
+class UndoLog(NamedTuple):
+    """The entries that a run overwrites in a buffer, with a row for each store that it can make."""
 
-    table: Stream | Recording
+    buffer: RemoteBuffer
+    rows: int
+
+
+class UndoOffsets(NamedTuple):
+    """For each row of a log, 1 more than the offset that it came from, or 0 if it is unused."""
+
+    log: UndoLog
+    kind: str = "offsets"  # or it would equal a Cursor, as both are tuples
+
+
+class Cursor(NamedTuple):
+    """The number of rows of a stream, recording or log that have been used."""
+
+    table: Stream | Recording | UndoLog
 
 
 class Signal(enum.Enum):
@@ -39,7 +53,9 @@ class Signal(enum.Enum):
     """Always true, but XLA cannot know: what runs under it is not moved, merged or fused."""
 
 
-Key: TypeAlias = Tensor | RemoteBuffer | Stream | Recording | Cursor | Signal
+Key: TypeAlias = (
+    Tensor | RemoteBuffer | Stream | Recording | UndoLog | UndoOffsets | Cursor | Signal
+)
 State: TypeAlias = dict[Key, jax.Array]
 
 
@@ -57,6 +73,11 @@ def type_of(key: Key) -> jax.ShapeDtypeStruct:
             return key.spec.as_jax(key.ir.num_host_transfers)
         case Recording():
             return key.tensor.spec.as_jax(key.rows)
+        case UndoLog():
+            like = type_of(key.buffer)
+            return jax.ShapeDtypeStruct((key.rows, *like.shape[1:]), like.dtype)
+        case UndoOffsets():
+            return jax.ShapeDtypeStruct((key.log.rows,), np.uint32)
         case Signal.LIVE:
             return jax.ShapeDtypeStruct((), np.bool_)
     return jax.ShapeDtypeStruct((2,) if key is Signal.FAULT else (), np.uint32)

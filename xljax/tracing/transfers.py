@@ -15,7 +15,7 @@ from xljax.ir.storage.streams import Stream
 from xljax.ops.exchange import MultiExchange, Transfer, transfers_of
 from xljax.tracing import accesses
 from xljax.tracing.accesses import Access
-from xljax.tracing.state import Cursor, Signal
+from xljax.tracing.state import Cursor, Signal, State, UndoLog, UndoOffsets
 
 if TYPE_CHECKING:
     from xljax.tracing.interpreter import Frame
@@ -78,9 +78,22 @@ def _plan(
         # What is computed after a fault is not to be kept.
         access = access._replace(checked=True)
         index = jnp.where(state[Signal.FAULT][0] == 0, index, jnp.uint32(_NOWHERE))
+        if (log := usage.logs.get(resource)) is not None:
+            _log_entry(state, log, access, index)
     if loads:
         return access, [index]
     return access, [index, _as_type(frame.storage.read(inputs[0]), state[resource].dtype)]
+
+
+def _log_entry(state: State, log: UndoLog, store: Access, index: Array) -> None:
+    """Keep the entry that a store is about to overwrite."""
+    load, row = store._replace(loads=True, checked=False, rewrites=True), state[Cursor(log)]
+    entry, state[log.buffer] = accesses.bind([load], False, [state[log.buffer], index])
+    state[log] = lax.dynamic_update_index_in_dim(state[log], entry, row, 0)
+    state[UndoOffsets(log)] = lax.dynamic_update_index_in_dim(
+        state[UndoOffsets(log)], index + 1, row, 0
+    )
+    state[Cursor(log)] = row + 1
 
 
 def _as_type(row: Array, dtype: jnp.dtype) -> Array:

@@ -22,11 +22,11 @@ from xljax.ir.storage.variables import Variable
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import Call
 from xljax.ops.custom import Custom
-from xljax.ops.exchange import transfers_of
+from xljax.ops.exchange import RemoteStore, transfers_of
 from xljax.ops.printing import PrintTensor
 from xljax.tracing import non_finite
 from xljax.tracing.agreement import Agreements
-from xljax.tracing.state import Cursor, Key, Recording, Signal
+from xljax.tracing.state import Cursor, Key, Recording, Signal, UndoLog, UndoOffsets
 
 
 class Probes(NamedTuple):
@@ -98,6 +98,13 @@ class Usage:
                 schedules, layouts, self._any_check()
             )
         self.may_fault = self._any_check()
+        stores = Tally(runs, _stores).of_graphs[main] if self.may_fault else {}
+        self.logs = {
+            buffer: UndoLog(buffer, count)
+            for buffer, count in stores.items()
+            if buffer in self.in_place and buffer._residents and count < buffer.entries
+        }
+        """For the buffers with variables of which a failed run puts back only what it overwrote."""
         self.uses = Tally(schedules, self._uses_of, on_entry=self._recorded, times=once)
 
     def may_overrun(self, resource: Stream | RemoteBuffer, inputs: Sequence[Tensor]) -> bool:
@@ -159,7 +166,16 @@ class Usage:
             yield Signal.LIVE, False
         if not loads and self.may_fault:
             yield Signal.FAULT, False
+        if not loads and (log := self.logs.get(resource)):
+            yield Signal.LIVE, False
+            yield log, True
+            yield UndoOffsets(log), True
+            yield Cursor(log), True
 
 
 def _streams(op: Op) -> list[Stream | Graph]:
     return [resource for resource in op.operator.resources if isinstance(resource, Stream)]
+
+
+def _stores(op: Op) -> list[RemoteBuffer]:
+    return [t.operator.buffer for t in transfers_of(op) if isinstance(t.operator, RemoteStore)]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from xljax.device.rewrites.interpreter import Rewrite, Step, Value
+from xljax.device.rewrites.interpreter import Flat, Rewrite, Step, Value
 from xljax.ops.collectives.reducing import all_reduce_p
 
 LARGEST_MERGED = 2**15
@@ -27,12 +27,12 @@ class Bucketing(Rewrite):
     def changes(self, equation: JaxprEqn) -> bool:
         return equation.primitive is all_reduce_p
 
-    def run_all(self, steps: list[Step]) -> None:
+    def run_all(self, flat: Flat) -> None:
         ready_in: dict[Value, int] = {}
         others: dict[int, list[Step]] = defaultdict(list)
         buckets: dict[int, dict[Hashable, list[Step]]] = defaultdict(lambda: defaultdict(list))
         last_effect = 0
-        for step in steps:
+        for step in flat.steps:
             round_ = max((ready_in.get(value, 0) for value in step.inputs), default=0)
             if step.equation.effects:
                 round_ = last_effect = max(round_, last_effect)
@@ -43,7 +43,7 @@ class Bucketing(Rewrite):
             ready_in.update(dict.fromkeys(step.outputs, round_ + (kind is not None)))
 
         for round_ in range(len(buckets) + 1):
-            super().run_all(others[round_])
+            super().run_all(flat._replace(steps=others[round_]))
             for members in buckets[round_].values():
                 with members[0].in_place_of_original():
                     _run_as_one(members)

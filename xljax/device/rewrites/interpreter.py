@@ -25,17 +25,47 @@ from jax.extend.core import (
 from xljax.ops.collectives.base import COLLECTIVES
 from xljax.tracing.outlining import is_outlined
 
-SUMS = (primitives.add_p, primitives.add_jaxvals_p)
-LINEAR = (*SUMS, primitives.convert_element_type_p, primitives.reshape_p, primitives.transpose_p)
-"""The steps that a sum over the replicas can be moved in front of, if they keep the dtype."""
+_SCALINGS = (primitives.mul_p, primitives.div_p)
+_LINEAR = (
+    primitives.add_p,
+    primitives.add_jaxvals_p,
+    *_SCALINGS,
+    primitives.convert_element_type_p,
+    primitives.reshape_p,
+    primitives.transpose_p,
+)
 
 
 @dataclass(eq=False, slots=True)
 class Value:
     """An input or output of a step. It has its array once that step has run."""
 
+    dtype: Any
     array: Any = None
     producer: Step | None = None
+    is_literal: bool = False
+
+    @property
+    def is_wide_float(self) -> bool:
+        """Whether it has the type that an all-reduce would accumulate it in."""
+        return self.dtype in (jnp.float32, jnp.float64)
+
+
+def linear_operands(value: Value) -> list[Value]:
+    """Return the operands whose sums over the replicas would give the sum of a value, if any do.
+
+    A cast to another type has none: each replica has to round or widen its own part.
+    """
+    if (step := value.producer) is None or step.equation.primitive not in _LINEAR:
+        return []
+    if not value.is_wide_float or any(operand.dtype != value.dtype for operand in step.inputs):
+        return []
+    if step.equation.primitive not in _SCALINGS:
+        return step.inputs
+    first, second = step.inputs
+    if first.is_literal and step.equation.primitive is primitives.mul_p:
+        return [second]
+    return [first] if second.is_literal else []
 
 
 class Step(NamedTuple):
@@ -64,6 +94,14 @@ class Step(NamedTuple):
             value.array = array
 
 
+class Flat(NamedTuple):
+    """A jaxpr as the steps that its results and effects need."""
+
+    inputs: list[Value]
+    steps: list[Step]
+    results: list[Value]
+
+
 class _Contents(NamedTuple):
     """What the jaxprs inside an equation hold, at any depth."""
 
@@ -79,9 +117,9 @@ class Rewrite:
         self._contents: dict[int, tuple[Any, _Contents]] = {}
         self._done: dict[int, tuple[Any, ClosedJaxpr]] = {}
 
-    def run_all(self, steps: list[Step]) -> None:
+    def run_all(self, flat: Flat) -> None:
         """Give all steps their outputs."""
-        for step in steps:
+        for step in flat.steps:
             with step.in_place_of_original():
                 self.run(step)
 
@@ -91,11 +129,18 @@ class Rewrite:
 
     def evaluate(self, jaxpr: ClosedJaxpr, *arguments: Any) -> list[Any]:
         """Return the results of a jaxpr."""
+        flat = self.flatten(jaxpr)
+        for value, argument in zip(flat.inputs, arguments):
+            value.array = argument
+        self.run_all(flat)
+        return [jnp.asarray(value.array) for value in flat.results]
+
+    def flatten(self, jaxpr: ClosedJaxpr, summed: Collection[int] = ()) -> Flat:
+        """Return the steps of a jaxpr, some of whose results may go on to be `summed`."""
         steps: list[Step] = []
-        inputs, scope = [*map(Value, arguments)], source_info_util.new_name_stack()
-        results = self._flatten(jaxpr, inputs, steps, scope, summed=())
-        self.run_all(_live(steps, results))
-        return [jnp.asarray(value.array) for value in results]
+        inputs = [Value(_dtype(like)) for like in jaxpr.in_avals]
+        results = self._flatten(jaxpr, inputs, steps, source_info_util.new_name_stack(), summed)
+        return Flat(inputs, _live(steps, results), results)
 
     def run(self, step: Step) -> None:
         """Run a step as it stands, but with the rewrite applied to the jaxprs inside it."""
@@ -114,10 +159,14 @@ class Rewrite:
     ) -> list[Value]:
         """Append the steps of a jaxpr, and return its results, of which some may be `summed`."""
         values: dict[Var, Value] = dict(zip(jaxpr.jaxpr.invars, arguments))
-        values.update(zip(jaxpr.jaxpr.constvars, map(Value, jaxpr.consts)))
+        values.update(zip(jaxpr.jaxpr.constvars, (Value(_dtype(c), c) for c in jaxpr.consts)))
 
         def read(atom: Var | Literal) -> Value:
-            return Value(atom.val) if isinstance(atom, Literal) else values[atom]
+            return (
+                Value(_dtype(atom.aval), atom.val, is_literal=True)
+                if isinstance(atom, Literal)
+                else values[atom]
+            )
 
         inlined = self._worth_inlining(jaxpr, summed)
         for equation in jaxpr.eqns:
@@ -127,7 +176,7 @@ class Rewrite:
                 outputs = self._flatten(equation.params["jaxpr"], inputs, steps, scope, own)
             else:
                 steps.append(step := Step(equation, inputs, outputs := [], scope))
-                outputs += (Value(producer=step) for _ in equation.outvars)
+                outputs += (Value(_dtype(v.aval), producer=step) for v in equation.outvars)
             values.update(zip(equation.outvars, outputs))
         return [read(atom) for atom in jaxpr.jaxpr.outvars]
 
@@ -145,7 +194,7 @@ class Rewrite:
                     continue
                 inlined[id(equation)] = own
             elif equation.primitive not in COLLECTIVES and not (
-                own and equation.primitive in LINEAR
+                own and equation.primitive in _LINEAR
             ):
                 continue
             wanted.update(map(id, equation.invars))
@@ -177,6 +226,10 @@ class Rewrite:
                 body = jax.make_jaxpr(jax.jit(jaxpr_as_fun(body)))(*param.in_avals)
             self._done[id(param)] = param, body
         return self._done[id(param)][1]
+
+
+def _dtype(aval: Any) -> Any:
+    return getattr(aval, "dtype", None)  # a token has none
 
 
 def _live(steps: list[Step], results: list[Value]) -> list[Step]:

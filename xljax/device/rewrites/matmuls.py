@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, primitives
 from jax.interpreters import batching
 
-from xljax.device.rewrites.interpreter import LINEAR, SUMS, Value
+from xljax.device.rewrites.interpreter import Step, Value, linear_operands
 from xljax.ops.collectives.combining import fold_rows
 from xljax.primitives import REPLICA_AXIS, define
 
+PRODUCTS = (primitives.dot_general_p, primitives.conv_general_dilated_p)
 _DEEPEST_PRODUCT = 32
 """How many steps back from an all-reduce to look for matrix products."""
 
@@ -58,48 +60,60 @@ def sum_of_products(value: Value) -> Array | None:
 
 
 def _sum_of_products(value: Value, depth: int, known: dict[Value, Array | None]) -> Array | None:
-    if (step := value.producer) is None or not depth or not _is_wide_float(value):
+    if (step := value.producer) is None or not depth or not value.is_wide_float:
         return None
     primitive, params = step.equation.primitive, step.equation.params
-    if any(array.dtype != value.array.dtype for array in map(jnp.asarray, step.arrays)):
-        return None  # each replica rounds or widens its own part before the sum
-    if primitive is primitives.dot_general_p:
-        return _summed_product(step.arrays, params)
-
-    is_sum = primitive in SUMS
-    if primitive not in LINEAR:
-        return None
-    for operand in step.inputs:
+    if primitive in PRODUCTS:
+        is_uniform = all(operand.dtype == value.dtype for operand in step.inputs)
+        return _summed_product(step) if is_uniform else None
+    for operand in (terms := linear_operands(value)):
         if operand not in known:  # each use of a shared term would double the work
             known[operand] = _sum_of_products(operand, depth - 1, known)
-    totals = [known[operand] for operand in step.inputs]
-    if all(total is None for total in totals):
+    if all(known[term] is None for term in terms):
         return None
-    if not is_sum:
-        return primitive.bind(*totals, **params)
-    lhs, rhs = (
-        _total(jnp.asarray(array)) if total is None else total
-        for total, array in zip(totals, step.arrays)
-    )
-    return lhs + rhs
+
+    def total(operand: Value) -> Any:
+        if operand not in terms:
+            return operand.array
+        return _total(jnp.asarray(operand.array)) if known[operand] is None else known[operand]
+
+    return primitive.bind(*map(total, step.inputs), **params)
 
 
 def _total(x: Array) -> Array:
     return fold_rows(jnp.add, lax.all_gather(x, REPLICA_AXIS))
 
 
-def _summed_product(operands: Sequence[Array], params: Any) -> Array | None:
+def _summed_product(step: Step) -> Array | None:
     """Contract the replicas as part of the first contracted axis, which XLA does without copies."""
-    contracted, _ = params["dimension_numbers"]
+    primitive, params = step.equation.primitive, step.equation.params
+    if primitive is primitives.dot_general_p:
+        contracted, _ = params["dimension_numbers"]
+    elif params["feature_group_count"] == params["batch_group_count"] == 1:
+        contracted = [spec[1:] for spec in params["dimension_numbers"][:2]]
+    else:
+        return None
     if not contracted[0]:
         return None
-    lhs, rhs = (
+    operands = (
         lax.all_gather(jnp.asarray(x), REPLICA_AXIS, axis=axes[0], tiled=True)
-        for x, axes in zip(operands, contracted)
+        for x, axes in zip(step.arrays, contracted)
     )
-    return lax.dot_general(lhs, rhs, params["dimension_numbers"], params["precision"])
+    return primitive.bind(*operands, **params)
 
 
-def _is_wide_float(value: Value) -> bool:
-    """Return whether a value has the type that an all-reduce would accumulate it in."""
-    return jnp.issubdtype(value.array.dtype, jnp.floating) and value.array.dtype.itemsize >= 4
+def _in_turns(operands: Any, axes: Any, **params: Any) -> tuple[Array, int]:
+    """Batch a convolution. With two batched operands, `vmap` makes a slow, grouped one."""
+    convolve = functools.partial(lax.conv_general_dilated_p.bind, **params)
+    if None in axes:
+        return jax.vmap(convolve, tuple(axes))(*operands), 0
+    return lax.map(lambda pair: convolve(*pair), [*map(jnp.moveaxis, operands, axes, (0, 0))]), 0
+
+
+conv_p = define(
+    "packed_conv",
+    lax.conv_general_dilated_p.bind,
+    lambda *xs, **params: lax.conv_general_dilated_p.abstract_eval(*xs, **params)[0],
+)
+"""Stands in for `lax.conv_general_dilated` under `vmap`."""
+batching.primitive_batchers[conv_p] = _in_turns

@@ -8,10 +8,12 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from xljax.device.boundary import Boundary, Function
-from xljax.device.rewrites.interpreter import Rewrite, Step
-from xljax.device.rewrites.matmuls import dot_general, may_move_weights
+from xljax.device.rewrites.early_sums import EarlySums
+from xljax.device.rewrites.interpreter import Flat, Rewrite, Step
+from xljax.device.rewrites.matmuls import conv_p, dot_general, may_move_weights
 from xljax.device.rewrites.transports import Packed
 from xljax.ops.collectives.base import COLLECTIVES
+from xljax.ops.collectives.transport import Groups
 from xljax.primitives import DEFINITIONS, REPLICA_AXIS, assume_equal_p
 from xljax.tracing import Program
 
@@ -44,7 +46,16 @@ class _Expanding(Rewrite):
 
     def changes(self, equation: JaxprEqn) -> bool:
         is_ours = equation.primitive in DEFINITIONS or equation.primitive is lax.axis_index_p
-        return is_ours or may_move_weights(equation)
+        is_convolution = equation.primitive is lax.conv_general_dilated_p
+        return is_ours or is_convolution or may_move_weights(equation)
+
+    def run_all(self, flat: Flat) -> None:
+        sums = EarlySums(Groups(self._size * self._devices, 1, self._size), self.flatten)
+        plan = sums.plan(flat)
+        steps: list[Step] = []
+        for step in flat.steps:
+            steps += sums.averaged(step, plan[id(step)]) if id(step) in plan else [step]
+        super().run_all(flat._replace(steps=steps))
 
     def run(self, step: Step) -> None:
         primitive, params = step.equation.primitive, step.equation.params
@@ -58,5 +69,7 @@ class _Expanding(Rewrite):
             step.finish(transport.replica())
         elif may_move_weights(step.equation):
             step.finish(dot_general(*operands, **params))
+        elif primitive is lax.conv_general_dilated_p:
+            step.finish(conv_p.bind(*operands, **params))
         else:
             super().run(step)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,19 +15,12 @@ from xljax.device.executable import Executable, Phase
 from xljax.device.interrupts import uninterrupted
 from xljax.device.running.watcher import Watcher
 from xljax.tracing.faults import first_error
-from xljax.tracing.state import Key, Signal
+from xljax.tracing.state import Key, Signal, UndoOffsets
 
 _AS_IS = contextlib.nullcontext()
 # The settings that reach a compiled call. The checks for NaN would raise when the old state is
 # gone and the new not yet returned. Shutting settings out is too slow to do in every run.
 _disruptive_settings = operator.attrgetter("jax_debug_nans", "jax_debug_infs", "jax_disable_jit")
-
-
-class _Snapshot(NamedTuple):
-    """What it takes to undo a call."""
-
-    arrays: dict[Key, Any]
-    entries: dict[Key, np.ndarray]
 
 
 class DeviceState:
@@ -37,7 +30,7 @@ class DeviceState:
         self.arrays: dict[Key, Any] = {}
         self._watcher = watcher
         self._executable, self._replicas = executable, executable.replicas
-        self._in_flight: tuple[Phase, dict[Key, Any], _Snapshot | None] | None = None
+        self._in_flight: tuple[Phase, dict[Key, Any], dict[Key, Any]] | None = None
 
     def read(self, key: Key, replicas: Sequence[int] | None = None, part: Any = ...) -> np.ndarray:
         """Return a copy of a part of some state, or of its initial value if it has no other."""
@@ -81,15 +74,15 @@ class DeviceState:
                 error = first_error(phase.program.faults, records)
         except Exception as raised:
             error = raised
-        if error is not None and before is not None:
-            self._restore(phase, before)
+        if error is not None:
+            self._restore(phase, results, before)
         self._in_flight = None
         return error
 
     def _run(self, phase: Phase, inputs: Mapping[Any, Any]) -> dict[Key, Any]:
         program, arrays = phase.program, self.arrays
         arguments = [arrays[key] if key in arrays else inputs[key] for key in program.arguments]
-        before = self._snapshot(phase) if phase.restored or phase.restored_entries else None
+        before = {key: arrays[key] for key in phase.restored}
         special = program.uses_float64 or any(_disruptive_settings(jax.config))
         with uninterrupted(), tracing.neutral_config(program.uses_float64) if special else _AS_IS:
             results = dict(
@@ -104,13 +97,17 @@ class DeviceState:
             raise error
         return results
 
-    def _snapshot(self, phase: Phase) -> _Snapshot:
-        entries = {key: self.read(key, part=at) for key, at in phase.restored_entries.items()}
-        return _Snapshot({key: self.arrays[key] for key in phase.restored}, entries)
-
-    def _restore(self, phase: Phase, before: _Snapshot) -> None:
-        self.arrays.update(before.arrays)
-        for buffer, entries in before.entries.items():
+    def _restore(self, phase: Phase, results: Mapping[Key, Any], before: Mapping[Key, Any]) -> None:
+        get, logs = self._replicas.get, phase.program.usage.logs
+        self.arrays |= {k: old for k, old in before.items() if k not in phase.restored_entries}
+        for buffer, entries in phase.restored_entries.items():
             whole = self.read(buffer)
-            whole[:, phase.restored_entries[buffer]] = entries
+            if buffer in before:
+                whole[:, entries] = get(buffer, before[buffer], part=entries)
+            else:
+                keys: list[Key] = [logs[buffer], UndoOffsets(logs[buffer])]
+                rows, offsets = (get(key, results[key]) for key in keys)
+                offsets = offsets[: len(whole)].astype(int) - 1
+                for replica, row in np.argwhere(np.isin(offsets, entries))[::-1]:
+                    whole[replica, offsets[replica, row]] = rows[replica, row]
             self.write(buffer, whole)
