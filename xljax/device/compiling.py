@@ -124,8 +124,9 @@ def _compile_phase(ir: Ir, program: tracing.Signature, functions: Functions) -> 
                 entries.setdefault(slot.buffer, []).append(slot.offset)
         unlogged = entries.keys() - program.usage.logs.keys()
         restored = tuple(key for key in at_risk if isinstance(key, Tensor) or key in unlogged)
-    program, compiled = functions.get(program.phase, donated=set(kept) - set(restored))
-    return Phase(program, compiled, kept, may_fault, calls_out, restored, entries)
+    program, entry = functions.get(program.phase, donated=set(kept) - set(restored))
+    function, temporaries, _ = entry
+    return Phase(program, function, temporaries, kept, may_fault, calls_out, restored, entries)
 
 
 def _by_name(streams: Iterable[S]) -> Collection[S]:

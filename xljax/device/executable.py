@@ -26,6 +26,8 @@ class Phase(NamedTuple):
 
     program: tracing.Signature
     function: jax.stages.Compiled
+    temporaries: int
+    """The bytes that the function needs on one device beside its arguments and results."""
     kept: tuple[Key, ...]
     """The results that stay on the device, as state."""
     may_fault: bool

@@ -10,6 +10,7 @@ import contextlib
 import enum
 import functools
 import hashlib
+import marshal
 import os
 import platform
 import sys
@@ -35,8 +36,7 @@ from xljax.ir.tensor import Tensor
 _OUR_PACKAGES = ("xljax", "popxl", "popart")
 _IMPORTED_AT = time.time()
 
-_PLAIN = {type(None), bool, int, float, complex, str, bytes, range, type(...)}
-"""The types whose `repr` says everything."""
+_PLAIN = {type(None), bool, int, float, complex, str, bytes, type(...)}
 _NODES = (Ir, Graph, Op, Tensor, RemoteBuffer, Stream)
 """The objects that refer to each other, and whose identity matters."""
 _LEFT_OUT: dict[type, set[str]] = {
@@ -57,12 +57,16 @@ def fingerprint(devices: Sequence[Any], *values: Any) -> str | None:
     """Return a key for some values, compiled here for these devices, or None if in doubt."""
     describer, digest = _Describer(), hashlib.sha256()
     try:
-        digest.update(repr((_surroundings(devices), describer.describe(values))).encode())
+        digest.update(_encode((_surroundings(devices), describer.describe(values))))
         for node in describer.nodes:  # which grows as they are described
-            digest.update(repr(describer.fields(node)).encode())
+            digest.update(_encode(describer.fields(node)))
     except _Foreign:
         return None
     return digest.hexdigest()[:32]
+
+
+def _encode(plain: Any) -> bytes:
+    return marshal.dumps(plain, 2)  # later versions show which equal objects are identical
 
 
 class _Describer:
@@ -70,27 +74,34 @@ class _Describer:
 
     def __init__(self) -> None:
         self.nodes: list[Any] = []
-        self._numbers: dict[int, int] = {}
+        self._known: dict[int, Any] = {}
+        self._alive: list[Any] = []
+        """What is known, so that no other object can get its id."""
 
     def describe(self, value: Any) -> Any:
         kind = type(value)
         if kind in _PLAIN:
-            return value if value == value else ("nan", np.array(value).tobytes())
+            return value
         if kind is tuple or kind is list:
             return kind(map(self.describe, value))
+        if (known := self._known.get(id(value))) is None:
+            known = self._known[id(value)] = self._describe_anew(value)
+            self._alive.append(value)
+        return known
+
+    def _describe_anew(self, value: Any) -> Any:
+        kind = type(value)
         if isinstance(value, _NODES):
-            if id(value) not in self._numbers:
-                self._numbers[id(value)] = len(self.nodes)
-                self.nodes.append(value)
-            return {self._numbers[id(value)]}
+            self.nodes.append(value)
+            return {"node": len(self.nodes)}
         if kind is dict:
             return {"dict": self.describe([*value.items()])}
         if kind is Source:
             return {"source": str(value)}  # as messages give it
         if kind is set or kind is frozenset:
-            return {"set": sorted(repr(self.describe(item)) for item in value)}
-        if kind is slice:
-            return {"slice": self.describe((value.start, value.stop, value.step))}
+            return {"set": sorted(_encode(self.describe(item)) for item in value)}
+        if kind is slice or kind is range:
+            return {kind.__name__: self.describe((value.start, value.stop, value.step))}
         if isinstance(value, np.dtype):
             return {"dtype": repr(value)}
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
@@ -106,7 +117,7 @@ class _Describer:
         if isinstance(value, tuple):
             return {name: self.describe([*value])}
         if isinstance(value, TensorSpec):
-            return {name: (value.shape, value.dtype.name, self.describe(value.meta_shape))}
+            return {name: self.describe(value.to_tuple())}
         if not _has_only_fields(kind):
             raise _Foreign
         return {name: {k: self.describe(v) for k, v in vars(value).items() if k not in left_out}}

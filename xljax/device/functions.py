@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Collection, Mapping
-
-import jax
 
 from xljax import tracing
 from xljax.device import size
-from xljax.device.backend.store import Store
+from xljax.device.backend.store import Entry, Store
 from xljax.device.fingerprint import fingerprint
 from xljax.device.progress import Progress
 from xljax.device.replicas import Replicas
@@ -37,40 +34,33 @@ class Functions:
         self._usage = signatures[ExecutionContext.Normal].usage
         is_cached = ir.options.cache_executables and not replicas.spans_instances
         self._directory = ir.options.cache_path if is_cached else None
-        self._fingerprint = None
+        self._programs: Mapping[ExecutionContext, tracing.Program] = {}
+        self._ops, self._fingerprint = 0, None
         if is_cached and not any(Signal.TURN in each.results for each in signatures.values()):
             inputs = ir, probes, replicas.per_device, precision
             self._fingerprint = fingerprint(replicas.devices, *inputs)
 
     def get(
         self, phase: ExecutionContext, donated: Collection[Key]
-    ) -> tuple[tracing.Signature, jax.stages.Compiled]:
+    ) -> tuple[tracing.Signature, Entry]:
         """Return a phase's signature, now with its faults, and its function."""
         replicas, progress = self._replicas, self._progress
         store = None
         if self._directory is not None and self._fingerprint is not None:
             store = Store(self._directory, f"{self._fingerprint}.{phase.value}", replicas.devices)
             progress.stage = "loading from the cache"
-            if found := store.load():
-                function, faults = found
-                return dataclasses.replace(self._signatures[phase], faults=faults), function
+            if (entry := store.load()) is not None:
+                return dataclasses.replace(self._signatures[phase], faults=entry.faults), entry
 
+        if not self._programs:
+            progress.stage, self._ops = "tracing", size.count_ops(self._usage)
+            self._programs = tracing.trace_phases(self._ir, self._signatures, self._precision)
         program = self._programs[phase]
         progress.stage = "packing replicas" if replicas.per_device > 1 else "lowering"
         lowered = replicas.lower(program, donated)
-        progress.stage = f"XLA is compiling {self._size.of_phase(phase):,} ops"
+        progress.stage = f"XLA is compiling {self._ops:,} ops"
         if store is None:
-            return program, replicas.compile(lowered, self._directory)
+            return program, Entry.of(replicas.compile(lowered, self._directory), program.faults)
         module = fingerprint(replicas.devices, lowered.as_text())
         assert module is not None  # as the program has a fingerprint
         return program, store.compile(lowered, module, program.faults)
-
-    @functools.cached_property
-    def _size(self) -> size.Size:
-        return size.Size(self._usage, is_packed=self._replicas.per_device > 1)
-
-    @functools.cached_property
-    def _programs(self) -> Mapping[ExecutionContext, tracing.Program]:
-        self._size.warn_if_large()
-        self._progress.stage = "tracing"
-        return tracing.trace_phases(self._ir, self._signatures, self._precision)

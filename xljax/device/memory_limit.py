@@ -43,8 +43,7 @@ def check_compiled(
 ) -> None:
     """Raise if running a phase takes too much."""
     needs = _sizes_by_kind({*state, *phase.program.arguments, *phase.program.results})
-    if (analysis := phase.function.memory_analysis()) is not None:
-        needs["temporaries"] = analysis.temp_size_in_bytes // replicas.per_device
+    needs["temporaries"] = phase.temporaries // replicas.per_device
     logs = (key for key in phase.program.results if isinstance(key, UndoLog))
     needs["copies with which to undo a failed run"] = sum(map(_size_of, (*phase.restored, *logs)))
     _require(needs, replicas.count, available)

@@ -9,12 +9,26 @@ import uuid
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import serialize_executable
 
 from xljax.device.backend.cache import compile_afresh, warn_of_failure
+
+
+class Entry(NamedTuple):
+    """A compiled function, with what is slow to find out about it."""
+
+    function: jax.stages.Compiled
+    temporaries: int
+    """The bytes that it needs on one device beside its arguments and results."""
+    faults: Sequence[Any]
+
+    @classmethod
+    def of(cls, function: jax.stages.Compiled, faults: Sequence[Any]) -> Entry:
+        """Return the entry of a function that has just been compiled."""
+        return cls(function, getattr(function.memory_analysis(), "temp_size_in_bytes", 0), faults)
 
 
 class Store:
@@ -27,38 +41,37 @@ class Store:
     def __init__(self, directory: str, program: str, devices: Sequence[Any]) -> None:
         self._directory, self._program, self._devices = Path(directory), program, devices
 
-    def load(self) -> tuple[jax.stages.Compiled, Any] | None:
-        """Return the program's function and its notes, if they are there."""
-        for _, function, _, notes in self._read(f"xljax-{self._program}-*"):
-            return function, notes
-        return None
+    def load(self) -> Entry | None:
+        """Return the program's function, if it is there."""
+        return next((entry for entry, *_ in self._read(f"xljax-{self._program}-*")), None)
 
-    def compile(self, lowered: jax.stages.Lowered, module: str, notes: Any) -> jax.stages.Compiled:
-        """Compile a function unless its module is there, and keep it with some notes."""
+    def compile(self, lowered: jax.stages.Lowered, module: str, faults: Sequence[Any]) -> Entry:
+        """Compile a function unless its module is there, and keep it for the program."""
         found = next(self._read(f"xljax-*-{module}"), None)
         # XLA cannot serialise again what it has loaded, as it might from the user's own cache.
-        old, function, serialized, _ = found or (None, compile_afresh(lowered), None, None)
+        entry, serialized, old = found or (Entry.of(compile_afresh(lowered), faults), None, None)
         file = self._directory / f"xljax-{self._program}-{module}"
         try:
-            _write(file, (serialized or serialize_executable.serialize(function), notes))
+            serialized = serialized or serialize_executable.serialize(entry.function)
+            _write(file, (serialized, entry.temporaries, faults))
             if old is not None and old != file:
                 old.unlink(missing_ok=True)
         except Exception as problem:
             warn_of_failure(self._directory, problem)
-        return function
+        return entry._replace(faults=faults)
 
-    def _read(self, pattern: str) -> Iterator[tuple[Path, jax.stages.Compiled, Any, Any]]:
+    def _read(self, pattern: str) -> Iterator[tuple[Entry, Any, Path]]:
         """Yield the files that load. Any other is damaged, which zlib's checksum makes certain."""
         where: Any = {"backend": self._devices[0].client, "execution_devices": self._devices}
         with contextlib.suppress(OSError):
             for file in self._directory.glob(pattern):
                 try:
-                    serialized, notes = pickle.loads(zlib.decompress(file.read_bytes()))
+                    serialized, *rest = pickle.loads(zlib.decompress(file.read_bytes()))
                     function = serialize_executable.deserialize_and_load(*serialized, **where)
                 except Exception:
                     continue
                 jax.monitoring.record_event("/xljax/engine_cache/cache_hits")
-                yield file, function, serialized, notes
+                yield Entry(function, *rest), serialized, file
 
 
 def _write(file: Path, contents: Any) -> None:
