@@ -12,6 +12,7 @@ from benchmarks import (
     float16_matmul,
     importing,
     memory,
+    pipelines,
     processes,
     remote_entries,
     reuse,
@@ -27,6 +28,7 @@ TABLES = (
     importing,
     building,
     first_result,
+    pipelines,
     reuse,
     memory,
 )

@@ -214,6 +214,49 @@ def test_a_stage_updates_its_state_once_for_each_micro_batch_in_order(mode):
     assert_close(run(build, xs), [6, average, losses(w), *dw], 1e-4)
 
 
+@pytest.mark.parametrize(("count", "prints"), [(2, True), (7, True), (7, False)])
+def test_transfers_state_and_collectives_happen_once_for_each_micro_batch(
+    count, prints, each_layout
+):
+    """Passes that print are staggered, so that they are idle in some cycles."""
+    xs, w = floats(count, 2, 2, 3), floats(3, 3, seed=1)
+    ir = xljax.Ir(replication=2)
+    ir.num_host_transfers = count
+    with ir.main_graph:
+        inputs, hidden = xljax.h2d_stream(X.shape, X.dtype), xljax.d2h_stream(X.shape, X.dtype)
+        weight, steps = xljax.variable(w), xljax.variable(0)
+
+        def show(x):
+            return ops.print_tensor(x) if prints else x
+
+        def middle(x, steps: TensorByRef):
+            steps += 1
+            ops.host_store(hidden, collectives.replicated_all_reduce(x))
+            return show(ops.tanh(x))
+
+        stages = [
+            Stage(graph(lambda w: show(layer(ops.host_load(inputs), w)), W), weight),
+            Stage(graph(middle, X, steps), steps),
+            Stage(graph(squares, X)),
+        ]
+        grad = pipeline(stages, count, grads_required=[weight]).grads[weight]
+        dw = store(collectives.replicated_all_reduce(grad, "mean"))
+    (squared,) = (
+        t
+        for g in ir.graphs
+        if g.id.endswith("stage2_fwd")
+        for t in g.tensors
+        if t.name == "mul_out"
+    )
+    with xljax.Session(ir, "ipu_model", watch=[squared]) as session:
+        results = session.run({inputs: xs})
+    total = np.tanh(xs @ w.T).sum(1)
+    expected = jax.grad(lambda w: jnp.sum(jnp.tanh(jnp.tanh(xs @ w.T)) ** 2) / (2 * count))(w)
+    assert_close([results[hidden][:, 1], results[dw][0, 1]], [total, expected], 1e-4)
+    assert session.get_tensor_data(steps) == count
+    assert_close([session.watched[squared]], [np.tanh(np.tanh(xs @ w.T)) ** 2], 1e-4)
+
+
 def test_a_stage_may_hold_loops_and_branches():
     xs, w = floats(4, 2, 3), floats(3, 3, seed=1)
     flags = np.array([True, False, False, True])

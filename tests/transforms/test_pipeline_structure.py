@@ -9,6 +9,7 @@ import xljax
 from helpers import equations, op_names, store
 from xljax import TensorByRef, ops
 from xljax.errors import ProgramError
+from xljax.report import estimate
 from xljax.transforms import Stage, autodiff, pipeline
 
 X = xljax.TensorSpec((2, 3), xljax.float32)
@@ -28,6 +29,14 @@ def block(x, w):
     return ops.call(shared, *ops.call(shared, x, w), w)
 
 
+def show(x, title="x"):
+    return ops.print_tensor(x, title, print_gradient=True)
+
+
+def printing_block(x, w):
+    return show(*block(x, w))
+
+
 def weight():
     return xljax.variable(np.eye(3), xljax.float32, "w")
 
@@ -36,7 +45,7 @@ def rows(count):
     return xljax.variable(np.ones((count, 2, 3)), xljax.float32, "xs")
 
 
-def chain(ipus, count, train=True, frozen=0, recompute=False):
+def chain(ipus, count, train=True, frozen=0, recompute=False, block=block):
     """Return a program of one block on each of `ipus`, its pipeline's graph and the loop's body."""
     ir = xljax.Ir()
     with ir.main_graph:
@@ -65,9 +74,6 @@ def stashes(whole):
 
 
 def test_in_each_cycle_each_pass_takes_another_micro_batch(capfd):
-    def show(x, title):
-        return ops.print_tensor(x, title, print_gradient=True)
-
     ir = xljax.Ir()
     with ir.main_graph:
         scalar = xljax.TensorSpec((), xljax.float32)
@@ -103,27 +109,47 @@ def test_in_each_cycle_each_pass_takes_another_micro_batch(capfd):
     ("ipus", "train", "copies"),
     [
         ([0, 1, 2, 3], False, [(0, 1), (1, 2), (2, 3)]),
-        ([0, 1, 2], True, [(0, 1), (1, 2), (1, 0), (2, 1)]),
+        ([0, 1, 2], True, [(0, 1), (1, 2), (2, 1), (1, 0)]),
         ([0, 0, 1, 0], False, [(0, 1), (1, 0)]),
     ],
 )
-def test_a_cycle_ends_with_one_copy_for_each_link_between_ipus(ipus, train, copies):
+def test_a_pass_ends_with_one_copy_for_each_link_between_ipus(ipus, train, copies):
     _, _, body = chain(ipus, 9, train)
-    names = [name for name in op_names(body) if name != "add"]  # which counts the cycles
-    assert names.index("ipu_copy") == len(names) - len(copies)
-    moves = [op for op in body.ops if op.operator.name == "ipu_copy"]
+    assert sum(op_names(g).count("ipu_copy") for g in body.called_graphs) == len(copies)
+    moves = [g.ops[-1] for g in body.called_graphs if g.ops[-1].operator.name == "ipu_copy"]
     assert [(op.operator.source.ipu, op.results[0].ipu) for op in moves] == copies
 
 
-@pytest.mark.parametrize(("train", "filling"), [(False, 2), (True, 4)])
-def test_only_the_count_of_the_one_loop_depends_on_the_micro_batches(train, filling):
+@pytest.mark.parametrize(
+    ("train", "block", "filling"),
+    [(False, block, 0), (True, block, 0), (False, printing_block, 2), (True, printing_block, 4)],
+)
+def test_only_the_count_of_the_one_loop_depends_on_the_micro_batches(train, block, filling):
     sizes = []
     for count in (6, 1000):
-        traced = list(equations(chain([0, 1, 2], count, train)[0].to_jaxpr()))
+        traced = list(equations(chain([0, 1, 2], count, train, block=block)[0].to_jaxpr()))
         loops = [e.params["length"] for e in traced if e.primitive.name == "scan"]
-        assert loops == [count - filling]
+        assert loops == [count + filling]
         sizes.append(len(traced))
     assert sizes[0] == sizes[1]
+
+
+@pytest.mark.parametrize("block", [block, printing_block])
+@pytest.mark.parametrize("train", [False, True])
+def test_each_further_stage_adds_the_same_number_of_ops_and_equations(train, block):
+    sizes = []
+    for stages in (3, 4, 7):
+        ir, _, _ = chain(range(stages), 20, train, block=block)
+        sizes.append([sum(len(g.ops) for g in ir.graphs), len([*equations(ir.to_jaxpr())])])
+    one, three = np.diff(sizes, axis=0)
+    assert three.tolist() == (3 * one).tolist()
+
+
+def test_an_estimate_counts_each_pass_once_for_each_micro_batch():
+    one, two, five = (estimate(chain([0, 1, 2], count)[0]) for count in (1, 2, 5))
+    copies = [(t.route, t.count) for t in five.traffic if t.kind == "copy"]
+    assert copies == [(f"IPU {a} to IPU {b}", 5) for a, b in [(0, 1), (1, 2), (2, 1), (1, 0)]]
+    assert five.flops - one.flops == 4 * (two.flops - one.flops) > 0
 
 
 def test_stashes_have_the_least_depth_and_hold_nothing_that_follows_from_weights():
@@ -150,9 +176,9 @@ def test_no_stash_is_deeper_than_the_number_of_micro_batches_or_serves_a_frozen_
 
 def test_gradients_accumulate_in_place_on_their_stages_ipus():
     _, _, body = chain([2, 0, 1], 9)
-    sums = [op for op in body.ops if op.operator.name == "accumulate_"]
-    assert [op.placement.ipu for op in sums] == [2, 0, 1]
-    assert all(op.operand(0) in body.inputs for op in sums)
+    sums = [op for g in body.called_graphs for op in g.ops if op.operator.name == "accumulate_"]
+    assert [op.placement.ipu for op in sums] == [1, 0, 2]
+    assert all(op.operand(0) in op.graph.inputs for op in sums)
 
 
 def test_a_pipeline_adds_no_check_at_run_time():

@@ -27,12 +27,14 @@ from xljax.tracing import (
     faults,
     non_finite,
     outlining,
+    pipelines,
     transfers,
     watching,
 )
 from xljax.tracing.state import Signal, State
 from xljax.tracing.storage import Storage
 from xljax.tracing.usage import Usage
+from xljax.transforms.pipelining.operators import Cycles
 
 
 class ProgramTracer:
@@ -132,6 +134,8 @@ class Frame:
         match operator:
             case Call():
                 return control_flow.call(self, op, operator, inputs)
+            case Cycles():
+                return pipelines.cycles(self, op, operator, inputs)
             case Repeat():
                 return control_flow.repeat(self, op, operator, inputs)
             case Conditional():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -10,14 +12,17 @@ import numpy as np
 
 from xljax import ops
 from xljax.ir import dtypes
-from xljax.ir.building.context import get_ir, ipu
+from xljax.ir.building.context import get_current_context, get_ir, ipu
 from xljax.ir.building.from_functions import graph_input, graph_output
+from xljax.ir.graph import Graph
 from xljax.ir.placement import placement_of
 from xljax.ir.spec import TensorSpec
 from xljax.ir.storage.variables import constant
 from xljax.ir.tensor import Tensor
-from xljax.ops.control_flow.operators import Call
+from xljax.ops.control_flow.loops import add_loop_header
+from xljax.ops.control_flow.operators import LOOP_HEADER, Call
 from xljax.ops.var_updates import accumulate_, copy_var_update_
+from xljax.transforms.pipelining.operators import Cycles, Pass
 from xljax.transforms.pipelining.passes import Passes
 from xljax.transforms.pipelining.rows import ReadRow, WriteRow
 from xljax.transforms.pipelining.stages import BoundStage
@@ -43,178 +48,204 @@ class Memory:
     stashes: dict[tuple[BoundStage, int], Tensor]
     outputs: dict[int, Tensor]
 
-    def tensors(self) -> list[Tensor]:
-        """Return all tensors, in the order that `map` visits them."""
-        return [t for part in vars(self).values() for t in part.values()]
 
-    def map(self, fn: Callable[[Tensor], Tensor]) -> Memory:
-        """Return the same, with a function applied to each tensor."""
-        return Memory(*({key: fn(t) for key, t in part.items()} for part in vars(self).values()))
+def add_cycles(
+    stages: Sequence[BoundStage],
+    passes: Mapping[BoundStage, Passes],
+    micro_batches: int,
+    arguments: dict[tuple[int, Tensor], Tensor],
+) -> Memory:
+    """Add all cycles of a pipeline to the current graph, as one loop. Return what they leave."""
+    memory = _allocate(stages, passes, micro_batches, arguments)
+    *earlier, last = stages
+    turns = []
+    for stage, after in itertools.pairwise(stages):
+        with _turn(stage, "forward", stage.index, memory) as turn:
+            outputs, _ = turn.forward(passes.get(stage))
+            turn.sent = {Link(after, k): t for k, t in enumerate(outputs)}
+        turns.append(turn)
 
-
-class Cycles:
-    """Adds a pipeline's cycles to the current graph.
-
-    A pass with the *lag* `n` takes micro-batch `c - n` in cycle `c`.
-    """
-
-    def __init__(
-        self, stages: Sequence[BoundStage], passes: Mapping[BoundStage, Passes], micro_batches: int
-    ) -> None:
-        self._stages, self._passes, self._count = stages, passes, micro_batches
-        self._ipus = list(dict.fromkeys(stage.ipu for stage in stages))
-        self._backward_lags = {stage: 2 * (len(stages) - 1) - stage.index for stage in passes}
-
-    def run(self, arguments: dict[tuple[int, Tensor], Tensor]) -> Memory:
-        """Add all cycles, and return what they leave."""
-        memory = self._allocate(arguments)
-        last_lag = max([len(self._stages) - 1, *self._backward_lags.values()])
-        links = self._unroll(range(last_lag), memory, {})
-        if self._count > last_lag:
-            links = self._repeat(range(last_lag, self._count), memory, links)
-        self._unroll(range(max(last_lag, self._count), self._count + last_lag), memory, links)
-        return memory
-
-    def _allocate(self, arguments: dict[tuple[int, Tensor], Tensor]) -> Memory:
-        memory = Memory(arguments, {}, {}, {})
-        for stage, passes in self._passes.items():
-            with ipu(stage.ipu):
-                for t in (stage.arguments[i] for i in passes.derived if i >= stage.received):
-                    if (stage.ipu, t) not in memory.sums:
-                        dtype = dtypes.float32 if t.dtype is dtypes.float16 else t.dtype
-                        total = ops.init(t.shape, dtype, f"{t.name}_grad", meta_shape=t.meta_shape)
-                        memory.sums[stage.ipu, t] = total
-                if stage is not self._stages[-1]:
-                    depth = min(self._backward_lags[stage] - stage.index + 1, self._count)
-                    for k, spec in enumerate(passes.activations):
-                        name = f"stage{stage.index}_stash{k}"
-                        memory.stashes[stage, k] = ops.init((depth, *spec.shape), spec.dtype, name)
-        with ipu(self._stages[-1].ipu):
-            for k, t in enumerate(self._stages[-1].graph.outputs):
-                memory.outputs[k] = ops.init((self._count, *t.shape), t.dtype, t.name)
-        return memory
-
-    def _unroll(self, cycles: range, memory: Memory, links: Links) -> Links:
-        for cycle in cycles:
-            counters = {n: constant(cycle, dtypes.int32, "cycle") for n in self._ipus}
-            links = self._cycle(cycle, counters, memory, links)
-        return links
-
-    def _repeat(self, cycles: range, memory: Memory, links: Links) -> Links:
-        """Add the cycles in which all passes run, as a loop that carries links and counters."""
-        state = {memory.arguments[s.ipu, s.arguments[i]] for s in self._stages for i in s.state}
-        written = set(memory.tensors()) - set(memory.arguments.values()) | state
-        with get_ir().create_empty_graph("pipeline_cycle") as body:
-            received = {link: graph_input(**t.spec, name=t.name) for link, t in links.items()}
-            counters = {n: graph_input((), dtypes.int32, "cycle") for n in self._ipus}
-            inner = memory.map(lambda t: graph_input(**t.spec, name=t.name, by_ref=t in written))
-            sent = self._cycle(cycles[0], counters, inner, received)
-            for link in links:
-                graph_output(sent[link])
-            for n, counter in counters.items():
-                with ipu(n):
-                    graph_output(counter + 1)
-        starts = [cycles[0]] * len(counters)
-        carried = ops.repeat(body, len(cycles), links.values(), starts, memory.tensors())
-        return dict(zip(links, carried))
-
-    def _cycle(
-        self, cycle: int, counters: Mapping[int, Tensor], memory: Memory, received: Links
-    ) -> Links:
-        """Add the passes that have a micro-batch in this cycle, and then all copies."""
-        sent: dict[Link, tuple[Tensor, int]] = {}
-        for stage in self._stages:
-            turn = _Turn(stage, self._passes.get(stage), counters[stage.ipu], memory, received)
-            links: Links = {}
-            with ipu(stage.ipu):
-                if 0 <= cycle - stage.index < self._count:
-                    links |= self._send_on(turn, turn.forward())
-                lag = self._backward_lags.get(stage)
-                if lag is not None and 0 <= cycle - lag < self._count:
-                    links |= self._send_back(stage, turn.backward(lag))
-            sent |= {link: (t, stage.ipu) for link, t in links.items()}
-        return {link: move(t, source, link.stage.ipu) for link, (t, source) in sent.items()}
-
-    def _send_on(self, turn: _Turn, outputs: Sequence[Tensor]) -> Links:
-        if turn.stage is not self._stages[-1]:
-            return {Link(self._stages[turn.stage.index + 1], k): t for k, t in enumerate(outputs)}
-        for k, t in enumerate(outputs):
-            turn.write(turn.memory.outputs[k], turn.stage.index, t)
-        return {}
-
-    def _send_back(self, stage: BoundStage, gradients: Mapping[int, Tensor]) -> Links:
-        if not stage.index or (before := self._stages[stage.index - 1]) not in self._passes:
+    def sent_back(stage: BoundStage, gradients: Mapping[int, Tensor]) -> Links:
+        if not stage.index or (before := stages[stage.index - 1]) not in passes:
             return {}
-        return {Link(before, k, True): gradients[k] for k in self._passes[before].provided}
+        return {Link(before, k, True): gradients[k] for k in passes[before].provided}
+
+    with _turn(last, "last", last.index, memory) as turn:
+        outputs, activations = turn.forward(passes.get(last))
+        for k, t in enumerate(outputs):
+            turn.write(memory.outputs[k], t)
+        if last in passes:
+            turn.sent = sent_back(last, turn.backward(passes[last], activations))
+    turns.append(turn)
+    for stage in filter(passes.__contains__, reversed(earlier)):
+        with _turn(stage, "backward", 2 * last.index - stage.index, memory) as turn:
+            turn.sent = sent_back(stage, turn.backward(passes[stage]))
+        turns.append(turn)
+    _add_loop(turns, micro_batches)
+    return memory
+
+
+def _allocate(
+    stages: Sequence[BoundStage],
+    all_passes: Mapping[BoundStage, Passes],
+    micro_batches: int,
+    arguments: dict[tuple[int, Tensor], Tensor],
+) -> Memory:
+    memory = Memory(arguments, {}, {}, {})
+    for stage, passes in all_passes.items():
+        with ipu(stage.ipu):
+            for t in (stage.arguments[i] for i in passes.derived if i >= stage.received):
+                if (stage.ipu, t) not in memory.sums:
+                    dtype = dtypes.float32 if t.dtype is dtypes.float16 else t.dtype
+                    total = ops.init(t.shape, dtype, f"{t.name}_grad", meta_shape=t.meta_shape)
+                    memory.sums[stage.ipu, t] = total
+            if stage is not stages[-1]:
+                depth = min(2 * (len(stages) - 1 - stage.index) + 1, micro_batches)
+                for k, spec in enumerate(passes.activations):
+                    name = f"stage{stage.index}_stash{k}"
+                    memory.stashes[stage, k] = ops.init((depth, *spec.shape), spec.dtype, name)
+    with ipu(stages[-1].ipu):
+        for k, t in enumerate(stages[-1].graph.outputs):
+            memory.outputs[k] = ops.init((micro_batches, *t.shape), t.dtype, t.name)
+    return memory
+
+
+def _add_loop(turns: Sequence[_Turn], micro_batches: int) -> None:
+    """Add the loop that calls each turn's graph, and carries the links between them."""
+    links = {link: t for turn in turns for link, t in turn.sent.items()}
+    lasting = dict.fromkeys(t for turn in turns for t in turn.inputs if isinstance(t, Tensor))
+    empty = []
+    for link, t in links.items():
+        with ipu(link.stage.ipu):
+            empty.append(ops.init(t.shape, t.dtype, t.name, meta_shape=t.meta_shape))
+
+    with get_ir().create_empty_graph("pipeline_cycle") as body:
+        add_loop_header(body, get_current_context().source())
+        inner: dict[Link | Tensor, Tensor] = {
+            t: graph_input(**t.spec, name=t.name) for t in (*empty, *lasting)
+        }
+        for turn in turns:
+            written = tuple(i for i, key in enumerate(turn.inputs) if key in turn.written)
+            call = Pass(turn.graph, modified=written, stage=turn.stage.index, lag=turn.lag)
+            with ipu(turn.stage.ipu):
+                results = call.emit(*(inner[key] for key in turn.inputs)).results
+            inner.update(zip(turn.sent, results))
+        for link in links:
+            graph_output(inner[link])
+
+    inputs = [*[None] * LOOP_HEADER, *empty, *lasting]
+    changed = {t for turn in turns for t in turn.written}
+    modified = tuple(index for index, t in enumerate(inputs) if t in changed)
+    Cycles(body, micro_batches, len(links), modified=modified).emit(*inputs)
+
+
+@contextlib.contextmanager
+def _turn(stage: BoundStage, name: str, lag: int, memory: Memory) -> Iterator[_Turn]:
+    with ipu(stage.ipu):
+        counter = ops.init((), dtypes.int32, "micro_batch")
+        with get_ir().create_empty_graph(f"stage{stage.index}_{name}") as graph:
+            turn = _Turn(graph, stage, lag, memory, counter)
+            yield turn
+            turn.finish()
 
 
 class _Turn:
-    """What one stage does in one cycle."""
+    """Builds the graph of what a stage does with one micro-batch in one cycle."""
 
     def __init__(
-        self, stage: BoundStage, passes: Passes | None, cycle: Tensor, memory: Memory, links: Links
+        self, graph: Graph, stage: BoundStage, lag: int, memory: Memory, counter: Tensor
     ) -> None:
-        self.stage, self.memory = stage, memory
-        self._passes, self._cycle, self._links = passes, cycle, links
-        self._activations: Sequence[Tensor] = ()
+        self.graph, self.stage, self.lag, self._memory = graph, stage, lag, memory
+        self.inputs: dict[Link | Tensor, Tensor] = {}
+        """The graph's further inputs, by the link or the tensor of the memory that each takes."""
+        self.written: set[Tensor] = set()
+        self.sent: Links = {}
+        self._micro_batch = self._take(counter, to_write=True)
 
-    def forward(self) -> Sequence[Tensor]:
-        """Return the stage's outputs, and stash its activations."""
+    def forward(self, passes: Passes | None) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """Return the stage's outputs and its activations, and stash those that have to wait."""
         stage = self.stage
-        inputs = [self._links[Link(stage, k)] for k in range(stage.received)]
-        inputs += [self._argument(index, stage.index) for index in stage.arguments]
-        if self._passes is None:
-            return Call(stage.graph, modified=stage.state).emit(*inputs).results
-        results = ops.call(self._passes.forward, *inputs)
+        received = enumerate(stage.graph.inputs[: stage.received])
+        inputs = [self._receive(Link(stage, k), like) for k, like in received]
+        inputs += map(self._argument, stage.arguments)
+        if passes is None:
+            return Call(stage.graph, modified=stage.state).emit(*inputs).results, ()
+        results = ops.call(passes.forward, *inputs)
         count = len(stage.graph.outputs)
         for index, new in zip(stage.state, results[count:]):
             copy_var_update_(inputs[index], new)
-        self._activations = results[count + len(stage.state) :]
-        for k, t in enumerate(self._activations):
-            if (stash := self.memory.stashes.get((stage, k))) is not None:
-                self.write(stash, stage.index, t)
-        return results[:count]
+        activations = results[count + len(stage.state) :]
+        for k, t in enumerate(activations):
+            if (stash := self._memory.stashes.get((stage, k))) is not None:
+                self.write(stash, t)
+        return results[:count], activations
 
-    def backward(self, lag: int) -> dict[int, Tensor]:
-        """Return the gradients of the stage's inputs, and add up those of its arguments."""
-        stage, passes = self.stage, self._passes
-        assert passes is not None
-        if lag == stage.index:  # the last stage, which has just seen this micro-batch
+    def backward(
+        self, passes: Passes, activations: Sequence[Tensor] | None = None
+    ) -> dict[int, Tensor]:
+        """Return the gradients of the stage's inputs, and add up those of its arguments.
+
+        Only the last stage, which has just seen the micro-batch, has its `activations` at hand.
+        """
+        stage = self.stage
+        if activations is not None:
             loss = stage.graph.outputs[0]
-            inputs = [constant(np.ones(loss.shape), loss.dtype, "one"), *self._activations]
+            inputs = [constant(np.ones(loss.shape), loss.dtype, "one"), *activations]
         else:
-            inputs = [self._links[Link(stage, k, True)] for k in passes.provided]
+            provided = zip(passes.provided, passes.backward.inputs)
+            inputs = [self._receive(Link(stage, k, True), like) for k, like in provided]
             for k, spec in enumerate(passes.activations):
-                inputs.append(self._read(self.memory.stashes[stage, k], lag, spec))
-        inputs += [self._argument(index, lag) for index in passes.reread]
+                inputs.append(self._read(self._memory.stashes[stage, k], spec))
+        inputs += map(self._argument, passes.reread)
         # Unless the call is isolated, XLA may keep the forward pass's results instead.
         call = Call(passes.backward, isolated=stage.recompute).emit(*inputs)
         gradients = dict(zip(passes.derived, call.results))
 
         for index in gradients:
             if index in stage.arguments:
-                self._accumulate(index, lag, _on_compute_tiles(gradients[index]))
+                self._accumulate(index, _on_compute_tiles(gradients[index]))
         return gradients
 
-    def write(self, rows: Tensor, lag: int, t: Tensor) -> None:
-        """Overwrite the row of the micro-batch that a pass with this lag is working on."""
-        WriteRow(lag, in_place=True)(rows, self._cycle, _on_compute_tiles(t))
+    def write(self, rows: Tensor, t: Tensor) -> None:
+        """Overwrite the micro-batch's row of a tensor of the memory."""
+        WriteRow(in_place=True)(
+            self._take(rows, to_write=True), self._micro_batch, _on_compute_tiles(t)
+        )
 
-    def _accumulate(self, index: int, lag: int, gradient: Tensor) -> None:
-        total = self.memory.sums[self.stage.ipu, self.stage.arguments[index]]
+    def finish(self) -> None:
+        """Count the micro-batch, and return what is `sent`, on the IPUs that take it next."""
+        ops.add_(self._micro_batch, constant(1, dtypes.int32))
+        for link, t in self.sent.items():
+            graph_output(move(t, self.stage.ipu, link.stage.ipu))
+
+    def _receive(self, link: Link, like: Tensor) -> Tensor:
+        self.inputs[link] = graph_input(**like.spec, name=like.name)
+        return self.inputs[link]
+
+    def _take(self, t: Tensor, to_write: bool = False) -> Tensor:
+        if t not in self.inputs:
+            self.inputs[t] = graph_input(**t.spec, name=t.name)
+        if to_write:
+            self.written.add(t)
+        return self.inputs[t]
+
+    def _accumulate(self, index: int, gradient: Tensor) -> None:
+        total = self._memory.sums[self.stage.ipu, self.stage.arguments[index]]
         if index in self.stage.stacked:
-            row = self._read(total, lag, TensorSpec(gradient.shape, total.dtype))
-            self.write(total, lag, accumulate_(row, gradient))
+            row = self._read(total, TensorSpec(gradient.shape, total.dtype))
+            self.write(total, accumulate_(row, gradient))
         else:
-            accumulate_(total, gradient)
+            accumulate_(self._take(total, to_write=True), gradient)
 
-    def _read(self, rows: Tensor, lag: int, spec: TensorSpec) -> Tensor:
-        return ReadRow(lag, spec)(rows, self._cycle, name=f"{rows.name}_row")
+    def _read(self, rows: Tensor, spec: TensorSpec) -> Tensor:
+        return ReadRow(spec)(self._take(rows), self._micro_batch, name=f"{rows.name}_row")
 
-    def _argument(self, index: int, lag: int) -> Tensor:
+    def _argument(self, index: int) -> Tensor:
         stage = self.stage
-        t = self.memory.arguments[stage.ipu, stage.arguments[index]]
-        return self._read(t, lag, stage.graph.inputs[index].spec) if index in stage.stacked else t
+        t = self._memory.arguments[stage.ipu, stage.arguments[index]]
+        if index in stage.stacked:
+            return self._read(t, stage.graph.inputs[index].spec)
+        return self._take(t, to_write=index in stage.state)
 
 
 def _on_compute_tiles(t: Tensor) -> Tensor:

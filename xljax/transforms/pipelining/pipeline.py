@@ -25,7 +25,7 @@ from xljax.ir.schedule import reachable_graphs
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import require_choice
 from xljax.ops.var_updates import accumulate_, accumulator_scale_
-from xljax.transforms.pipelining.cycles import Cycles, move
+from xljax.transforms.pipelining.cycles import add_cycles, move
 from xljax.transforms.pipelining.passes import split_into_passes
 from xljax.transforms.pipelining.stages import BoundStage, Stage, bind_stages, homes_of
 
@@ -84,7 +84,7 @@ def pipeline(
         # The caller's contexts apply to the call, and not to what is inside it.
         inside = get_current_context().override(io_tile_set=False, scope=(), sequence_mode=None)
         with inside, graph, ipu(bound[0].ipu), in_sequence():
-            memory = Cycles(bound, passes, int(micro_batches)).run(_distribute(bound, homes))
+            memory = add_cycles(bound, passes, int(micro_batches), _distribute(bound, homes))
             for t in memory.outputs.values():
                 graph_output(t)
             for t in required:

@@ -11,31 +11,25 @@ from xljax.ir.spec import TensorSpec
 
 
 @dataclass(frozen=True)
-class RowAccess(Operator):
-    """An operator on the row of micro-batch `cycle - lag`. That is in range, so none is checked."""
-
-    lag: int
-    operands = ("rows", "cycle", "t")
-
-    def row(self, rows: Array, cycle: Array) -> Array:
-        """Return the row's index."""
-        return lax.rem(cycle - self.lag, len(rows))
-
-
-@dataclass(frozen=True)
-class ReadRow(RowAccess):
+class ReadRow(Operator):
     spec: TensorSpec
+    operands = ("rows", "micro_batch")
 
-    def infer(self, rows: TensorSpec, cycle: TensorSpec) -> TensorSpec:
+    def infer(self, rows: TensorSpec, micro_batch: TensorSpec) -> TensorSpec:
         return self.spec
 
-    def apply(self, rows: Array, cycle: Array) -> Array:
-        return lax.dynamic_index_in_dim(rows, self.row(rows, cycle), keepdims=False)
+    def apply(self, rows: Array, micro_batch: Array) -> Array:
+        return lax.dynamic_index_in_dim(
+            rows, lax.rem(micro_batch, len(rows)), keepdims=False, allow_negative_indices=False
+        )
 
 
-class WriteRow(RowAccess):
-    def infer(self, rows: TensorSpec, cycle: TensorSpec, t: TensorSpec) -> TensorSpec:
+class WriteRow(Operator):
+    operands = ("rows", "micro_batch", "t")
+
+    def infer(self, rows: TensorSpec, micro_batch: TensorSpec, t: TensorSpec) -> TensorSpec:
         return rows
 
-    def apply(self, rows: Array, cycle: Array, x: Array) -> Array:
-        return lax.dynamic_update_index_in_dim(rows, x, self.row(rows, cycle), 0)
+    def apply(self, rows: Array, micro_batch: Array, x: Array) -> Array:
+        row = lax.rem(micro_batch, len(rows))
+        return lax.dynamic_update_index_in_dim(rows, x, row, 0, allow_negative_indices=False)
