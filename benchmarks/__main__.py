@@ -8,6 +8,7 @@ from fnmatch import fnmatch
 
 from benchmarks import (
     building,
+    compiling,
     first_result,
     float16_matmul,
     importing,
@@ -17,6 +18,7 @@ from benchmarks import (
     remote_entries,
     reuse,
     training,
+    undoing,
 )
 from benchmarks.reporting import machine, print_table
 
@@ -25,9 +27,11 @@ TABLES = (
     processes,
     float16_matmul,
     remote_entries,
+    undoing,
     importing,
     building,
     first_result,
+    compiling,
     pipelines,
     reuse,
     memory,

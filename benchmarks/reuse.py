@@ -1,4 +1,4 @@
-"""Compiling a program that calls one graph many times, with that graph kept as a call and not."""
+"""Compiling many calls of one graph: as they are, inlined, and on 2 packed or spread replicas."""
 
 import math
 import time
@@ -12,7 +12,7 @@ from xljax import ops
 from xljax.tracing import outlining
 
 TITLE = "Compiling many calls of a graph of 100 ops (calls are kept only from JAX 0.11)"
-NAMES = ["reuse-4k", "reuse-10k"]
+NAMES = ["reuse-48", "reuse-100"]
 
 
 def layers(x, w, b):
@@ -21,26 +21,36 @@ def layers(x, w, b):
     return x
 
 
-def measure(calls, inlined):
+def measure(calls, inlined=False, replicas=1, layout="auto"):
     if inlined:
         outlining.BIG_PROGRAM = math.inf
-    ir = xljax.Ir()
+    ir = xljax.Ir(replication=replicas)
+    ir.options.replica_layout = layout
     with ir.main_graph:
-        x, w, b = (xljax.variable(a) for a in (np.ones((32, 64)), np.eye(64), np.ones(64)))
+        stream = xljax.h2d_stream((32, 64), xljax.float32)
+        x, w, b = ops.host_load(stream), xljax.variable(np.eye(64)), xljax.variable(np.ones(64))
         graph = ir.create_graph(layers, x, w, b)
         for _ in range(calls):
             (x,) = ops.call(graph, x, w, b)
         ops.host_store(xljax.d2h_stream(x.shape, x.dtype), x)
+    inputs = {stream: np.ones((replicas,) * (replicas > 1) + stream.shape, np.float32)}
     start = time.perf_counter()
-    with xljax.Session(ir) as session:
-        session.run()
-        return time.perf_counter() - start, min(seconds(session.run) for _ in range(10))
+    with xljax.Session(ir, "ipu_model") as session:
+        session.run(inputs)
+        first = time.perf_counter() - start
+        return first, min(seconds(lambda: session.run(inputs)) for _ in range(10))
 
 
 def row(name, layout, quick):
-    calls = 10 * int(name.removeprefix("reuse-").removesuffix("k"))
+    calls = int(name.removeprefix("reuse-"))
     cells = {"Name": name, "Calls": calls}
     for label, inlined in (("kept", False), ("inlined", True)):
         first, later = in_fresh_process(measure, calls, inlined)
         cells |= {f"First result, {label}": duration(first), f"A run, {label}": duration(later)}
-    return cells
+    packed, spread = (
+        in_fresh_process(measure, calls, False, 2, layout)[0] for layout in ("packed", "spread")
+    )
+    return cells | {
+        "2 replicas, spread": duration(spread),
+        "Packed / spread": f"{packed / spread:.2f}",
+    }

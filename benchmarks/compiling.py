@@ -1,0 +1,61 @@
+"""The time to make a Session for a program that trains in phases, under several conditions.
+
+The row `compile-baseline` needs `XLJAX_BASELINE`, the path of another checkout of xljax.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+
+import xljax
+from benchmarks.reporting import duration
+from benchmarks.timing import seconds
+from benchmarks.workloads import phased
+
+TITLE = "Making the Session of a program that trains in phases, on 2 replicas"
+KINDS = ["plain", "cached", "watch", "debug_nans"] + ["baseline"] * ("XLJAX_BASELINE" in os.environ)
+NAMES = [f"compile-{kind}" for kind in KINDS]
+ROOT = Path(__file__).parent.parent
+
+
+def measure(kind, layout):
+    """Print the time to make the Session, XLA's part of it, and the time of a run."""
+    events = []
+    jax.monitoring.register_event_duration_secs_listener(lambda *event, **_: events.append(event))
+    ir, inputs, hidden = phased.build(layout)
+    options = {"watch": {"watch": [hidden]}, "debug_nans": {"debug_nans": True}}.get(kind, {})
+    start = time.perf_counter()
+    session = xljax.Session(ir, "ipu_model", **options)
+    total = time.perf_counter() - start
+    xla = sum(spent for name, spent in events if name.endswith("backend_compile_duration"))
+    with session:
+        print(json.dumps([total, xla, min(seconds(lambda: session.run(inputs)) for _ in range(9))]))
+
+
+def launch(kind, layout, source=ROOT, **variables):
+    # The interpreter takes `xljax` from the working directory, and the benchmark from here.
+    load = f"import sys, xljax; sys.path.insert(0, {str(ROOT)!r}); from benchmarks import compiling"
+    command = [sys.executable, "-c", f"{load}; compiling.measure({kind!r}, {layout!r})"]
+    return json.loads(subprocess.check_output(command, cwd=source, env=os.environ | variables))
+
+
+def row(name, layout, quick):
+    kind = name.removeprefix("compile-")
+    with tempfile.TemporaryDirectory() as directory:
+        cache = {"POPXL_CACHE_DIR": directory} if kind == "cached" else {}
+        source = os.environ["XLJAX_BASELINE"] if kind == "baseline" else ROOT
+        plain = launch("plain", layout, **cache)
+        total, xla, run = plain if kind == "plain" else launch(kind, layout, source, **cache)
+    return {
+        "Name": name,
+        "Session": duration(total),
+        "Outside XLA": f"{1 - xla / total:.0%}",
+        "Against a plain one": f"{total / plain[0]:.2f}",
+        "A run": duration(run),
+    }
