@@ -1,6 +1,7 @@
 """The time to make a Session for a program that trains in phases, under several conditions.
 
-The row `compile-baseline` needs `XLJAX_BASELINE`, the path of another checkout of xljax.
+A row's ratio is its time over that of a plain Session. The row `compile-baseline` needs
+`XLJAX_BASELINE`, the path of another checkout of xljax, and gives this one's time over that one's.
 """
 
 import json
@@ -14,7 +15,7 @@ from pathlib import Path
 import jax
 
 import xljax
-from benchmarks.reporting import duration
+from benchmarks.reporting import duration, judged
 from benchmarks.timing import seconds
 from benchmarks.workloads import phased
 
@@ -22,6 +23,8 @@ TITLE = "Making the Session of a program that trains in phases, on 2 replicas"
 KINDS = ["plain", "cached", "watch", "debug_nans"] + ["baseline"] * ("XLJAX_BASELINE" in os.environ)
 NAMES = [f"compile-{kind}" for kind in KINDS]
 ROOT = Path(__file__).parent.parent
+TARGETS = {"plain": 1, "cached": 0.1, "watch": 3, "debug_nans": 3, "baseline": 0.2}
+OWN_SHARE = 0.1
 
 
 def measure(kind, layout):
@@ -52,10 +55,13 @@ def row(name, layout, quick):
         source = os.environ["XLJAX_BASELINE"] if kind == "baseline" else ROOT
         plain = launch("plain", layout, **cache)
         total, xla, run = plain if kind == "plain" else launch(kind, layout, source, **cache)
+    share = 1 - xla / total
+    ratio = plain[0] / total if kind == "baseline" else total / plain[0]
     return {
         "Name": name,
         "Session": duration(total),
-        "Outside XLA": f"{1 - xla / total:.0%}",
-        "Against a plain one": f"{total / plain[0]:.2f}",
+        "Outside XLA": judged(share, OWN_SHARE if kind == "plain" else 1, "{:.0%}".format),
+        "Ratio": judged(ratio, TARGETS[kind]),
+        "Target": TARGETS[kind],
         "A run": duration(run),
     }

@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 import xljax
-from benchmarks.reporting import duration
+from benchmarks.reporting import duration, judged
 from benchmarks.timing import in_fresh_process, seconds
 from xljax import ops
 from xljax.transforms import Stage, pipeline
@@ -13,6 +13,7 @@ from xljax.transforms import Stage, pipeline
 TITLE = "Pipelines of 32 micro-batches: building and compiling 16 stages, against 4"
 NAMES = ["pipeline-infer-x1", "pipeline-train-x1", "pipeline-infer-x2", "pipeline-train-x2"]
 MICRO_BATCHES = 32
+TARGET = 4.5
 
 
 def block(x, w, b):
@@ -67,7 +68,8 @@ def row(name, layout, quick):
         "Name": name,
         "4 stages": duration(few[0]),
         "16 stages": duration(many[0]),
-        "Ratio": f"{many[0] / few[0]:.1f}",
+        "Ratio": judged(many[0] / few[0], TARGET, "{:.1f}".format),
+        "Target": TARGET,
         "Ratio of processor time": f"{many[1] / few[1]:.1f}",
         "A run, 4 stages": duration(few[2]),
         "A run, 16 stages": duration(many[2]),

@@ -2,17 +2,19 @@
 
 import math
 import time
+import warnings
 
 import numpy as np
 
 import xljax
-from benchmarks.reporting import duration
+from benchmarks.reporting import duration, judged
 from benchmarks.timing import in_fresh_process, seconds
 from xljax import ops
 from xljax.tracing import outlining
 
 TITLE = "Compiling many calls of a graph of 100 ops (calls are kept only from JAX 0.11)"
 NAMES = ["reuse-48", "reuse-100"]
+TARGET = 1.5
 
 
 def layers(x, w, b):
@@ -22,6 +24,7 @@ def layers(x, w, b):
 
 
 def measure(calls, inlined=False, replicas=1, layout="auto"):
+    warnings.filterwarnings("ignore", "XLA has to compile")
     if inlined:
         outlining.BIG_PROGRAM = math.inf
     ir = xljax.Ir(replication=replicas)
@@ -52,5 +55,6 @@ def row(name, layout, quick):
     )
     return cells | {
         "2 replicas, spread": duration(spread),
-        "Packed / spread": f"{packed / spread:.2f}",
+        "Packed / spread": judged(packed / spread, TARGET),
+        "Target": TARGET,
     }

@@ -15,6 +15,7 @@ from xljax.device.replicas import cpu_devices
 TITLE = "Training: the time of one run"
 NAMES = list(ROWS)
 TOLERANCE = 2e-4
+OVER_LIMIT = {"small-x1": 1.15}
 
 
 @contextmanager
@@ -66,4 +67,5 @@ def row(name, layout, quick):
     cells |= {"xljax / JAX": judged(ours / times["JAX"], target), "Target": target}
     if "PyTorch" in times:
         cells["xljax / PyTorch"] = judged(ours / times["PyTorch"], 1)
-    return cells | {"xljax / Limit": f"{ours / times['Limit']:.2f}"}
+    target = OVER_LIMIT.get(name, 1.1)
+    return cells | {"xljax / Limit": judged(ours / times["Limit"], target), "Its target": target}

@@ -3,13 +3,14 @@
 import numpy as np
 
 import xljax
-from benchmarks.reporting import duration
+from benchmarks.reporting import duration, judged
 from benchmarks.timing import interleaved
 from xljax import ops
 
 TITLE = "A run that stores one entry of 1,024 elements, by the number of variables in the buffer"
 NAMES = ["undo"]
 COUNTS = (10, 1000)
+TARGET = 1.2
 
 
 def session_for(count):
@@ -27,4 +28,9 @@ def row(name, layout, quick):
     with first, second:
         times = interleaved(dict(zip(COUNTS, (first.run, second.run))), 1 if quick else 9, 0.02)
     cells = {f"{count:,} variables": duration(time) for count, time in times.items()}
-    return {"Name": name, **cells, "Ratio": f"{times[1000] / times[10]:.2f}"}
+    return {
+        "Name": name,
+        **cells,
+        "Ratio": judged(times[1000] / times[10], TARGET),
+        "Target": TARGET,
+    }

@@ -24,7 +24,7 @@ class Access(NamedTuple):
     checked: bool = False
     """Whether the index may be out of range. A load then gives zeros, and a store is lost."""
     rewrites: bool = False
-    """Whether a load also returns its table, so that XLA reads before a store and copies nothing."""
+    """Whether a load also returns its table, so that XLA reads before a store, without a copy."""
 
     @property
     def table(self) -> tuple[str | None, int | None]:
