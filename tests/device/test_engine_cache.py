@@ -136,7 +136,7 @@ def test_a_hit_has_every_phase_and_its_watched_tensors(tmp_path, monkeypatch):
             _, shard = xljax.replica_sharded_variable(np.float32([initial, 2]))
             shard += 1.0
             whole = ops.collectives.replicated_all_gather(shard)
-        with xljax.Session(ir, watch=[whole]) as session:
+        with xljax.Session(ir, "ipu_model", watch=[whole]) as session:
             session.run()
         assert session.watched[whole].tolist() == [[initial + 1, 3]] * 2
         assert session.get_tensor_data(ir.main_graph.variables[0]).tolist() == [initial + 1, 3]

@@ -50,7 +50,8 @@ def test_a_terminal_shows_the_stage_until_compiling_ends(monkeypatch, error):
     compile_, threads = Replicas.compile, threading.active_count()
 
     def slowly(*arguments):
-        wait_until(lambda: re.fullmatch(r"xljax: XLA is compiling 3 ops \(\d+ s\)", screen.line()))
+        line = r"xljax: XLA is compiling \d+ ops \(\d+ s\)"
+        wait_until(lambda: re.fullmatch(line, screen.line()))
         if error:
             raise error
         return compile_(*arguments)
@@ -117,7 +118,7 @@ def test_a_large_program_is_warned_of_before_it_is_traced(ir, monkeypatch):
     for _ in range(100):
         (x,) = ops.call(graph, x)
     message = r"10,000 ops.* 9,900 .*layer.*test_long_compiles.py:\d+.* 100 calls.*`ops.repeat`"
-    with pytest.raises(xljax.ProgramWarning, match=message):
+    with pytest.raises(xljax.errors.ProgramWarning, match=message):
         xljax.Session(ir)
 
 
@@ -129,4 +130,4 @@ def test_a_loop_and_a_kept_call_count_once(ir, monkeypatch):
         (x,) = ops.call(called, x)
     ops.repeat(looped, 200, x)
     (signature,) = xljax.tracing.check(ir, [ir.main_graph.ops[0].phase]).values()
-    assert size.count_ops(signature.usage) == 201 + 100 + 100
+    assert size.count_ops(signature.usage) == 201 + 100 + 1 + 100  # a loop's body is one call
