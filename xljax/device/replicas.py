@@ -15,7 +15,8 @@ from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding
 
 from xljax.device.backend import timeouts
-from xljax.device.backend.cache import compile_afresh, compile_cached, compile_plainly
+from xljax.device.backend.cache import compile_afresh, compile_cached
+from xljax.device.backend.compiler import compile_plainly
 from xljax.device.backend.cpu_client import make_cpu_client
 from xljax.device.backend.mapping import Place, map_over
 from xljax.device.boundary import Boundary, Function

@@ -15,21 +15,9 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 from jax.extend.mlir import ir as mlir
 
+from xljax.device.backend.compiler import compile_plainly, module_text
+
 _lock = threading.Lock()
-
-
-def compile_plainly(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-    """Compile a function, so that its optimisation barriers also keep kernels apart."""
-    if jax.__version_info__ >= (0, 11) or "optimization_barrier" not in _text(lowered):
-        return lowered.compile()
-    # This XLA removes barriers before it fuses, and cannot make one kernel of a loop that has one.
-    passes = "cse_barrier_expander,small-while-loop-hoisting"
-    return lowered.compile({"xla_disable_hlo_passes": passes})
-
-
-def _text(lowered: jax.stages.Lowered) -> str:
-    module: Any = lowered.compiler_ir()
-    return module.operation.get_asm(large_elements_limit=16)
 
 
 def compile_cached(lowered: jax.stages.Lowered, directory: str) -> jax.stages.Compiled:
@@ -69,7 +57,7 @@ def compile_afresh(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
 def _rename(lowered: jax.stages.Lowered) -> str:
     """Give the module a name of its own, with which that of its file in the cache will start."""
     module: Any = lowered.compiler_ir()
-    name = f"xljax_{zlib.crc32(_text(lowered).encode()):08x}"
+    name = f"xljax_{zlib.crc32(module_text(lowered).encode()):08x}"
     symbol = mlir.StringAttr.get(name, module.context)  # type: ignore[attr-defined]
     module.operation.attributes["sym_name"] = symbol
     return name
