@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+import popxl  # noqa: F401, for `_pb_ir`
 import xljax
 from helpers import store
 from programs import accumulator, run_python
@@ -125,6 +126,25 @@ def test_a_hit_skips_tracing_and_still_names_a_fault(tmp_path, work):
     file.write_bytes(data)
     assert work(*offset_program(tmp_path, name="renamed")) == ([8, 12], 1, 1)
     assert work(*offset_program(tmp_path, scale=3.0)) == ([12, 18], 1, 1)
+
+
+def test_equal_modules_with_other_arguments_or_constants_are_kept_apart(tmp_path):
+    for chosen, step in [(0, 1), (1, 1), (1, 2)]:
+        ir = xljax.Ir()
+        ir.options.cache_executables, ir.options.cache_path = True, str(tmp_path)
+        with ir.main_graph:
+            table = xljax.constant(step * np.arange(1000.0))  # a newer JAX makes it an argument
+            y = store([xljax.variable(value) + table for value in (10.0, 20.0)][chosen])
+        with xljax.Session(ir) as session:
+            assert session.run()[y][1] == 10 * (chosen + 1) + step
+
+
+def test_poparts_options_can_turn_the_cache_on(tmp_path, work):
+    for traced in (1, 0):
+        ir, offset, y = offset_program("unused")
+        options = ir._pb_ir.getSessionOptions()
+        options.enableEngineCaching, options.cachePath = True, str(tmp_path)
+        assert work(ir, offset, y) == ([8, 12], traced, traced)
 
 
 @pytest.mark.usefixtures("each_layout")

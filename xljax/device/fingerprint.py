@@ -37,7 +37,7 @@ _OUR_PACKAGES = ("xljax", "popxl", "popart")
 _IMPORTED_AT = time.time()
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, type(...)}
-_NODES = (Ir, Graph, Op, Tensor, RemoteBuffer, Stream)
+_NODES = (Ir, Options, Graph, Op, Tensor, RemoteBuffer, Stream)
 """The objects that refer to each other, and whose identity matters."""
 _LEFT_OUT: dict[type, set[str]] = {
     Ir: {"_id", "_journal", "_placements", "_arguments", "_prepared", "_warned", "_host_copies"},
@@ -60,7 +60,7 @@ def fingerprint(devices: Sequence[Any], *values: Any) -> str | None:
         digest.update(_encode((_surroundings(devices), describer.describe(values))))
         for node in describer.nodes:  # which grows as they are described
             digest.update(_encode(describer.fields(node)))
-    except _Foreign:
+    except (_Foreign, OSError, RecursionError):  # or unreadable code, or a circle without a node
         return None
     return digest.hexdigest()[:32]
 

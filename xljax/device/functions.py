@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 
 from xljax import tracing
 from xljax.device import size
-from xljax.device.backend.store import Entry, Store
+from xljax.device.backend.store import Entry, Store, contents_of
 from xljax.device.fingerprint import fingerprint
 from xljax.device.progress import Progress
 from xljax.device.replicas import Replicas
@@ -61,6 +61,7 @@ class Functions:
         progress.stage = f"XLA is compiling {self._ops:,} ops"
         if store is None:
             return program, Entry.of(replicas.compile(lowered, self._directory), program.faults)
-        module = fingerprint(replicas.devices, lowered.as_text())
+        contents = contents_of(lowered) or [self._fingerprint, phase]
+        module = fingerprint(replicas.devices, contents)
         assert module is not None  # as the program has a fingerprint
         return program, store.compile(lowered, module, program.faults)

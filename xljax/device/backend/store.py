@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.experimental import serialize_executable
 
 from xljax.device.backend.cache import compile_afresh, warn_of_failure
@@ -72,6 +73,22 @@ class Store:
                     continue
                 jax.monitoring.record_event("/xljax/engine_cache/cache_hits")
                 yield Entry(function, *rest), serialized, file
+
+
+def contents_of(lowered: jax.stages.Lowered) -> list[Any] | None:
+    """Return all that a file would hold of a function, or None if JAX does not tell.
+
+    The module's text is not enough. It lacks the unused arguments, so that only the locations of
+    the others tell which they are, and a newer JAX passes large constants as further arguments.
+    """
+    module: Any = lowered.compiler_ir()
+    (main,) = (op for op in module.body if op.attributes["sym_name"].value == "main")
+    kept = [str(argument.location) for argument in main.arguments]
+    constants = getattr(getattr(lowered, "_lowering", None), "const_args", ())
+    if kept.count("loc(unknown)") != len(constants):
+        return None
+    types = repr(lowered.args_info), repr(lowered.out_info)
+    return [lowered.as_text(), types, kept, *map(np.asarray, constants)]
 
 
 def _write(file: Path, contents: Any) -> None:
