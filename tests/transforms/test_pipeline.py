@@ -290,6 +290,18 @@ def test_float16_gradients_add_up_in_float32():
     assert (total, total.dtype) == (count, np.float32)
 
 
+def test_a_pipeline_computes_in_float64():
+    xs = 1 + np.arange(3) * 2.0**-40
+
+    def build():
+        w = xljax.variable(1.0, xljax.float64)
+        rows = xljax.constant(xs, xljax.float64)
+        stages = [Stage(graph(ops.mul, w, w), rows, w), Stage(graph(ops.identity, w))]
+        return pipeline(stages, 3, grads_required=[w], reduction="sum").grads[w]
+
+    assert run(build) == xs.sum()
+
+
 def test_replicas_run_a_pipeline_each_and_may_meet_in_a_stage(each_layout):
     xs, w = floats(2, 4, 2, 3), floats(3, 3, seed=1)
 

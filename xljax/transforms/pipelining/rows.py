@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 from jax import Array, lax
 
 from xljax.ir.operator import Operator
@@ -19,9 +20,8 @@ class ReadRow(Operator):
         return self.spec
 
     def apply(self, rows: Array, micro_batch: Array) -> Array:
-        return lax.dynamic_index_in_dim(
-            rows, lax.rem(micro_batch, len(rows)), keepdims=False, allow_negative_indices=False
-        )
+        row = _row(rows, micro_batch)
+        return lax.dynamic_index_in_dim(rows, row, keepdims=False, allow_negative_indices=False)
 
 
 class WriteRow(Operator):
@@ -31,5 +31,10 @@ class WriteRow(Operator):
         return rows
 
     def apply(self, rows: Array, micro_batch: Array, x: Array) -> Array:
-        row = lax.rem(micro_batch, len(rows))
+        row = _row(rows, micro_batch)
         return lax.dynamic_update_index_in_dim(rows, x, row, 0, allow_negative_indices=False)
+
+
+def _row(rows: Array, micro_batch: Array) -> Array:
+    # In a program with float64, a Python integer would count as an int64.
+    return lax.rem(micro_batch, np.int32(len(rows)))
