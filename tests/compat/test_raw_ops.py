@@ -14,6 +14,7 @@ import popxl
 from helpers import floats, run
 from popart._internal.ir.constructors import constructors
 from popxl import ops
+from xljax.transforms import Stage, pipeline
 
 X, Y = floats(2, 3), floats(2, 3, seed=1)
 INFO = _ir.TensorInfo(_ir.DataType.FLOAT, [2, 3])
@@ -263,3 +264,12 @@ def test_a_raw_op_takes_the_contexts_and_reaches_the_hooks(ir):
     with popxl.ipu(2), popxl.name_scope("layer"):
         y = raw("ReluOp", [popxl.constant(X)])
     assert (y.ipu, y.name, seen) == (2, "layer/out", [y.producer])
+
+
+def test_a_pipeline_is_made_of_poparts_calls_and_loops():
+    with popxl.Ir().main_graph as main:
+        negate = main.ir.create_graph(ops.negate, x := popxl.variable(X))
+        pipeline([Stage(negate, x), Stage(negate)], 4)
+    sites = [op for graph in main.ir.graphs for op in graph.ops if op.getCalledGraphs()]
+    assert {op.opType() for op in sites} == {"Call", "Loop"}
+    assert all(isinstance(op, _ir.op.CallOp | _ir.op.LoopOp) for op in sites)
