@@ -1,6 +1,7 @@
 """What a user sees of a compile that takes long, and what keeps it from doing so."""
 
 import io
+import os
 import re
 import sys
 import threading
@@ -14,6 +15,7 @@ import xljax
 from programs import accumulator
 from xljax import ops
 from xljax.device import progress, size
+from xljax.device.backend.compiler import compile_plainly
 from xljax.device.progress import Progress
 from xljax.device.replicas import Replicas
 from xljax.tracing import outlining
@@ -76,6 +78,17 @@ def test_nothing_is_shown(monkeypatch, reason):
 
 
 @pytest.mark.usefixtures("impatient")
+def test_the_line_fits_its_terminal_wherever_the_standard_output_goes(monkeypatch):
+    termios = pytest.importorskip("termios")
+    screen, program = os.openpty()
+    termios.tcsetwinsize(program, (24, 11))
+    with open(screen, "rb", buffering=0) as shown, open(program, "w") as stream:
+        monkeypatch.setattr(sys, "stderr", stream)
+        with Progress("tracing", True):
+            assert shown.read(100).split(b"\r")[1] == b"xljax: tra"
+
+
+@pytest.mark.usefixtures("impatient")
 def test_compiles_in_two_threads_take_turns(monkeypatch):
     monkeypatch.setattr(sys, "stderr", screen := Terminal())
     first = Progress("first", True).__enter__()
@@ -99,6 +112,11 @@ def test_a_notebook_updates_one_display_and_empties_it(monkeypatch):
     assert not first.kwargs["update"]
     assert all(update.kwargs == first.kwargs | {"update": True} for update in updates)
     assert updates[-1].args == ({},)
+
+
+def test_another_platform_gets_none_of_the_cpus_options():
+    compile_plainly(lowered := mock.Mock(), "gpu")
+    lowered.compile.assert_called_once_with()
 
 
 def layers(count):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import shutil
+import os
 import sys
 import threading
 import time
@@ -15,6 +15,7 @@ from xljax_launcher.instances import this_instance
 
 QUIET_SECONDS = 3.0
 _INTERVAL = 0.25
+_USUAL_COLUMNS = 80
 
 _screen = threading.Lock()
 """Held by the one compile that is shown, where several threads compile at once."""
@@ -73,11 +74,17 @@ class _Terminal:
         self._stream, self._width = sys.stderr, 0
 
     def __call__(self, text: str) -> None:
-        text = text[: shutil.get_terminal_size().columns - 1]  # a line that wraps cannot be erased
+        text = text[: self._columns() - 1]  # a line that wraps cannot be erased
         # The cursor returns to the start, so that other output writes over the line.
         self._stream.write(f"\r{text:<{self._width}}\r")
         self._stream.flush()
         self._width = len(text)
+
+    def _columns(self) -> int:
+        """Ask the stream itself. `shutil` would ask the standard output, which may be a file."""
+        with contextlib.suppress(OSError):
+            return os.get_terminal_size(self._stream.fileno()).columns or _USUAL_COLUMNS
+        return _USUAL_COLUMNS
 
 
 class _Notebook:

@@ -125,9 +125,12 @@ class Replicas:
 
     def compile(self, lowered: jax.stages.Lowered, cache: str | None) -> jax.stages.Compiled:
         """Return a program that `call` can run, through JAX's cache if that has a directory."""
+        platform = self.devices[0].platform
         if self._mesh.is_multi_process:
-            return compile_afresh(lowered)
-        return compile_plainly(lowered) if cache is None else compile_cached(lowered, cache)
+            return compile_afresh(lowered, platform)
+        if cache is None:
+            return compile_plainly(lowered, platform)
+        return compile_cached(lowered, platform, cache)
 
     def call(self, compiled: Any, program: Signature, arguments: Sequence[Any]) -> Sequence[Array]:
         """Start a compiled program on its state and on this instance's rows of each stream."""

@@ -20,7 +20,9 @@ from xljax.device.backend.compiler import compile_plainly, module_text
 _lock = threading.Lock()
 
 
-def compile_cached(lowered: jax.stages.Lowered, directory: str) -> jax.stages.Compiled:
+def compile_cached(
+    lowered: jax.stages.Lowered, platform: str, directory: str
+) -> jax.stages.Compiled:
     """Compile a function, or load it. A cache that fails costs only time."""
     name = _rename(lowered)
     with _lock:
@@ -28,13 +30,13 @@ def compile_cached(lowered: jax.stages.Lowered, directory: str) -> jax.stages.Co
         for _ in range(2):
             try:
                 with _cache_in(directory):
-                    return compile_plainly(lowered)
+                    return compile_plainly(lowered, platform)
             except Exception as error:
                 problem = error
                 with contextlib.suppress(OSError):
                     for file in Path(directory).glob(f"{name}-*"):
                         file.unlink()
-    compiled = compile_plainly(lowered)
+    compiled = compile_plainly(lowered, platform)
     warn_of_failure(directory, problem)
     return compiled
 
@@ -44,14 +46,14 @@ def warn_of_failure(directory: str | Path, problem: Exception) -> None:
     logging.getLogger("xljax").warning("The cache in %s cannot be used: %s", directory, problem)
 
 
-def compile_afresh(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+def compile_afresh(lowered: jax.stages.Lowered, platform: str) -> jax.stages.Compiled:
     """Compile a function, even if the user has turned JAX's cache on.
 
     One that spans processes needs this. Only the first process would find it there, and what it
     loads can deadlock with what the others compile.
     """
     with _lock, _configured({"jax_enable_compilation_cache": False}):
-        return compile_plainly(lowered)
+        return compile_plainly(lowered, platform)
 
 
 def _rename(lowered: jax.stages.Lowered) -> str:

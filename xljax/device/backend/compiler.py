@@ -8,8 +8,10 @@ from typing import Any
 import jax
 
 
-def compile_plainly(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+def compile_plainly(lowered: jax.stages.Lowered, platform: str) -> jax.stages.Compiled:
     """Compile a function. An option that the user has set in `XLA_FLAGS` keeps that value."""
+    if platform != "cpu":  # another compiler may need the passes that are turned off below
+        return lowered.compile()
     # This saves up to half of XLA's time, and none of the benchmarks' steps is slower for it.
     options: dict[str, Any] = {"xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE"}
     if jax.__version_info__ < (0, 11) and "optimization_barrier" in module_text(lowered):

@@ -72,4 +72,4 @@ def _compile(
     rows = jax.ShapeDtypeStruct((len(firsts), size), np.uint32, sharding=sharding)
     whole = Place(None, squeezed=False)
     mapped = map_over(mesh, lambda x: [collective(x, REPLICA_AXIS)], [Place(0)], [whole], ())
-    return rows, compile_afresh(mapped.lower(rows))
+    return rows, compile_afresh(mapped.lower(rows), "cpu")
