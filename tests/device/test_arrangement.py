@@ -10,7 +10,7 @@ import pytest
 import xljax
 from helpers import compile_program, floats, gradients, run, store
 from xljax import ops
-from xljax.device.rewrites import matmuls
+from xljax.device.rewrites import early_sums, matmuls
 from xljax.errors import ProgramError
 from xljax.ops.collectives import replicated_all_reduce, replicated_reduce_scatter
 from xljax.ops.var_updates import copy_var_update_
@@ -264,6 +264,22 @@ def test_a_gradient_that_is_accumulated_in_a_loop_is_summed_inside_it():
         expected = (3 * start + 3 * step).sum((1, 2)) * also_read
         np.testing.assert_allclose(seen, expected, rtol=1e-4, atol=1e-4)
         assert bool(re.search(rf"\[{REPLICAS},5,7\][^\n]* while\(", text)) == also_read
+
+
+def test_a_loop_is_analysed_once_however_many_gradients_it_accumulates():
+    x = floats(REPLICAS, 2, 2)
+
+    def analyses(count):
+        def build(x):
+            graph = x.ir.create_graph(lambda x, *ts: (x, *(t + x @ x for t in ts)), *[x] * count)
+            return [*map(replicated_all_reduce, ops.repeat(graph, 2, *[x] * count)[1:])]
+
+        with mock.patch.object(early_sums, "_uses", wraps=early_sums._uses) as uses:
+            _, _, totals = compiled(build, x)
+        np.testing.assert_allclose(totals[-1][0], (x + 2 * x @ x).sum(0), rtol=1e-4, atol=1e-5)
+        return uses.call_count
+
+    assert analyses(2) == analyses(4)
 
 
 def test_a_recomputed_gradient_is_summed_where_it_is_made():

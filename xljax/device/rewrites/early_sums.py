@@ -34,6 +34,8 @@ class EarlySums:
         self, packs: Groups, flatten: Callable[[ClosedJaxpr, Collection[int]], Flat]
     ) -> None:
         self._packs, self._flatten = packs, flatten
+        # By the id of a jaxpr, which each entry keeps alive.
+        self._bodies: dict[int, tuple[ClosedJaxpr, Flat, Counter[Value]]] = {}
 
     def plan(self, flat: Flat) -> dict[int, list[int]]:
         """Return the results to average, by the id of their step."""
@@ -88,8 +90,11 @@ class EarlySums:
         return False
 
     def _inside(self, body: ClosedJaxpr, index: int, start: int | None) -> bool:
-        flat = self._flatten(body, [index])
-        terms = [*_terms(flat.results[index], uses := _uses(flat))]
+        if id(body) not in self._bodies:  # once for all results, as there is one for each weight
+            flat = self._flatten(body, range(len(body.out_avals)))
+            self._bodies[id(body)] = body, flat, _uses(flat)
+        _, flat, uses = self._bodies[id(body)]
+        terms = [*_terms(flat.results[index], uses)]
         if start is not None and uses[flat.inputs[start]] and flat.inputs[start] not in terms:
             return False  # the loop does more with what it carries than to add to it
         made = [(term.producer, term) for term in terms if term.producer is not None]
