@@ -73,6 +73,14 @@ def test_a_mask_of_infinities_may_be_passed_on_and_parked():
     assert_same(debug(build, np.float32([1, 2])), np.float32([1, 0]))
 
 
+def test_a_nan_that_an_op_ignores_does_not_excuse_an_infinity():
+    def build(x):
+        return xljax.custom_op(lambda x, v: v[0] / x)(x, xljax.variable([1, np.nan]))
+
+    with pytest.raises(FloatingPointError, match="gave infinity. In `lambda`"):
+        debug(build, np.float32([0, 1]))
+
+
 def test_a_branch_that_is_not_taken_is_not_reported(each_layout):
     def build(x):
         log, negate = (xljax.gir().create_graph(f, x) for f in (ops.log, ops.negate))

@@ -106,22 +106,23 @@ class Suspects:
 
 @jax.jit
 def _severities(*values: Array) -> Array:
-    """Return for each value `_NAN` if it has a NaN, and else `_INFINITE` or 0."""
+    """Return for each value the bit `_NAN` if it has a NaN, and `_INFINITE` if an infinity."""
     rows = widened(lax.concatenate([x.reshape(1, x.size) for x in values], 0))
-    return jnp.max(jnp.where(rows != rows, _NAN, jnp.isinf(rows)), axis=1, initial=0)
+    return lax.reduce_or(jnp.where(rows != rows, _NAN, jnp.isinf(rows)), [1])
 
 
 @jax.jit
 def _record(so_far: Array, count: Array, severities: Array, *tables: Array) -> Array:
     taken, given = (
-        severities.at[table].get(mode="promise_in_bounds").max(0) for table in tables[:2]
+        lax.reduce_or(severities.at[table].get(mode="promise_in_bounds"), [0])
+        for table in tables[:2]
     )
-    is_new_infinity = (given == _INFINITE) & (taken == 0) & ~tables[2]
-    problem = jnp.where(given == _NAN, jnp.where(taken == _NAN, 0, 1), 2)
+    has_nan, is_new_infinity = given >= _NAN, ((given & ~taken & _INFINITE) != 0) & ~tables[2]
+    problem = jnp.where(has_nan, jnp.where(taken >= _NAN, 0, 1), 2)
     numbers = (
         count + 1 + len(_PROBLEMS) * lax.iota(jnp.uint32, len(given)) + problem.astype(jnp.uint32)
     )
-    first = jnp.where((given == _NAN) | is_new_infinity, numbers, _NONE).min()
+    first = jnp.where(has_nan | is_new_infinity, numbers, _NONE).min()
     return jnp.where(
         (first == _NONE) | (so_far[0] != 0), so_far, first * np.array([1, 0], np.uint32)
     )
