@@ -44,7 +44,7 @@ def test_products_on_a_platform_keep_float32_unless_the_user_opts_out(
     monkeypatch.setattr(
         jax.stages.Lowered,
         "compile",
-        lambda low: texts.append(low.as_text()) or compile_lowered(low),
+        lambda low, *options: texts.append(low.as_text()) or compile_lowered(low, *options),
     )
     ir = products()
     ir.options.allow_tf32 = allow_tf32

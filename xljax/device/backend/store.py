@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax.experimental import serialize_executable
 
 from xljax.device.backend.cache import compile_afresh, warn_of_failure
@@ -80,17 +79,15 @@ class Store:
 def contents_of(lowered: jax.stages.Lowered) -> list[Any] | None:
     """Return all that a file would hold of a function, or None if JAX does not tell.
 
-    The module's text is not enough. It lacks the unused arguments, so that only the locations of
-    the others tell which they are, and a newer JAX passes large constants as further arguments.
+    The module's text lacks the unused arguments, so only the locations of the others tell which
+    they are. Those without a location are large constants, which a newer JAX keeps to itself.
     """
     module: Any = lowered.compiler_ir()
     (main,) = (op for op in module.body if op.attributes["sym_name"].value == "main")
     kept = [str(argument.location) for argument in main.arguments]
-    constants = getattr(getattr(lowered, "_lowering", None), "const_args", ())
-    if kept.count("loc(unknown)") != len(constants):
+    if "loc(unknown)" in kept:
         return None
-    types = repr(lowered.args_info), repr(lowered.out_info)
-    return [lowered.as_text(), types, kept, *map(np.asarray, constants)]
+    return [lowered.as_text(), repr(lowered.args_info), repr(lowered.out_info), kept]
 
 
 def _write(file: Path, contents: Any) -> None:
