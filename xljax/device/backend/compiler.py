@@ -14,6 +14,9 @@ def compile_plainly(lowered: jax.stages.Lowered, platform: str) -> jax.stages.Co
         return lowered.compile()
     # This saves up to half of XLA's time, and none of the benchmarks' steps is slower for it.
     options: dict[str, Any] = {"xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE"}
+    if jax.__version_info__ < (0, 12):
+        # Otherwise this XLA copies most variables that a step both reads and updates.
+        options["xla_cpu_copy_insertion_use_region_analysis"] = True
     if jax.__version_info__ < (0, 11) and "optimization_barrier" in module_text(lowered):
         # This XLA removes barriers before it fuses, and cannot fuse a whole loop that has one.
         options["xla_disable_hlo_passes"] = "cse_barrier_expander,small-while-loop-hoisting"
