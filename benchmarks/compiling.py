@@ -6,6 +6,7 @@ A row's ratio is its time over that of a plain Session. The row `compile-baselin
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -48,15 +49,21 @@ def launch(kind, layout, source=ROOT, **variables):
     return json.loads(subprocess.check_output(command, cwd=source, env=os.environ | variables))
 
 
-def row(name, layout, quick):
-    kind = name.removeprefix("compile-")
+def against_plain(kind, layout):
+    """Return the time of a plain Session, and then the measurements for a kind."""
     with tempfile.TemporaryDirectory() as directory:
         cache = {"POPXL_CACHE_DIR": directory} if kind == "cached" else {}
         source = os.environ["XLJAX_BASELINE"] if kind == "baseline" else ROOT
         plain = launch("plain", layout, **cache)
-        total, xla, run = plain if kind == "plain" else launch(kind, layout, source, **cache)
+        return plain[0], *(plain if kind == "plain" else launch(kind, layout, source, **cache))
+
+
+def row(name, layout, quick):
+    kind = name.removeprefix("compile-")
+    rounds = [against_plain(kind, layout) for _ in range(1 if quick else 3)]
+    plain, total, xla, run = map(statistics.median, zip(*rounds))
     share = 1 - xla / total
-    ratio = plain[0] / total if kind == "baseline" else total / plain[0]
+    ratio = plain / total if kind == "baseline" else total / plain
     return {
         "Name": name,
         "Session": duration(total),

@@ -22,6 +22,7 @@ from xljax.ir.building.pytrees import is_inexact_tensor
 from xljax.ir.op import Op
 from xljax.ir.tensor import Tensor
 from xljax.ops.collectives.base import ReplicaCollective
+from xljax.ops.copies import Init
 from xljax.ops.exchange import Exchange, RemoteLoad, transfers_of
 from xljax.ops.precision import widened
 from xljax.tracing.faults import Fault
@@ -36,7 +37,9 @@ _PROBLEMS = ("An op passed on a NaN that it was given.", "An op gave NaN.", "An 
 
 def is_suspect(op: Op) -> bool:
     """Return whether an op gives values of its own that may be other than finite."""
-    return not op.operator.callees and any(map(is_inexact_tensor, targets_of(op)))
+    if op.operator.callees or isinstance(op.operator, Init):
+        return False
+    return any(map(is_inexact_tensor, targets_of(op)))
 
 
 class Suspects:
