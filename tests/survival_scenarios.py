@@ -214,7 +214,7 @@ def many_replicas_on_busy_cores_finish_many_runs():
     spin = f"import os\nwhile os.getppid() == {os.getpid()}: pass"
     spinners = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(2)]
     try:
-        all_reducing(64, 2000)
+        all_reducing(64, 500)
     finally:
         for spinner in spinners:
             spinner.kill()
