@@ -15,6 +15,8 @@ demo: $(WITH)examples
 bench: $(WITH)gpt2
 	$(BIN)/python -m benchmarks
 
+# The tests' programs are tiny, so optimising their machine code takes longer than it saves.
+test: export JAX_DISABLE_MOST_OPTIMIZATIONS ?= 1
 test: $(WITH)test
 	$(BIN)/python -m pytest -q -ra -n auto --maxprocesses 8 --dist loadgroup
 
