@@ -12,7 +12,7 @@ def compile_plainly(lowered: jax.stages.Lowered, platform: str) -> jax.stages.Co
     """Compile a function. An option that the user has set in `XLA_FLAGS` keeps that value."""
     if platform != "cpu":  # another compiler may need the passes that are turned off below
         return lowered.compile()
-    # This saves up to half of XLA's time, and none of the benchmarks' steps is slower for it.
+    # This saves up to half of XLA's time, and changes that of a step by no more than noise.
     options: dict[str, Any] = {"xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE"}
     if jax.__version_info__ < (0, 12):
         # Otherwise this XLA copies most variables that a step both reads and updates.
