@@ -50,9 +50,10 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # An isolated build would ignore the constraints, so the build backend is installed first.
+# cppimport has no wheel, and needs the isolated build to find its own version.
 # Compiling all modules ahead would take half of the demo's time, but pays where many processes start.
 $(WITH)%: pyproject.toml constraints.txt | $(BIN)/pip
-	$(PIP) --no-compile -c constraints.txt hatchling editables
+	$(PIP) --no-compile -c constraints.txt hatchling editables $(if $(filter addons,$*),cppimport)
 	$(PIP) --no-compile -c constraints.txt --no-build-isolation -e ".[$*]"
 	test $* = examples || $(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@
