@@ -22,7 +22,7 @@ settings.register_profile(
 settings.register_profile(
     "long", settings.get_profile("seeded"), derandomize=False, max_examples=2000
 )
-settings.register_profile("quick", settings.get_profile("seeded"), max_examples=60)
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=80)
 settings.load_profile("quick")
 
 

@@ -71,7 +71,7 @@ def test_stateful_programs_still_match_numpy(passes, expected):
 def test_gradients_still_match_jax_grad():
     fired = Counter()
 
-    @settings(max_examples=EXAMPLES // 8)
+    @settings(max_examples=EXAMPLES // 4)
     @given(redundant_pure_programs, st.booleans())
     def check(program, before_the_calls):
         arrays = [floats(*shape, seed=i) for i, shape in enumerate(program.parameters)]
