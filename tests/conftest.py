@@ -1,5 +1,4 @@
 import functools
-import gc
 import os
 
 import pytest
@@ -24,10 +23,6 @@ settings.register_profile(
 )
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=80)
 settings.load_profile("quick")
-
-
-def pytest_collection_finish():
-    gc.freeze()  # or the collector would keep walking the large libraries that are now imported
 
 
 @pytest.fixture(params=["spread", "packed"])
