@@ -3,6 +3,7 @@
 import numpy as np
 
 import xljax
+from helpers import compile_program
 from xljax import ops
 from xljax.tracing import barriers
 
@@ -12,17 +13,17 @@ START = np.linspace(-1, 1, 64, dtype=np.float32).reshape(4, 16)
 
 def residual(depth):
     """Return the result, and the number of instructions that XLA makes of the program."""
-    ir = xljax.Ir()
-    with ir.main_graph:
-        x, w = xljax.variable(START), xljax.variable(WEIGHTS)
+
+    def build(x, w):
         scale, bias = xljax.variable(np.ones(16)), xljax.variable(np.zeros(16))
         for _ in range(depth):
             x = ops.layer_norm(x + x @ w, scale, bias)
-        stream = xljax.d2h_stream(x.shape, x.dtype)
-        ops.host_store(stream, x)
-    (phase,) = xljax.device.compile(ir).phases.values()
-    with xljax.Session(ir) as session:
-        return session.run()[stream], phase.function.as_text().count(" = ")
+        return x
+
+    session, feed, output = compile_program(build, START, WEIGHTS)
+    (phase,) = session._engine.executable.phases.values()
+    with session:
+        return session.run(feed)[output], phase.function.as_text().count(" = ")
 
 
 def test_barriers_leave_the_result_as_it_is():
