@@ -52,8 +52,7 @@ def test_a_terminal_shows_the_stage_until_compiling_ends(monkeypatch, error):
     compile_, threads = Replicas.compile, threading.active_count()
 
     def slowly(*arguments):
-        line = r"xljax: XLA is compiling \d+ ops \(\d+ s\)"
-        wait_until(lambda: re.fullmatch(line, screen.line()))
+        wait_until(lambda: re.fullmatch(r"xljax: XLA is compiling 4 ops \(\d+ s\)", screen.line()))
         if error:
             raise error
         return compile_(*arguments)
