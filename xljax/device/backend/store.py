@@ -47,11 +47,10 @@ class Store:
 
     def compile(self, lowered: jax.stages.Lowered, module: str, faults: Sequence[Any]) -> Entry:
         """Compile a function unless its module is there, and keep it for the program."""
-        found: Any = next(self._read(f"xljax-*-{module}"), None)
-        if found is None:
+        entry, serialized, old = next(self._read(f"xljax-*-{module}"), (None, None, None))
+        if entry is None:
             # XLA cannot serialise again what it has loaded, as it might from the user's own cache.
-            found = Entry.of(compile_afresh(lowered, self._devices[0].platform), faults), None, None
-        entry, serialized, old = found
+            entry = Entry.of(compile_afresh(lowered, self._devices[0].platform), faults)
         file = self._directory / f"xljax-{self._program}-{module}"
         try:
             serialized = serialized or serialize_executable.serialize(entry.function)
