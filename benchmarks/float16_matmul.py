@@ -1,4 +1,4 @@
-"""How much a float16 matrix product costs, relative to a float32 one.
+"""How much a float16 or bfloat16 matrix product costs, relative to a float32 one.
 
 The operands and the result are variables, so a run moves no data to or from the host.
 """
@@ -25,8 +25,8 @@ def matmul_session(dtype):
 
 
 def row(name, layout, quick):
-    with matmul_session(xljax.float16) as half, matmul_session(xljax.float32) as single:
-        times = interleaved({"float16": half.run, "float32": single.run}, 1 if quick else 9, 0.1)
+    with matmul_session(name) as half, matmul_session(xljax.float32) as single:
+        times = interleaved({"16 bits": half.run, "float32": single.run}, 1 if quick else 9, 0.1)
     cells = {"Name": name} | {dtype: duration(time) for dtype, time in times.items()}
-    ratio = times["float16"] / times["float32"]
-    return cells | {"float16 / float32": judged(ratio, TARGET), "Target": TARGET}
+    ratio = times["16 bits"] / times["float32"]
+    return cells | {"16 bits / float32": judged(ratio, TARGET), "Target": TARGET}

@@ -15,6 +15,7 @@ from xljax.ir.building.context import (
 from xljax.ir.building.from_functions import graph_input, graph_output
 from xljax.ir.building.module import Module
 from xljax.ir.dtypes import (
+    bfloat16,
     bool,
     complex64,
     complex128,
@@ -83,6 +84,7 @@ __all__ = [
     "TensorStorage",
     "TileSet",
     "Variable",
+    "bfloat16",
     "bool",
     "complex64",
     "complex128",

@@ -13,7 +13,7 @@ INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 FLOATS = ["float16", "float32", "float64"]
 FLOAT8 = ["float8_143", "float8_152"]
 COMPLEX = ["complex64", "complex128"]
-NAMES = ["bool", *INTEGERS, *FLOATS, *FLOAT8, *COMPLEX]
+NAMES = ["bool", *INTEGERS, "bfloat16", *FLOATS, *FLOAT8, *COMPLEX]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -28,7 +28,8 @@ def test_each_dtype_is_a_singleton_that_knows_its_kind(name):
         assert found is own
     assert repr(own) == f"popxl.dtypes.{name}"
     assert own.is_int == (name in INTEGERS)
-    assert own.is_floating_point == (name in FLOATS + FLOAT8)
+    assert own.is_floating_point == (name in ("bfloat16", *FLOATS, *FLOAT8))
+    assert own.is_float8 == (name in FLOAT8)
     assert own.is_complex == (name in COMPLEX)
     assert own.is_signed == (name != "bool" and name[0] != "u")
 

@@ -34,9 +34,11 @@ def test_every_form_of_floats_is_taken_everywhere(ir):
         for index, form in enumerate(float_forms()):
             session.write_variable_data(w, form)
             assert session.run({x: form})[y].tolist() == (2 * VALUES).tolist()
-            made = [xljax.variable(form), xljax.constant(form), (w + form).producer.operand(1)]
-            made.append(xljax.remote_variable(form, buffer, index))
-            for array in (to_numpy(form), *(t.host_data for t in made)):
+            dtype = xljax.float32 if "bfloat16" in str(getattr(form, "dtype", "")) else None
+            made = [make(form, dtype) for make in (xljax.variable, xljax.constant)]
+            made.append((w + form).producer.operand(1))
+            made.append(xljax.remote_variable(form, buffer, index, dtype))
+            for array in (to_numpy(form, dtype), *(t.host_data for t in made)):
                 np.testing.assert_array_equal(array, VALUES, strict=True)
             if getattr(form, "dtype", None) != np.longdouble:
                 packed = fp8_utils.host_pow2scale_cast_to_fp8(form, float8_143)

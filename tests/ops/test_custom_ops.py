@@ -182,7 +182,7 @@ def branching(x):
     [
         (mismatched, f"TypeError at test_custom_ops.py:{mismatched.__code__.co_firstlineno + 1}"),
         (branching, "TracerBoolConversionError at test_custom_ops.py"),
-        (lambda x: x.astype(jnp.bfloat16), "no dtype that corresponds to .*bfloat16"),
+        (lambda x: x.astype(jnp.int4), "no dtype that corresponds to .*int4"),
         (lambda x: xljax.gcg().variables[0], "It returns the Tensor `w`"),
         (lambda x: x * xljax.gcg().variables[0], "each tensor as an argument"),
         (lambda x: jnp.add(x, xljax.gcg().variables[0]), "each tensor as an argument"),

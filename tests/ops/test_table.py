@@ -14,10 +14,14 @@ from op_table import ROWS
 from op_table.rows import FLOATS, Data
 from xljax import ops
 
-TOLERANCE = {"float32": 2e-5, "float16": 4e-3}
+TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 
 # These compute nothing themselves. The tests of control flow and of exchanges cover them.
 STRUCTURAL = {*ops.control_flow.__all__, *ops.exchange.__all__}
+
+
+def kind(array):
+    return "f" if array.dtype == "bfloat16" else array.dtype.kind
 
 
 class Call:
@@ -49,9 +53,7 @@ class Call:
 
     def widened(self):
         """Return the arrays in 64 bits. Those of float8 become their bytes."""
-        return [
-            a.astype({"f": np.float64, "b": bool}.get(a.dtype.kind, np.int64)) for a in self.arrays
-        ]
+        return [a.astype({"f": np.float64, "b": bool}.get(kind(a), np.int64)) for a in self.arrays]
 
     @functools.cached_property
     def expected(self):
@@ -65,7 +67,7 @@ class Call:
     def dys(self):
         """The outputs' gradients. Multiples of 1/8 are exact in every floating-point type."""
         return [
-            np.asarray(self.rng.integers(-8, 9, y.shape) / 8 * (y.dtype.kind == "f"))
+            np.asarray(self.rng.integers(-8, 9, y.shape) / 8 * (kind(y) == "f"))
             for y in self.expected
         ]
 
@@ -96,13 +98,15 @@ class Call:
 def assert_close(call, actual, expected, what):
     label = f"{what} of {call.label}"
     assert actual.shape == expected.shape, label
-    if actual.dtype.kind != "f":
+    if kind(actual) != "f":
         np.testing.assert_array_equal(actual, expected.astype(actual.dtype), label)
         return
     tolerance = (TOLERANCE | call.row.tolerance).get(call.dtype, TOLERANCE["float32"])
     with np.errstate(over="ignore"):
         rounded = expected.astype(actual.dtype).astype(np.float64)
-    np.testing.assert_allclose(actual, rounded, tolerance, tolerance, err_msg=label)
+    np.testing.assert_allclose(
+        actual.astype(np.float64), rounded, tolerance, tolerance, err_msg=label
+    )
 
 
 def build_call(call, tensors):
@@ -151,7 +155,8 @@ def test_values_and_gradients_match_the_reference(row, dtype):
     if row.library == "torch":
         need_torch()
     rng = np.random.default_rng(0)
-    calls = [Call(row, case, dtype, rng) for case in row.cases]
+    cases = row.cases[:1] if dtype == "bfloat16" else row.cases  # it takes float16's paths
+    calls = [Call(row, case, dtype, rng) for case in cases]
 
     def build(*tensors):
         tensors = iter(tensors)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 __all__ = [
+    "bfloat16",
     "bool",
     "complex64",
     "complex128",
@@ -72,12 +73,12 @@ class dtype:
     @property
     def is_float8(self) -> builtins.bool:
         """Whether this is one of the two 8-bit floating-point types."""
-        return self._on_host.kind == "V"
+        return self._on_host.names is not None
 
     @property
     def is_floating_point(self) -> builtins.bool:
         """Whether this is a real floating-point type, float8 included."""
-        return self._on_host.kind in "fV"
+        return self._on_host.kind in "fV"  # to NumPy, bfloat16 and float8 are opaque
 
     @property
     def is_signed(self) -> builtins.bool:
@@ -162,6 +163,8 @@ float8_143 = _define("float8_143", np_dtype_float8_143, jnp.float8_e4m3fnuz)
 float8_152 = _define("float8_152", np_dtype_float8_152, jnp.float8_e5m2fnuz)
 """It has 5 bits of exponent and 2 of mantissa, reaches 57344, and has no infinity."""
 float16 = half = _define("float16")
+bfloat16 = _define("bfloat16", jnp.bfloat16, jnp.bfloat16)
+"""It has the range of float32 and 7 bits of mantissa. Host arrays are of type `jnp.bfloat16`."""
 float32 = float = _define("float32")
 float64 = double = _define("float64")
 complex64 = _define("complex64")

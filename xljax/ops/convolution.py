@@ -135,7 +135,7 @@ def conv(
 
     `padding` holds all the starts, then all the ends: `(top, left, bottom, right)`. It counts only
     if `pad_type` is `"not_set"`. The defaults suit any number of spatial axes. The last three
-    arguments are hints with no effect on results: float16 always accumulates in float32.
+    arguments are hints with no effect on results: 16-bit floats always accumulate in float32.
     """
     hints = (available_memory_proportions, partials_types, enable_conv_dithering)
     return Conv.of((stride, padding, dilation), groups, pad_type, hints)(t, weight)

@@ -84,13 +84,15 @@ def pow2scale_cast_to_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype
 class Pow2scaleCastFromFp8(ScaledCast):
     def infer(self, t: TensorSpec, log2_scale: TensorSpec) -> TensorSpec:
         check_log2_scale(log2_scale)
-        if self.to not in (dtypes.float16, dtypes.float32):
-            raise TypeError(f"`data_type` must be float16 or float32, not {self.to.name}.")
+        if self.to not in (dtypes.bfloat16, dtypes.float16, dtypes.float32):
+            raise TypeError(
+                f"`data_type` must be bfloat16, float16 or float32, not {self.to.name}."
+            )
         if not t.dtype.is_float8:
             raise ProgramError(f"The input must be of a float8 type, but is {t.dtype.name}.")
         return TensorSpec(t.shape, self.to, t.meta_shape)
 
 
 def pow2scale_cast_from_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Tensor:
-    """Return `t * 2**log2_scale` in float16 or float32. A round trip needs opposite scales."""
+    """Return `t * 2**log2_scale` in a float of 16 or 32 bits. A round trip negates the scale."""
     return Pow2scaleCastFromFp8(dtypes.dtype.as_dtype(data_type))(t, log2_scale)

@@ -39,8 +39,10 @@ class Matmul(Product):
     operands: ClassVar[tuple[str, ...]] = ("lhs", "rhs")
 
     def result_shape(self, lhs: Shape, rhs: Shape) -> Shape:
-        if self.partials_type not in (dtypes.float16, dtypes.float32):
-            raise ValueError(f"`partials_type` is float16 or float32, not {self.partials_type}.")
+        if self.partials_type not in (dtypes.bfloat16, dtypes.float16, dtypes.float32):
+            raise ValueError(
+                f"`partials_type` is bfloat16, float16 or float32, not {self.partials_type}."
+            )
         if not lhs or not rhs:
             raise ProgramError("A matrix product does not take scalars.")
         inner, *columns = rhs[-2:]
@@ -73,7 +75,7 @@ def matmul(
     """Return the matrix product, as `np.matmul` does, in `output_type` or the dtype of `lhs`.
 
     `available_memory_proportion` and `partials_type` (by default `ir.options.matmul_partials`)
-    are hints with no effect on results: float16 always accumulates in float32.
+    are hints with no effect on results: 16-bit floats always accumulate in float32.
     """
     output = None if output_type is None else dtypes.dtype.as_dtype(output_type)
     partials = _default_partials() if partials_type is None else partials_type

@@ -13,7 +13,7 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator, SavesOnly
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.precision import widened
+from xljax.ops.precision import is_narrow_float, widened
 
 __all__ = ["batch_norm_inference", "group_norm", "layer_norm"]
 
@@ -50,7 +50,7 @@ class GroupNorm(Operator):
     def grad(self, dy: Array, *others: Array) -> tuple[Array, Array, Array]:
         _, _, x, weight, mean, inv_std = others
         rows, dy, mean, inv_std = self._rows(x), widened(dy), mean[:, None], inv_std[:, None]
-        if x.dtype == jnp.float16:  # the saved statistics are too coarse, or even infinite
+        if is_narrow_float(x):  # the saved statistics are too coarse, or even infinite
             mean, inv_std = self._statistics(rows)
         normal, dnormal = (rows - mean) * inv_std, self._rows(dy * _on_axis_1(weight, x))
         dx = inv_std * (dnormal - _row_mean(dnormal) - normal * _row_mean(dnormal * normal))

@@ -156,8 +156,10 @@ class Histogram(Operator):
     def infer(self, t: TensorSpec) -> TensorSpec:
         if not all(low < high for low, high in itertools.pairwise(self.levels)):
             raise ValueError(f"The levels must be strictly increasing, but are {self.levels}.")
-        if t.dtype not in (dtypes.float16, dtypes.float32):
-            raise ProgramError(f"The input must be float16 or float32, but is {t.dtype.name}.")
+        if t.dtype not in (dtypes.bfloat16, dtypes.float16, dtypes.float32):
+            raise ProgramError(
+                f"The input must be bfloat16, float16 or float32, but is {t.dtype.name}."
+            )
         return TensorSpec((len(self.levels) + 1,), dtypes.uint32)
 
     def apply(self, x: Array) -> Array:

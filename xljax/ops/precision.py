@@ -20,12 +20,12 @@ def is_integer(x: Array) -> bool:
 
 
 def is_narrow_float(x: Array) -> bool:
-    """Return whether `x` is float16 or float8, which are too coarse to accumulate in."""
+    """Return whether `x` is a float of 16 or 8 bits, which is too coarse to accumulate in."""
     return x.dtype.itemsize < 4 and is_inexact(x)
 
 
 def widened(x: Array) -> Array:
-    """Return float16 and float8 as float32, and others as they are."""
+    """Return floats of 16 or 8 bits as float32, and others as they are."""
     return x.astype(jnp.float32) if is_narrow_float(x) else x
 
 

@@ -95,7 +95,9 @@ class PrintTensor(Elementwise):
 
     def text(self, values: np.ndarray, summarised: bool, label: str) -> str:
         """Return the lines to print, with a label behind the title."""
-        if values.itemsize == 1 and jnp.issubdtype(values.dtype, jnp.floating):
+        if jnp.issubdtype(values.dtype, jnp.floating) and not issubclass(
+            values.dtype.type, np.floating
+        ):
             values = values.astype(np.float32)
         body = self.style.text(values, summarised)
         space = "\n" if "\n" in body else " "

@@ -47,7 +47,7 @@ class Product(Operator):
         result = self.result_dtype(dtypes.dtype.as_dtype(values[0].dtype)).as_jax()
         lhs, rhs = map(widened, values)
         partials = jnp.result_type(lhs, rhs, result)
-        partials = jnp.dtype(jnp.float32) if partials == jnp.float16 else partials
+        partials = jnp.dtype(jnp.float32) if partials in (jnp.float16, jnp.bfloat16) else partials
         return self.multiply(lhs.astype(partials), rhs.astype(partials)).astype(result)
 
 

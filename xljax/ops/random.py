@@ -45,7 +45,9 @@ class Seeded(Operator):
         if seed.nelms != 2 or not seed.dtype.is_int:
             raise ProgramError(f"`seed_tensor` must be {_SEED}.")
         if not dtype.is_floating_point or dtype.is_float8:
-            raise ProgramError(f"The dtype must be float16, float32 or float64, not {dtype.name}.")
+            raise ProgramError(
+                f"The dtype must be bfloat16, float16, float32 or float64, not {dtype.name}."
+            )
 
 
 @dataclass(frozen=True)

@@ -42,12 +42,20 @@ def _run(equation: JaxprEqn, inputs: list[Array]) -> list[Array]:
     primitive, params = equation.primitive, equation.params
     if primitive.name in _CALLS:
         return evaluate_widened(params[_CALLS[primitive.name]], *inputs)
+    if primitive.name == "reduce_precision" and _keeps_every_bit(equation):
+        return inputs
     if primitive.name in _TIED_TO_TYPES:
         inputs = [x.astype(_type(atom)) for x, atom in zip(inputs, equation.invars)]
     else:
         params = {name: _widened_param(param) for name, param in params.items()}
     result = primitive.bind(*inputs, **primitive.get_bind_params(params))
     return [*map(_widened, result if primitive.multiple_results else [result])]
+
+
+def _keeps_every_bit(equation: JaxprEqn) -> bool:
+    """Return whether a `reduce_precision` only insists on the rounding of its operand's type."""
+    own, params = jnp.finfo(_type(equation.invars[0])), equation.params
+    return (params["exponent_bits"], params["mantissa_bits"]) == (own.nexp, own.nmant)
 
 
 def _type(atom: Any) -> Any:

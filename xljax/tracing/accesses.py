@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from xljax import primitives
+from xljax.tracing.state import with_row
 
 
 class Access(NamedTuple):
@@ -94,7 +95,7 @@ def _access(
 
     if not access.loads:
         row = jnp.where(index < len(table), stored, read()) if access.checked else stored
-        return None, lax.dynamic_update_index_in_dim(table, row, index, 0)
+        return None, with_row(table, row, index)
     if access.rewrites:
         row, table = lax.optimization_barrier((read(), table))
     else:

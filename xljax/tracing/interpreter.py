@@ -9,12 +9,14 @@ import jax
 from jax import Array, lax
 
 from xljax.errors import ProgramError
+from xljax.ir import dtypes
 from xljax.ir.aliasing import Aliases, is_view, targets_of
 from xljax.ir.building.inference import describe_use
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.operator import Check, as_values
 from xljax.ir.tensor import Tensor
+from xljax.ops.bases import Elementwise
 from xljax.ops.control_flow.operators import Call, Conditional, Repeat
 from xljax.ops.custom import Custom
 from xljax.ops.exchange import Exchange, RemoteStore, transfers_of
@@ -31,9 +33,11 @@ from xljax.tracing import (
     transfers,
     watching,
 )
+from xljax.tracing.plain_jax import Plain
 from xljax.tracing.state import Signal, State
 from xljax.tracing.storage import Storage
 from xljax.tracing.usage import Usage
+from xljax.transforms.gradients.operators import Grad
 from xljax.transforms.pipelining.operators import Cycles
 
 
@@ -161,7 +165,17 @@ def _conform(op: Op, value: Array, t: Tensor) -> Array:
         raise _refusal(op, f"It gives the shape {value.shape} for {t.describe()}.")
     if value.dtype != t.dtype.as_jax() or jax.typeof(value).weak_type:
         return lax.convert_element_type(value, t.dtype.as_jax())
+    if t.dtype is dtypes.bfloat16 and _computes(op):
+        # XLA would hand the unrounded result to an op that widens it.
+        return lax.reduce_precision(value, exponent_bits=8, mantissa_bits=7)
     return value
+
+
+def _computes(op: Op) -> bool:
+    """Return whether an op may do arithmetic in its result's own dtype. Sums are widened anyway."""
+    operator = op.operator.op.operator if isinstance(op.operator, Plain) else op.operator
+    forward = operator.forward if isinstance(operator, Grad) else operator
+    return isinstance(forward, Elementwise | Custom)
 
 
 def _refusal(op: Op, reason: str) -> ProgramError:

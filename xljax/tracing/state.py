@@ -6,7 +6,9 @@ import enum
 from typing import NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.storage.streams import Stream
@@ -64,11 +66,9 @@ def type_of(key: Key) -> jax.ShapeDtypeStruct:
     match key:
         case Tensor():
             return key.spec.as_jax()
-        case RemoteBuffer() if key.tensor_dtype.is_float8:
-            # XLA passes over a whole float8 array to update one row of it.
-            return jax.ShapeDtypeStruct((key.entries, *key.tensor_shape), np.uint8)
         case RemoteBuffer():
-            return key.spec.as_jax(key.entries)
+            like = key.spec.as_jax(key.entries)
+            return jax.ShapeDtypeStruct(like.shape, row_type(like.dtype))
         case Stream():
             return key.spec.as_jax(key.ir.num_host_transfers)
         case Recording():
@@ -81,3 +81,20 @@ def type_of(key: Key) -> jax.ShapeDtypeStruct:
         case Signal.LIVE:
             return jax.ShapeDtypeStruct((), np.bool_)
     return jax.ShapeDtypeStruct((2,) if key is Signal.FAULT else (), np.uint32)
+
+
+def row_type(dtype: np.dtype) -> np.dtype:
+    """Return the type in which to update one row of an array: for float8 and bfloat16, the bits.
+
+    On a CPU, XLA would convert the whole of such an array to a wider type and back.
+    """
+    is_emulated = jnp.issubdtype(dtype, jnp.floating) and not issubclass(dtype.type, np.floating)
+    return np.dtype(f"u{dtype.itemsize}") if is_emulated else dtype
+
+
+def with_row(table: jax.Array, row: jax.Array, index: jax.Array) -> jax.Array:
+    """Return an array with one row replaced, at a cost that does not depend on the others."""
+    bits = row_type(table.dtype)
+    if bits == table.dtype:
+        return lax.dynamic_update_index_in_dim(table, row, index, 0)
+    return with_row(table.view(bits), row.view(bits), index).view(table.dtype)

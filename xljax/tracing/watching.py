@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
-from jax import lax
-
 from xljax.analysis.checks.validation import lacks_value
 from xljax.errors import ProgramError
 from xljax.ir.graph import Graph
@@ -16,7 +14,7 @@ from xljax.ir.settings import ExecutionContext
 from xljax.ir.source import user_source
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import Repeat
-from xljax.tracing.state import Cursor
+from xljax.tracing.state import Cursor, with_row
 
 if TYPE_CHECKING:
     from xljax.tracing.interpreter import Frame
@@ -46,7 +44,7 @@ def record(frame: Frame, tensors: Iterable[Tensor]) -> None:
         # A loop may have no iterations, and uploads and downloads have no recordings.
         if (recording := recordings.get(t)) and recording.rows and recording in state:
             row, value = state[Cursor(recording)], frame.storage.read(t)
-            state[recording] = lax.dynamic_update_index_in_dim(state[recording], value, row, 0)
+            state[recording] = with_row(state[recording], value, row)
             state[Cursor(recording)] = row + 1
 
 

@@ -32,8 +32,6 @@ class _Rule(NamedTuple):
     reduction: Reduction | None
     groupings: tuple[ReplicaGrouping | None, ...]
     """For each parameter. None stands for all replicas, however many there will be."""
-    in_bfloat16: tuple[bool, ...]
-    """For each leaf of the state. No tensor has that dtype, so such a leaf is held in float32."""
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -76,8 +74,7 @@ class Optimizer:
         self.params = params
         with on_host():
             state, grouping = self._initial_state(transformation, trained)
-        narrow = tuple(getattr(x, "dtype", None) == jnp.bfloat16 for x in jax.tree.leaves(state))
-        self._rule = _Rule(transformation, reduction, tuple(t._grouping for t in trained), narrow)
+        self._rule = _Rule(transformation, reduction, tuple(t._grouping for t in trained))
         self.state = variables(state, name, downcast=False, replica_grouping=grouping)
 
     def update_(self, grads: Any, /, **extra_args: Any) -> None:
@@ -88,7 +85,7 @@ class Optimizer:
                 For `optax.lookahead`, it is like `params.fast`.
             extra_args: Further arguments of the transformation's `update`: tensors or any others.
         """
-        transformation, reduction, groupings, in_bfloat16 = self._rule
+        transformation, reduction, groupings = self._rule
         params = self._as_params(pytrees.leaves_of(self.params, is_inexact_tensor))
         is_lookahead = type(params).__name__ == "LookaheadParams"
         varied = self.params.fast if is_lookahead else self.params
@@ -97,8 +94,7 @@ class Optimizer:
 
         @custom_op
         def optimizer_step(params: Any, state: Any, grads: Any, extra_args: Any) -> Any:
-            own = _cast(state, in_bfloat16, jnp.bfloat16)
-            updates, new_state = transformation.update(grads, own, params, **extra_args)
+            updates, new_state = transformation.update(grads, state, params, **extra_args)
             stepped = jax.tree.map(lambda p, u: p if u is None else p + u, params, updates)
             return jax.tree.map(_like, (params, state), (stepped, new_state))
 
@@ -178,12 +174,6 @@ def _trained(params: Any, where: str) -> list[Variable]:
 def _initial_value(t: Variable, replica: int) -> np.ndarray:
     grouping = t.replica_grouping
     return t.host_data[grouping.assignment[replica]] if grouping.num_groups > 1 else t.host_data
-
-
-def _cast(state: Any, chosen: Sequence[bool], dtype: Any) -> Any:
-    leaves, structure = jax.tree.flatten(state)
-    cast = [x.astype(dtype) if is_chosen else x for x, is_chosen in zip(leaves, chosen)]
-    return jax.tree.unflatten(structure, cast)
 
 
 def _like(old: Any, new: Any) -> Any:

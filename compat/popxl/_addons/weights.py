@@ -115,8 +115,8 @@ class Fp8FindBestScale(WithoutGradient):
     needs_float64 = True  # the squared errors span more than float32's range
 
     def infer(self, t: TensorSpec) -> TensorSpec:
-        if t.dtype not in (dtypes.float16, dtypes.float32):
-            raise ProgramError("The input must be float16 or float32.")
+        if t.dtype not in (dtypes.bfloat16, dtypes.float16, dtypes.float32):
+            raise ProgramError("The input must be bfloat16, float16 or float32.")
         return TensorSpec((), dtypes.int32)
 
     def apply(self, x: Array) -> Array:

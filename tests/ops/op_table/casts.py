@@ -15,7 +15,10 @@ def cast_to(name):
         "numpy",
         gradient=name in FLOATS,
         result_dtype=name,
-        tolerance={"float32": 4e-3} if name == "float16" else {},
+        tolerance={
+            "float16": {"float32": 4e-3},
+            "bfloat16": {"float32": 3e-2, "float16": 3e-2},
+        }.get(name, {}),
     )
 
 

@@ -44,7 +44,7 @@ ROWS = [
         ops.matmul,
         lambda lhs, rhs, output_type: lhs @ rhs,
         [case(x(2, 3), x(3, 4), output_type=xljax.float32)],
-        ["float16"],
+        ["float16", "bfloat16"],
         result_dtype="float32",
     ),
     Row(

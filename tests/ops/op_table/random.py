@@ -7,7 +7,7 @@ import numpy as np
 from jax.extend.random import threefry_2x32
 
 import xljax
-from op_table.rows import Row, case, fixed, x
+from op_table.rows import FLOATS, Row, case, fixed, x
 from xljax import ops
 
 SEED = fixed([2**32 - 5, 7], "uint32")
@@ -55,8 +55,8 @@ def draws(op, reference, dtype):
 
 
 ROWS = [
-    *(draws(ops.random_uniform, uniform, dtype) for dtype in ("float32", "float16")),
-    *(draws(ops.random_normal, normal, dtype) for dtype in ("float32", "float16")),
+    *(draws(ops.random_uniform, uniform, dtype) for dtype in FLOATS),
+    *(draws(ops.random_normal, normal, dtype) for dtype in FLOATS),
     Row(
         ops.dropout,
         dropout,

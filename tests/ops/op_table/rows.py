@@ -9,7 +9,7 @@ from helpers import torch
 
 __all__ = ["FLOATS", "NUMBERS", "Row", "case", "fixed", "given", "known", "positive", "torch", "x"]
 
-FLOATS = ("float32", "float16")
+FLOATS = ("float32", "float16", "bfloat16")
 NUMBERS = (*FLOATS, "int32")
 
 

@@ -191,7 +191,7 @@ def _wrong_dtype(stream: Stream, array: np.ndarray) -> RunError:
     return RunError(
         f"The array {_given(stream)} is of type {array.dtype}{narrowed}, "
         f"but must be {stream.dtype.name}. "
-        "Only 64-bit types and those that no stream can have, such as bfloat16, are converted."
+        "Only 64-bit types, bfloat16 and types that no stream can have are converted."
     )
 
 

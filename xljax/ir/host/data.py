@@ -54,7 +54,7 @@ def to_numpy(
     Args:
         x: The data.
         dtype: The type to convert to. By default it is the data's own or, for one that tensors
-            cannot have, such as bfloat16, a wider one.
+            cannot have, such as int4, a wider one.
         downcast: Whether an inferred 64-bit type becomes a 32-bit one.
         copy: If false, the result shares memory with `x` when nothing needs converting.
         log2_scale: For a float8 `dtype`, the power of two to multiply by first.
@@ -113,7 +113,7 @@ def stands_for(given: np.dtype, dtype: dtypes.dtype) -> bool:
     """Return whether a stream or a variable takes arrays of a type, which PopXL's must match.
 
     Besides its own type, it takes the device's form of that, 64-bit integers in place of 32-bit
-    ones, and numbers of its kind in a type that no tensor can have, such as bfloat16.
+    ones, and numbers of its kind in a type that PopXL lacks, such as bfloat16 or int4.
     """
     if given in (dtype.as_numpy(), dtype.as_jax()):
         return True
@@ -121,7 +121,8 @@ def stands_for(given: np.dtype, dtype: dtypes.dtype) -> bool:
         return dtype.is_int and DOWNCASTS[given] == dtype.as_numpy()
     own = _holder_of(given)
     is_alike = (own.is_int, own.is_complex) == (dtype.is_int, dtype.is_complex)
-    return is_alike and given != own.as_numpy() and not (dtype.is_float8 or dtype is dtypes.bool)
+    is_foreign = given != own.as_numpy() or own is dtypes.bfloat16
+    return is_alike and is_foreign and not (dtype.is_float8 or dtype is dtypes.bool)
 
 
 def as_array(x: HostTensor, dtype: dtypes.dtype | None = None) -> np.ndarray:
@@ -192,7 +193,7 @@ def _holder_of(given: np.dtype) -> dtypes.dtype:
 def as_numbers(array: np.ndarray) -> np.ndarray:
     """Return the values of an array in a type that is NumPy's own, to compute with."""
     own = _holder_of(array.dtype)
-    if own.is_float8:
+    if own.is_float8 or own is dtypes.bfloat16:
         return array.view(own.as_jax()).astype(np.float32)
     return array if array.dtype.isbuiltin == 1 else array.astype(own.as_numpy(), copy=False)
 

@@ -23,7 +23,7 @@ __all__ = [
 ]
 
 _FLOAT8 = (dtypes.float8_143, dtypes.float8_152)
-_WIDER = (dtypes.float16, dtypes.float32, dtypes.float64)
+_WIDER = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
 
 LOG2_SCALES = np.arange(31, -32, -1)
 """The scales among which the best is sought."""
@@ -58,7 +58,7 @@ def host_pow2scale_cast_from_fp8(
 
 
 def host_fp8_mse_scale(src: HostTensor, dtype: dtypes.dtype | None = None) -> tuple[float, int]:
-    """Return `(cost, log2_scale)` for the scale at which float8 loses least of float16/32 data.
+    """Return `(cost, log2_scale)` for the scale at which float8 loses least of 16/32-bit data.
 
     The cost estimates the mean squared error from the elements' exponents alone. Of equally good
     scales, the middle one is chosen. Any `dtype` but `float8_152` stands for `float8_143`.
@@ -66,9 +66,10 @@ def host_fp8_mse_scale(src: HostTensor, dtype: dtypes.dtype | None = None) -> tu
     array = _as_floats(src)
     if array.dtype == np.float64 and not hasattr(src, "dtype"):  # Python's own floats
         array = array.astype(np.float32)
-    source = _one_of(_WIDER[:2], array.dtype, "`src`")
+    source = _one_of(_WIDER[:-1], array.dtype, "`src`")
     target = dtypes.float8_152 if dtype is dtypes.float8_152 else dtypes.float8_143
 
+    array = as_numbers(array)
     _, exponents = np.frexp(array[np.isfinite(array) & (array != 0)])
     powers, counts = np.unique(exponents - 1, return_counts=True)
     costs = (squared_errors(powers, source, target) * counts).sum(axis=1) / max(array.size, 1)
@@ -90,9 +91,9 @@ def host_fp8_mse_scale_pb(src: HostTensor, dtype: dtypes.dtype | None = None) ->
 
 
 def _as_floats(src: HostTensor) -> np.ndarray:
-    """Return host data with types such as bfloat16 widened. Packed float8 stays as it is."""
+    """Return host data with unpacked float8 widened. Packed float8 stays as it is."""
     array = as_array(src)
-    return array if array.dtype.names else as_numbers(array)
+    return array if array.dtype.names or array.dtype == jnp.bfloat16 else as_numbers(array)
 
 
 def _one_of(allowed: Sequence[dtypes.dtype], given: Any, what: str) -> dtypes.dtype:

@@ -1,7 +1,7 @@
 """The in-place updates that optimisers are made of. None of them has a gradient.
 
 A factor is a Python number or a scalar tensor. Nothing is broadcast. Operands may differ in their
-floating-point dtypes, and float16 is computed in float32 and rounded once.
+floating-point dtypes, and 16-bit floats are computed in float32 and rounded once.
 """
 
 from xljax.ops.var_updates.accumulators import (

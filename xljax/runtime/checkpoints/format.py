@@ -50,11 +50,11 @@ def by_name(ir: Ir) -> dict[str, Variable]:
 
 
 def as_stored(data: np.ndarray) -> np.ndarray:
-    """Return a view of a host's copy in a type that every reader of safetensors has."""
+    """Return a view of a host's copy in a type that readers of safetensors have."""
     array = np.asarray(data)
     if array.dtype.kind == "c":
         return array[..., None].view(array.real.dtype)
-    return array.view(np.uint8) if array.dtype.kind == "V" else array
+    return array.view(np.uint8) if array.dtype.names else array
 
 
 def checksum(array: np.ndarray) -> str:

@@ -48,6 +48,8 @@ def _restored(variable: Variable, stored: files.StoredArray, saved: format.Entry
     groups, like = variable.replica_grouping.num_groups, format.as_stored(variable.host_data)
     if saved.groups != groups:
         problem = f"has {groups} replica groups, but was saved with {saved.groups}"
+    elif variable_data.are_interchangeable(saved.dtype, variable.dtype.name):
+        return _converted(variable, stored)
     elif saved.dtype != variable.dtype.name:
         problem = f"was saved as {saved.dtype}"
     elif (array := _read(variable, stored, like.shape)).dtype != like.dtype:

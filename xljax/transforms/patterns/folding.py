@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import jax.numpy as jnp
 import numpy as np
 
 from xljax.ir import dtypes
@@ -79,13 +80,13 @@ def _evaluate(operator: Operator, arrays: list[np.ndarray]) -> np.ndarray | None
 
 def _is_ordinary(x: np.ndarray) -> bool:
     """Return whether NumPy and XLA agree on such numbers. XLA flushes subnormals, for one."""
-    if x.dtype not in (np.float16, np.float32):
+    if x.dtype not in (jnp.bfloat16, np.float16, np.float32):
         return x.dtype.kind in "biu"
-    return bool(np.all(np.isfinite(x) & ((x == 0) | (abs(x) > np.finfo(x.dtype).tiny))))
+    return bool(np.all(np.isfinite(x) & ((x == 0) | (abs(x) > jnp.finfo(x.dtype).tiny))))
 
 
 def _cast(x: np.ndarray, to: dtypes.dtype) -> np.ndarray | None:
-    if x.dtype.kind == "f" and to.is_int:
+    if jnp.issubdtype(x.dtype, jnp.floating) and to.is_int:
         limits, exact = np.iinfo(to.as_jax()), x.astype(np.float64)
         if np.any((exact < limits.min) | (exact > limits.max)):
             return None
@@ -93,7 +94,7 @@ def _cast(x: np.ndarray, to: dtypes.dtype) -> np.ndarray | None:
 
 
 def _divide(lhs: np.ndarray, rhs: np.ndarray) -> np.ndarray | None:
-    if lhs.dtype.kind == "f":
+    if jnp.issubdtype(lhs.dtype, jnp.floating):
         # XLA may multiply by the reciprocal, which is the same only for a power of two.
         is_exact = np.all(abs(np.frexp(rhs)[0]) == 0.5) and _is_ordinary(1 / rhs)
         return lhs / rhs if is_exact else None

@@ -88,7 +88,7 @@ def _meeting_place(editor: Editor, *ops: Op) -> Op | None:
 
 
 def skip_loss_grad_cast(editor: Editor, op: Op) -> bool:
-    """Give a float16 loss scale straight to a loss's gradient, which widens it itself."""
+    """Give a 16-bit loss scale straight to a loss's gradient, which widens it itself."""
     if isinstance(op.operator, SoftmaxGradDirect) or type(_forward_of(op)) is NllLoss:
         index = 0
     elif type(op.operator) is NllLossWithSoftmaxGrad:
@@ -99,4 +99,5 @@ def skip_loss_grad_cast(editor: Editor, op: Op) -> bool:
         return False
     inputs = op.operands
     inputs[index] = feeder.operand(0)
-    return inputs[index].dtype is dtypes.float16 and editor.rewrite(op, op.operator, *inputs)
+    is_narrow = inputs[index].dtype in (dtypes.float16, dtypes.bfloat16)
+    return is_narrow and editor.rewrite(op, op.operator, *inputs)

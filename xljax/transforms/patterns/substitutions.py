@@ -26,7 +26,7 @@ def minus_one_to_negate(editor: Editor, op: Op) -> bool:
 
 
 def _is_minus_one(t: Tensor) -> bool:
-    is_real = t.dtype.as_numpy().kind in "if"
+    is_real = t.dtype.is_signed and not (t.dtype.is_complex or t.dtype.is_float8)
     return isinstance(t, Constant) and is_real and t.nelms == 1 and t.host_data.item() == -1
 
 

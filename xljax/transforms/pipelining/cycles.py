@@ -96,7 +96,7 @@ def _allocate(
         with ipu(stage.ipu):
             for t in (stage.arguments[i] for i in passes.derived if i >= stage.received):
                 if (stage.ipu, t) not in memory.sums:
-                    dtype = dtypes.float32 if t.dtype is dtypes.float16 else t.dtype
+                    dtype = dtypes.float32 if t.dtype.as_jax().itemsize < 4 else t.dtype
                     total = ops.init(t.shape, dtype, f"{t.name}_grad", meta_shape=t.meta_shape)
                     memory.sums[stage.ipu, t] = total
             if stage is not stages[-1]:

@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from xljax import ops
 from xljax.errors import ProgramError
-from xljax.ir import dtypes
 from xljax.ir.building.builder import check_operand
 from xljax.ir.building.context import (
     get_current_context,
@@ -38,7 +37,7 @@ class PipelineResult(NamedTuple):
     outputs: tuple[Tensor, ...]
     """The last stage's outputs, on its IPU, each with a leading axis of micro-batches."""
     grads: dict[Tensor, Tensor]
-    """The gradient of each of `grads_required`, on that tensor's IPU. For float16 it is float32."""
+    """The gradient of each of `grads_required`, on that tensor's IPU and in at least 32 bits."""
 
 
 @in_transaction
@@ -126,7 +125,7 @@ def _checked(
             raise ProgramError(f"{where} lists {t.describe()}, which is passed to no stage.")
         if t in state:
             raise ProgramError(f"{where} lists {t.describe()}, which {state[t].name} updates.")
-        if t.dtype not in (dtypes.float16, dtypes.float32, dtypes.float64):
+        if not t.dtype.is_floating_point or t.dtype.is_float8:
             raise ProgramError(f"{where} lists {t.describe()}, whose gradients cannot be added up.")
     if required and not stages[-1].graph.outputs:
         raise ProgramError(f"{where} needs a loss, but {stages[-1].name} has no output.")

@@ -49,7 +49,7 @@ class _WithMemoryProportion(Op):
 
 class MatMulOp(_WithMemoryProportion):
     def getPartialsType(self: Any) -> MatMulPartialsType:
-        return MatMulPartialsType(self.operator.partials_type)
+        return MatMulPartialsType(float32 if self.operator.partials_type is float32 else float16)
 
 
 class GatherOp(_WithMemoryProportion):

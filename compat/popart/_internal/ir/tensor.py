@@ -29,6 +29,7 @@ class DataType(enum.Enum):
     BOOL = xljax.bool
     FLOAT = xljax.float32
     FLOAT16 = xljax.float16
+    BFLOAT16 = xljax.bfloat16
     DOUBLE = xljax.float64
     FLOAT8_143 = xljax.float8_143
     FLOAT8_152 = xljax.float8_152

@@ -1,0 +1,159 @@
+"""bfloat16 beyond single ops, which are in the op table."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import safetensors.numpy
+
+import xljax
+from helpers import floats, need_torch, run, store, torch
+from xljax import bfloat16, fp8_utils, ops, trees
+from xljax.errors import CheckpointError, ProgramWarning, RunError
+from xljax.ops import collectives
+
+
+def narrow(values):
+    return np.asarray(values, np.float32).astype(jnp.bfloat16)
+
+
+VALUES = narrow([[1.5, -(2.0**100)], [2.0**-100, 3]])
+
+
+def assert_same(actual, expected):
+    assert (actual.dtype, actual.tolist()) == (expected.dtype, expected.tolist())
+
+
+def test_host_data_keeps_its_type_unless_another_is_named(ir):
+    forms = [VALUES, jnp.asarray(VALUES), list(VALUES)]
+    forms += [torch.tensor(VALUES.tolist()).bfloat16()] if torch else []
+    for form in forms:
+        for make in (xljax.variable, xljax.constant):
+            assert_same(make(form).host_data, VALUES)
+            assert_same(make(form, xljax.float32).host_data, np.float32(VALUES))
+    assert xljax.variable([257, 259], bfloat16).host_data.tolist() == [256, 260]
+    with pytest.warns(ProgramWarning, match="does not fit in bfloat16"):
+        xljax.variable(3.4e38, bfloat16)
+    with pytest.warns(ProgramWarning, match="does not fit in float16"):
+        xljax.variable(VALUES, xljax.float16)
+
+
+def test_float8_converts_both_ways_on_the_host():
+    packed = fp8_utils.host_pow2scale_cast_to_fp8(narrow([1.5, -3]), xljax.float8_143, 2)
+    assert_same(fp8_utils.host_pow2scale_cast_from_fp8(packed, bfloat16, -2), narrow([1.5, -3]))
+
+
+def test_each_result_is_rounded_before_the_next_op_widens_it():
+    def build(a, b):
+        sums = a + b, xljax.custom_op(jnp.add)(a, b)
+        return [ops.cast(t, xljax.float32) for t in sums]
+
+    arrays = narrow([256]), narrow([1])
+    assert [y.item() for y in run(build, *arrays)] == [256, 256]
+    graph = xljax.Ir().create_graph(build, *[xljax.TensorSpec((1,), bfloat16)] * 2)
+    assert [y.item() for y in jax.jit(xljax.to_jax(graph))(*arrays)] == [256, 256]
+
+
+def test_sums_accumulate_in_float32():
+    results = run(lambda x: [ops.sum(x), x @ x, ops.cumsum(x)[-1]], narrow(np.ones(1000)))
+    assert [y.item() for y in results] == [1000] * 3
+
+
+def test_streams_buffers_and_recordings_carry_it(ir):
+    ir.num_host_transfers = 2
+    xs, ys = xljax.h2d_stream((2,), bfloat16), xljax.d2h_stream((2,), bfloat16)
+    buffer = xljax.remote_buffer((2,), bfloat16, 3)
+    held = xljax.remote_variable(narrow([7, 8]), buffer, 1)
+
+    def delay():
+        with xljax.in_sequence():
+            ops.host_store(ys, ops.remote_load(buffer, 1))
+            ops.remote_store(buffer, 1, ops.host_load(xs, "x"))
+
+    ops.repeat(ir.create_graph(delay), 2)
+    with xljax.Session(ir, watch=["x_hostload"], debug_nans=True) as session:
+        assert_same(session.run({xs: VALUES})[ys], narrow([[7, 8], VALUES[0]]))
+        assert_same(session.watched["x_hostload"], VALUES)
+        with pytest.raises(RunError, match="float32, but must be bfloat16"):
+            session.run({xs: np.float32(VALUES)})
+    assert_same(session.get_tensor_data(held), VALUES[1])
+
+
+def test_collectives_round_once(each_layout):
+    def build(x):
+        _, shard = xljax.replica_sharded_variable(VALUES)
+        total, part = collectives.replicated_all_reduce(x), collectives.replicated_reduce_scatter(x)
+        return [total, part, collectives.replicated_all_gather(shard)]
+
+    total, part, whole = run(build, narrow([[256] * 4, *[[1] * 4] * 3]), replicas=4)
+    assert_same(total, narrow(np.full((4, 4), 259)))
+    assert_same(part, narrow(np.full((4, 1), 259)))
+    assert_same(whole, np.stack([VALUES] * 4))
+
+
+def test_it_prints_as_numbers(capsys):
+    run(lambda x: ops.print_tensor(x, "x", digits=2, float_format="fixed"), narrow([0.1, -3]))
+    assert capsys.readouterr().out == "x: [0.10 -3.00]\n"
+
+
+def test_reports_name_it(ir):
+    xljax.variable(VALUES, name="w") * 2
+    assert "w: bfloat16[2, 2]" in str(ir) and "mul(w, 2" in str(ir)
+
+
+def test_gradients_are_checked_without_its_rounding():
+    def forward(x, w):
+        return ops.tanh(x @ w) * x + xljax.custom_op(jnp.sin)(x)
+
+    graph = xljax.Ir().create_graph(forward, *[xljax.TensorSpec((2, 2), bfloat16)] * 2)
+    xljax.testing.check_gradients(graph)
+
+
+def trainer(data, transformation):
+    with xljax.Ir().main_graph as graph:
+        optimizer = trees.Optimizer(transformation, trees.variables({"w": data}, "m"))
+        optimizer.update_({"w": xljax.constant(data)})
+    return xljax.Session(graph.ir), optimizer
+
+
+def test_an_optimizer_trains_it():
+    session, optimizer = trainer(narrow([4, -8]), optax.sgd(0.25, momentum=0.5))
+    with session:
+        session.run()
+        session.run()
+    params, state = trees.read(session, (optimizer.params, optimizer.state))
+    assert_same(params["w"], narrow([1.5, -3]))
+    assert_same(state[0].trace["w"], narrow([6, -12]))
+
+
+def test_state_that_was_saved_or_kept_as_float32_is_taken(tmp_path):
+    old, saved = trainer(floats(3), optax.adam(0.1))
+    new, optimizer = trainer(floats(3), optax.adam(0.1, mu_dtype=jnp.bfloat16))
+    old.write_variable_data(saved.state[0].mu["w"], floats(3, seed=1))
+    old.save(tmp_path / "old")
+    new.load(tmp_path / "old")
+    mu = optimizer.state[0].mu["w"]
+    assert_same(new.get_tensor_data(mu), narrow(floats(3, seed=1)))
+    new.write_variable_data(mu, floats(3, seed=2))
+    assert_same(new.get_tensor_data(mu), narrow(floats(3, seed=2)))
+
+
+def holding(data):
+    with xljax.Ir().main_graph as graph:
+        store(w := xljax.variable(data, name="w"))
+    return xljax.Session(graph.ir), w
+
+
+def test_checkpoints_hold_it_as_bf16(tmp_path):
+    holding(VALUES)[0].save(path := tmp_path / "w.safetensors")
+    for dtype in (jnp.bfloat16, np.float32):
+        session, w = holding(np.zeros((2, 2), dtype))
+        session.load(path)
+        assert_same(session.get_tensor_data(w), VALUES.astype(dtype))
+    with pytest.raises(CheckpointError, match="saved as bfloat16"):
+        holding(np.zeros((2, 2), np.float16))[0].load(path)
+    assert_same(safetensors.numpy.load_file(path)["w"], VALUES)
+    need_torch()
+    theirs = pytest.importorskip("safetensors.torch").load_file(path)["w"]
+    assert (theirs.dtype, theirs.tolist()) == (torch.bfloat16, VALUES.tolist())
