@@ -116,13 +116,26 @@ def groups(on):
             members = np.stack([data[labels == label] for label in labels])
             ranks = np.arange(on.count) // stride % size
             pieces = np.pad(members.sum(1), ((0, 0), (0, -5 % size))).reshape(on.count, size, -1)
+            own, wide = (
+                np.arange(on.count),
+                ops.concat([x.reshape((1, 5)) * k for k in range(size)]),
+            )
+            before = members[own, ranks - 1]
+            ring = [(k, (k + 1) % size) for k in range(size)]
             for t, value in [
+                (collectives.replica_index(group), np.int32(ranks)),
+                (collectives.replicated_permute(x, ring, group), before),
+                (
+                    collectives.replicated_all_to_all(wide, 0, 1, group),
+                    members.reshape(on.count, 1, -1) * np.float32(ranks)[:, None, None],
+                ),
+                (collectives.replicated_slice(wide.T, 1, group), data * np.float32(ranks)[:, None]),
                 (collectives.replicated_all_reduce(x, "mean", group), members.mean(1)),
                 (collectives.replicated_all_reduce(x, "max", group), members.max(1)),
                 (collectives.replicated_all_gather(x, 0, group, "new_axis"), members),
                 (
                     collectives.replicated_reduce_scatter(x, "add", group),
-                    pieces[np.arange(on.count), ranks],
+                    pieces[own, ranks],
                 ),
             ]:
                 expected[store(t)] = value

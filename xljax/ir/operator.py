@@ -93,8 +93,11 @@ class Operator:
 
     differentiable: ClassVar[tuple[int, ...] | None] = None
     """The inputs that get a gradient. None means all."""
-    stops_gradient_unexpectedly: ClassVar[bool] = False
-    """Whether `autodiff` warns when a gradient reaches the op and goes no further."""
+
+    @property
+    def stops_gradient_unexpectedly(self) -> bool:
+        """Whether `autodiff` warns when a gradient reaches the op and goes no further."""
+        return False
 
     @property
     def saves(self) -> SavesRule:
@@ -133,6 +136,10 @@ class Operator:
         must not be differentiated at all raises ProgramError here.
         """
         return None
+
+    def with_exact_gradient(self) -> Operator:
+        """Return the operator that `autodiff` differentiates instead, for exact collectives."""
+        return self
 
     def validate(self, op: Op) -> None:
         """Raise ProgramError for an op that may be built but cannot be compiled."""

@@ -90,6 +90,7 @@ def _of_op(op: Op, part: Part) -> Label:
         if isinstance(operator, ReplicaCollective):
             size = operator.groups_among(op.graph.ir.replication_factor).size
             details.append(_counted(size, "replica"))
+        details.append(getattr(operator, "reason", ""))
     elif literals := [operand_text(t) for t in op.operands if is_literal(t)]:
         title += f" ({listed(literals, most=2)})"
     if op.phase is not ExecutionContext.Normal:

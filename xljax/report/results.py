@@ -59,6 +59,12 @@ class Traffic:
     count: int
     bytes: int
     """Of all transfers together. A collective counts its whole tensor once."""
+    reason = ""  # As a field, it would lengthen the tuples that programs make of a row.
+    """Why a transform added these collectives, if one did. Each reason has a row of its own."""
+
+    def _because(self, reason: str) -> Traffic:
+        object.__setattr__(self, "reason", reason)
+        return self
 
 
 @dataclass(frozen=True)

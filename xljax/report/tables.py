@@ -99,10 +99,21 @@ def _full_tables(report: Estimate) -> Iterator[_Table]:
             for r in report.remote
         ],
     )
+    explained = any(t.reason for t in report.traffic)
     yield _Table(
         f"Traffic: {format_bytes(sum(t.bytes for t in report.traffic))}",
-        ("<kind", "<name", "<route", ">transfers", ">moved"),
-        [(t.kind, t.name, t.route, f"{t.count:,}", format_bytes(t.bytes)) for t in report.traffic],
+        ("<kind", "<name", "<route", ">transfers", ">moved", *["<reason"] * explained),
+        [
+            (
+                t.kind,
+                t.name,
+                t.route,
+                f"{t.count:,}",
+                format_bytes(t.bytes),
+                *[t.reason] * explained,
+            )
+            for t in report.traffic
+        ],
     )
     yield _Table(
         "Sharding groups",

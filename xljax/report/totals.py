@@ -25,6 +25,7 @@ class _Channel(NamedTuple):
     kind: TrafficKind
     name: str
     route: str
+    reason: str = ""
 
 
 class Totals:
@@ -43,7 +44,7 @@ class Totals:
     def traffic(self) -> list[Traffic]:
         """Return the transfers, kind by kind."""
         rows = [
-            Traffic(key.kind, key.name, key.route, count, self._main["bytes", key])
+            Traffic(*key[:3], count, self._main["bytes", key])._because(key.reason)
             for (figure, key), count in self._main.items()
             if figure == "transfers"
         ]
@@ -89,10 +90,13 @@ def _transfers(op: Op) -> Iterator[tuple[_Channel, int]]:
             yield _Channel("copy", operator.name, route), op.operand(0).spec.nbytes
         case AllReduce(ipus=ipus, identical_inputs=False) if len(set(ipus)) > 1:
             route = f"IPUs {', '.join(map(str, ipus))}"
-            yield _Channel("collective", operator.name, route), op.operand(0).spec.nbytes
+            yield (
+                _Channel("collective", operator.name, route, operator.reason),
+                op.operand(0).spec.nbytes,
+            )
         case ReplicaCollective(communicates=True):
             _, stride, size = operator.groups_among(op.graph.ir.replication_factor)
             if size > 1:
                 route = f"{size} replicas{f' {stride} apart' * (stride > 1)}, IPU {operator.ipu}"
                 whole = max(t.spec.nbytes for t in (*op.operands, *op.results))
-                yield _Channel("collective", operator.name, route), whole
+                yield _Channel("collective", operator.name, route, operator.reason), whole

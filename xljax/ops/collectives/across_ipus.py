@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
@@ -45,6 +45,8 @@ class AllReduce(Operator):
     """Whether each output is just its input."""
     identical_grad_inputs: bool = False
     """Whether each input's gradient is just that of its output."""
+    reason: str = field(default="", kw_only=True)
+    """Why a transform added the op, for printed programs, pictures and reports to show."""
     operands = unplaced = ("ts",)
     saves = Saves.NOTHING
 
@@ -67,7 +69,13 @@ class AllReduce(Operator):
 
     def adjoint(self, op: Op) -> Operator:
         check_differentiable(self.op, op)
-        return AllReduceGrad(self.op, self.ipus, self.identical_grad_inputs, self.identical_inputs)
+        return AllReduceGrad(
+            self.op,
+            self.ipus,
+            self.identical_grad_inputs,
+            self.identical_inputs,
+            reason=self.reason,
+        )
 
     def input_placement(self, op: Op, index: int) -> Placement:
         return op.placement._replace(ipu=self.ipus[index])
@@ -110,7 +118,7 @@ def all_reduce_identical_grad_inputs(
 
 
 def _emit(
-    ts: Iterable[Tensor], ipus: Iterable[int] | None, op: CollectiveOps, **flags: bool
+    ts: Iterable[Tensor], ipus: Iterable[int] | None, op: CollectiveOps, **flags: Any
 ) -> list[Tensor]:
     if isinstance(ts, Tensor):
         raise TypeError(

@@ -1,12 +1,12 @@
-"""What all collectives across replicas share. Their gradients are PopXL's, not transposes."""
+"""What all collectives across replicas share."""
 
 from __future__ import annotations
 
 import functools
 import numbers
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from jax import Array
 from jax.extend.core import Primitive
@@ -17,11 +17,13 @@ from xljax.ir.building.context import get_current_context, get_ir
 from xljax.ir.grouping import ReplicaGrouping
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves, SavesRule
-from xljax.ir.spec import TensorSpec, as_meta_shape
+from xljax.ir.spec import Shape, TensorSpec, as_meta_shape
 from xljax.ir.storage.remote_variables import shard_size
 from xljax.ir.tensor import Tensor
+from xljax.ops.bases import resized
 from xljax.ops.collectives.transport import Groups, Transport
-from xljax.ops.shapes import transpose
+
+Side: TypeAlias = Literal["operand", "result"]
 
 COLLECTIVES: dict[Primitive, Callable[..., Array]] = {}
 """The primitive of each collective, with its function of a Transport and the operands."""
@@ -44,6 +46,12 @@ class ReplicaCollective(Operator):
     """None stands for all replicas, however many there are when the program is compiled."""
     ipu: int | None = field(default=0, kw_only=True)
     """The op's IPU, for the jaxpr to show."""
+    exact: bool = field(default=False, kw_only=True)
+    """Whether the gradient is the transpose in both modes of `autodiff`, and never PopXL's."""
+    reason: str = field(default="", kw_only=True)
+    """Why a transform added the op, for printed programs, pictures and reports to show."""
+    popxl_shares: ClassVar[Side | None] = None
+    """What `shared` is, unless the operator is exact."""
     gradient_communicates: ClassVar[bool] = False
     """Whether `grad` holds collectives too."""
     depends_on_rank: ClassVar[bool] = True
@@ -63,6 +71,19 @@ class ReplicaCollective(Operator):
     def communicates(self) -> bool:
         """Whether a member waits for the others."""
         return True
+
+    @property
+    def shared(self) -> Side | None:
+        """The side that the gradient takes for one value, which all members repeat, if any."""
+        return None if self.exact else self.popxl_shares
+
+    @property
+    def inherited(self) -> dict[str, Any]:
+        """The fields that the operators of the gradient take over."""
+        return {"ipu": self.ipu, "exact": self.exact, "reason": self.reason}
+
+    def with_exact_gradient(self) -> Operator:
+        return replace(self, exact=True)
 
     def output_name(self, index: int, inputs: Sequence[Tensor]) -> str:
         return f"{inputs[0].name}_{self.suffix}"
@@ -87,15 +108,50 @@ class Scattering(ReplicaCollective):
     group: Groups
     sharded: bool = False
     """Whether the output has the input's shape as its meta shape."""
+    shape: Shape | None = field(default=None, kw_only=True)
+    """That of a piece, if it is not flat and as short as can be."""
 
     def infer(self, t: TensorSpec) -> TensorSpec:
-        length = shard_size(t.nelms, self.group.size)
-        return TensorSpec((length,), t.dtype, as_meta_shape(t.shape) if self.sharded else ())
+        shape = (shard_size(t.nelms, self.group.size),) if self.shape is None else self.shape
+        return TensorSpec(shape, t.dtype, as_meta_shape(t.shape) if self.sharded else ())
+
+    @property
+    def piece(self) -> dict[str, Shape]:
+        """What the primitive is told of the result."""
+        return {} if self.shape is None else {"shape": self.shape}
 
 
-def abstract_piece(x: Any, *, group: Groups, **_: Any) -> Any:
-    """Return the abstract value that a Scattering gives."""
-    return primitives.reshaped(x, (shard_size(x.size, group.size),))
+@dataclass(frozen=True)
+class Tiled(ReplicaCollective):
+    """An operator between a whole and its equal blocks along an axis, in order of rank."""
+
+    group: Groups
+    axis: int
+    """Counted from the front."""
+
+
+def whole_shape(block: Shape, axis: int, count: int) -> Shape:
+    """Return the shape of so many blocks, joined along an axis."""
+    return resized(block, axis, _length(block, axis) * count)
+
+
+def block_shape(whole: Shape, axis: int, count: int) -> Shape:
+    """Return the shape of one of so many equal blocks along an axis."""
+    length, rest = divmod(_length(whole, axis), count)
+    if rest:
+        raise ValueError(f"The group size {count} must divide axis {axis} of the shape {whole}.")
+    return resized(whole, axis, length)
+
+
+def _length(shape: Shape, axis: int) -> int:
+    if not 0 <= axis < len(shape):
+        raise ValueError(f"Axis {axis} is out of range for the shape {shape}.")
+    return shape[axis]
+
+
+def abstract_result(x: Any, *, group: Groups, shape: Shape | None = None, **_: Any) -> Any:
+    """Return the abstract value of a result of this shape, by default that of a flat piece."""
+    return primitives.reshaped(x, (shard_size(x.size, group.size),) if shape is None else shape)
 
 
 def groups_of(group: ReplicaGrouping | None) -> Groups:
@@ -135,10 +191,3 @@ def checked_axis(axis: int, rank: int, t: Tensor) -> int:
             f"Axis {axis} ({get_current_context().source()}) is out of range for {t.describe()}."
         )
     return int(axis) % rank
-
-
-def move_axis(t: Tensor, source: int, destination: int) -> Tensor:
-    """Return a copy with one axis moved."""
-    order = [axis for axis in range(t.rank) if axis != source]
-    order.insert(destination, source)
-    return transpose(t, order)

@@ -1,4 +1,8 @@
-"""The all-gather and the slice, each of which is the other's gradient."""
+"""The all-gather and the slice, each of which is the other's gradient in PopXL.
+
+Each has a flat form, for shards, and a tiled one, which works along an axis. Their transposes are
+the reduce-scatter, and padding with zeros.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +10,9 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+import jax.numpy as jnp
 from jax import Array
 
-from xljax import primitives
 from xljax.errors import ProgramError
 from xljax.ir.building.context import get_current_context
 from xljax.ir.grouping import ReplicaGrouping
@@ -21,32 +25,43 @@ from xljax.ops.bases import resized
 from xljax.ops.collectives.base import (
     ReplicaCollective,
     Scattering,
-    abstract_piece,
+    Tiled,
+    abstract_result,
+    block_shape,
     check_integer,
     checked_axis,
     current_ipu,
     define,
     groups_of,
-    move_axis,
+    whole_shape,
 )
-from xljax.ops.collectives.transport import Groups, Transport
+from xljax.ops.collectives.scattering import ReplicatedReduceScatter, TiledReduceScatter
+from xljax.ops.collectives.transport import Groups, Transport, join
 from xljax.ops.shapes import reshape
 
 OutputShape: TypeAlias = Literal["auto", "concat", "new_axis", "meta_shape"]
 
 
-def _all_gather(transport: Transport, x: Array, *, group: Groups, shape: Shape, **_: Any) -> Array:
-    return transport.gather(x, group).ravel()[: math.prod(shape)].reshape(shape)
+def _all_gather(
+    transport: Transport, x: Array, *, group: Groups, shape: Shape, axis: int = 0, **_: Any
+) -> Array:
+    return join(transport.gather(x, group), shape, axis) if x.size else jnp.zeros(shape, x.dtype)
 
 
-def _slice(transport: Transport, x: Array, *, group: Groups, **_: Any) -> Array:
-    return transport.own_piece(x, group)
+def _slice(transport: Transport, x: Array, *, group: Groups, ipu: Any = 0, **piece: Any) -> Array:
+    return transport.own_piece(x, group, **piece)
 
 
-all_gather_p = define(
-    "replicated_all_gather", _all_gather, lambda x, *, shape, **_: primitives.reshaped(x, shape)
-)
-slice_p = define("replicated_slice", _slice, abstract_piece)
+def _pad(
+    transport: Transport, x: Array, *, group: Groups, shape: Shape, axis: int, **_: Any
+) -> Array:
+    is_own = jnp.arange(group.size) == group.rank_of(transport.replica())
+    return join(jnp.where(is_own.reshape(-1, *[1] * x.ndim), x, jnp.zeros_like(x)), shape, axis)
+
+
+all_gather_p = define("replicated_all_gather", _all_gather, abstract_result)
+slice_p = define("replicated_slice", _slice, abstract_result)
+_pad_p = define("replicated_pad", _pad, abstract_result)
 
 
 @dataclass(frozen=True)
@@ -56,6 +71,7 @@ class ReplicatedAllGather(ReplicaCollective):
     group: Groups
     shape: Shape
     depends_on_rank = False
+    popxl_shares = "result"
     suffix = "all_gathered"
 
     def infer(self, t: TensorSpec) -> TensorSpec:
@@ -71,11 +87,39 @@ class ReplicatedAllGather(ReplicaCollective):
         return all_gather_p.bind(x, shape=self.shape, group=self.group, ipu=self.ipu)
 
     def adjoint(self, op: Op) -> Operator:
-        return ReplicatedSlice(self.group, bool(op.operand(0).meta_shape), ipu=self.ipu)
+        shape, sharded = op.operand(0).shape, bool(op.operand(0).meta_shape)
+        if self.exact:
+            return ReplicatedReduceScatter(
+                self.group, sharded, op="add", shape=shape, **self.inherited
+            )
+        return ReplicatedSlice(self.group, sharded, **self.inherited)
+
+
+class TiledAllGather(Tiled):
+    """Concatenates the members' blocks, as `lax.all_gather` does with `tiled=True`."""
+
+    name = "replicated_all_gather"
+    depends_on_rank = False
+    popxl_shares = "result"
+    suffix = "all_gathered"
+
+    def infer(self, t: TensorSpec) -> TensorSpec:
+        return TensorSpec(whole_shape(t.shape, self.axis, self.group.size), t.dtype)
+
+    def apply(self, x: Array) -> Array:
+        shape = whole_shape(x.shape, self.axis, self.group.size)
+        return all_gather_p.bind(x, shape=shape, axis=self.axis, group=self.group, ipu=self.ipu)
+
+    def adjoint(self, op: Op) -> Operator:
+        kind = TiledReduceScatter if self.exact else TiledSlice
+        return kind(self.group, self.axis, **self.inherited)
 
 
 class ReplicatedSlice(Scattering):
+    """Takes this member's flat piece. Unless it is exact, all should have the same operand."""
+
     communicates = False
+    popxl_shares = "operand"
     suffix = "sharded_slice"
 
     @property
@@ -83,10 +127,54 @@ class ReplicatedSlice(Scattering):
         return "replica_sharded_slice" if self.sharded else "replicated_slice"
 
     def apply(self, x: Array) -> Array:
-        return slice_p.bind(x, group=self.group, ipu=self.ipu)
+        return slice_p.bind(x, group=self.group, ipu=self.ipu, **self.piece)
 
     def adjoint(self, op: Op) -> Operator:
-        return ReplicatedAllGather(self.group, op.operand(0).shape, ipu=self.ipu)
+        kind = ReplicatedPad if self.exact else ReplicatedAllGather
+        return kind(self.group, op.operand(0).shape, **self.inherited)
+
+
+class TiledSlice(Tiled):
+    """Takes this member's block. Unless it is exact, all should have the same operand."""
+
+    name = suffix = "replicated_slice"
+    communicates = False
+    popxl_shares = "operand"
+
+    def infer(self, t: TensorSpec) -> TensorSpec:
+        return TensorSpec(block_shape(t.shape, self.axis, self.group.size), t.dtype)
+
+    def apply(self, x: Array) -> Array:
+        shape = block_shape(x.shape, self.axis, self.group.size)
+        return slice_p.bind(x, shape=shape, axis=self.axis, group=self.group, ipu=self.ipu)
+
+    def adjoint(self, op: Op) -> Operator:
+        if self.exact:
+            return ReplicatedPad(self.group, op.operand(0).shape, self.axis, **self.inherited)
+        return TiledAllGather(self.group, self.axis, **self.inherited)
+
+
+@dataclass(frozen=True)
+class ReplicatedPad(ReplicaCollective):
+    """Puts this member's piece at its place in zeros of `shape`. It has only its exact gradient."""
+
+    group: Groups
+    shape: Shape
+    axis: int = 0
+    communicates = False
+    suffix = "padded"
+
+    def infer(self, t: TensorSpec) -> TensorSpec:
+        return TensorSpec(self.shape, t.dtype)
+
+    def apply(self, x: Array) -> Array:
+        return _pad_p.bind(x, shape=self.shape, axis=self.axis, group=self.group, ipu=self.ipu)
+
+    def adjoint(self, op: Op) -> Operator:
+        fields, t = dict(self.inherited, exact=True), op.operand(0)
+        if self.axis:
+            return TiledSlice(self.group, self.axis, **fields)
+        return ReplicatedSlice(self.group, bool(t.meta_shape), shape=t.shape, **fields)
 
 
 def replicated_all_gather(
@@ -98,6 +186,7 @@ def replicated_all_gather(
     """Return all members' values of `t`, in order of rank.
 
     The gradient is this member's part of its own output gradient: it is not summed over the group.
+    The exact gradient is that part of the sum.
 
     Args:
         t: This member's value.
@@ -120,18 +209,20 @@ def replicated_all_gather(
         shape = (*t.shape[:axis], groups.size, *t.shape[axis:])
     else:
         axis = checked_axis(axis, t.rank, t)
-        shape = resized(t.shape, axis, groups.size * t.shape[axis])
-    gather = ReplicatedAllGather(groups, flat, ipu=current_ipu())
-    joined = gather(reshape(t, (t.nelms,)), name=f"{t.name}_{gather.suffix}")
-    if axis:
-        joined = move_axis(reshape(joined, (groups.size, *t.shape)), 0, axis)
-    return reshape(joined, shape)
+        shape = whole_shape(t.shape, axis, groups.size)
+    name = f"{t.name}_{ReplicatedAllGather.suffix}"
+    if not axis:  # programs count on PopXL's three ops, which cost nothing here
+        gather = ReplicatedAllGather(groups, flat, ipu=current_ipu())
+        return reshape(gather(reshape(t, (t.nelms,)), name=name), shape)
+    if len(shape) > t.rank:
+        t = reshape(t, resized(shape, axis, 1))
+    return reshape(TiledAllGather(groups, axis, ipu=current_ipu())(t, name=name), shape)
 
 
 def replica_sharded_slice(t: Tensor, group: ReplicaGrouping | None = None) -> Tensor:
     """Return this member's shard of its own `t`, without communication.
 
-    The gradient is gathered from all members.
+    The gradient is gathered from all members. The exact one is padded with zeros instead.
     """
     return ReplicatedSlice(groups_of(group), sharded=True, ipu=current_ipu())(t)
 
@@ -139,7 +230,8 @@ def replica_sharded_slice(t: Tensor, group: ReplicaGrouping | None = None) -> Te
 def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = None) -> Tensor:
     """Cut `t` along `axis` into a block for each member, and return this member's.
 
-    An axis as long as the group is removed. The gradient is gathered from all members.
+    An axis as long as the group is removed. The gradient is gathered from all members. The exact
+    one is padded with zeros instead.
     """
     require(t=t)
     groups = groups_of(group)
@@ -153,7 +245,7 @@ def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = N
     shape = resized(t.shape, axis) if length == 1 else resized(t.shape, axis, length)
     name = f"{t.name}_replicated_slice"
     if axis:
-        t = move_axis(reshape(t, resized(t.shape, axis, groups.size, length)), axis, 0)
+        return reshape(TiledSlice(groups, axis, ipu=current_ipu())(t), shape)
     return reshape(
         ReplicatedSlice(groups, ipu=current_ipu())(reshape(t, (t.nelms,)), name=name), shape
     )

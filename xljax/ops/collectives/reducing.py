@@ -60,10 +60,13 @@ class ReplicatedAllReduceIdenticalGradInputs(ReplicatedAllReduce):
 
     differentiable = (0,)
     stops_gradient_unexpectedly = False
+    shared = "result"
 
     def adjoint(self, op: Op) -> Operator:
         check_differentiable(self.op, op)
-        return ReplicatedAllReduceIdenticalInputs(self.group, self.op, ipu=self.ipu)
+        return ReplicatedAllReduceIdenticalInputs(
+            self.group, self.op, ipu=self.ipu, reason=self.reason
+        )
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ class ReplicatedAllReduceIdenticalInputs(ReplicaCollective, Elementwise):
 
     op: CollectiveOps
     communicates = depends_on_rank = False
+    shared = "operand"
 
     def infer(self, t: TensorSpec) -> TensorSpec:
         check_op(self.op)
@@ -82,7 +86,9 @@ class ReplicatedAllReduceIdenticalInputs(ReplicaCollective, Elementwise):
 
     def adjoint(self, op: Op) -> Operator:
         check_differentiable(self.op, op)
-        return ReplicatedAllReduceIdenticalGradInputs(self.group, self.op, ipu=self.ipu)
+        return ReplicatedAllReduceIdenticalGradInputs(
+            self.group, self.op, ipu=self.ipu, reason=self.reason
+        )
 
 
 def replicated_all_reduce(

@@ -14,40 +14,75 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.collectives.base import Scattering, abstract_piece, current_ipu, define, groups_of
+from xljax.ops.collectives.base import (
+    ReplicaCollective,
+    Scattering,
+    Tiled,
+    abstract_result,
+    block_shape,
+    current_ipu,
+    define,
+    groups_of,
+)
 from xljax.ops.collectives.combining import CollectiveOps, check_op, check_reducible, combine
 from xljax.ops.collectives.transport import Groups, Transport
 
 
 def _reduce_scatter(
-    transport: Transport, x: Array, *, op: CollectiveOps, group: Groups, **_: Any
+    transport: Transport, x: Array, *, op: CollectiveOps, group: Groups, ipu: Any, **piece: Any
 ) -> Array:
-    return combine(op, x, group.size, functools.partial(transport.scatter, group=group))
+    return combine(op, x, group.size, functools.partial(transport.scatter, group=group, **piece))
 
 
-reduce_scatter_p = define("replicated_reduce_scatter", _reduce_scatter, abstract_piece)
+reduce_scatter_p = define("replicated_reduce_scatter", _reduce_scatter, abstract_result)
 
 
 @dataclass(frozen=True)
-class ReplicatedReduceScatter(Scattering):
-    op: CollectiveOps = field(kw_only=True)
-    suffix = "reduce_scattered"
+class ReduceScatter(ReplicaCollective):
+    """An operator that leaves each member a piece of a reduction. It has only an exact gradient."""
 
-    def infer(self, t: TensorSpec) -> TensorSpec:
-        check_op(self.op)
-        return super().infer(t)
+    op: CollectiveOps = field(default="add", kw_only=True)
+    suffix = "reduce_scattered"
 
     def validate(self, op: Op) -> None:
         super().validate(op)
         check_reducible(self.op, op.operand(0).dtype)
 
-    def apply(self, x: Array) -> Array:
-        return reduce_scatter_p.bind(x, op=self.op, group=self.group, ipu=self.ipu)
-
     def adjoint(self, op: Op) -> Operator:
         raise ProgramError(
-            f"{op.describe()} of {op.operand(0).describe()} cannot be differentiated. "
-            "Apply it outside the graph, or supply the graph's gradient."
+            f"{op.describe()} of {op.operand(0).describe()} cannot be differentiated as in PopXL. "
+            'Pass `collectives="exact"`, apply it outside the graph, or supply a gradient.'
+        )
+
+
+@dataclass(frozen=True)
+class ReplicatedReduceScatter(ReduceScatter, Scattering):
+    group: Groups
+    op: CollectiveOps = field(kw_only=True)
+
+    def infer(self, t: TensorSpec) -> TensorSpec:
+        check_op(self.op)
+        return super().infer(t)
+
+    def apply(self, x: Array) -> Array:
+        return reduce_scatter_p.bind(x, op=self.op, group=self.group, ipu=self.ipu, **self.piece)
+
+
+@dataclass(frozen=True)
+class TiledReduceScatter(ReduceScatter, Tiled):
+    """Leaves each member a block of the reduction, as `lax.psum_scatter` does with `tiled=True`."""
+
+    group: Groups
+    name = "replicated_reduce_scatter"
+
+    def infer(self, t: TensorSpec) -> TensorSpec:
+        check_op(self.op)
+        return TensorSpec(block_shape(t.shape, self.axis, self.group.size), t.dtype)
+
+    def apply(self, x: Array) -> Array:
+        shape = block_shape(x.shape, self.axis, self.group.size)
+        return reduce_scatter_p.bind(
+            x, op=self.op, shape=shape, axis=self.axis, group=self.group, ipu=self.ipu
         )
 
 
@@ -57,10 +92,11 @@ def replicated_reduce_scatter(
     group: ReplicaGrouping | None = None,
     configure_output_for_replicated_tensor_sharding: bool = False,
 ) -> Tensor:
-    """Reduce `t` over the group, and return this member's piece. `autodiff` refuses the op.
+    """Reduce `t` over the group, and return this member's piece.
 
     The result is flattened, padded with zeros and cut into equal pieces, in order of rank. With the
-    last argument, the piece is a shard: it has the shape of `t` as its meta shape.
+    last argument, the piece is a shard: it has the shape of `t` as its meta shape. `autodiff`
+    refuses the op, unless it is given `collectives="exact"`.
     """
     sharded = bool(configure_output_for_replicated_tensor_sharding)
     return ReplicatedReduceScatter(groups_of(group), sharded, op=op, ipu=current_ipu())(t)

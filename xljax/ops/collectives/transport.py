@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from xljax.ir.spec import Shape
 from xljax.ir.storage.remote_variables import shard_size
+from xljax.ops.bases import resized
 from xljax.ops.collectives.combining import Fold, fold_rows
 from xljax.primitives import REPLICA_AXIS
 
@@ -36,10 +40,40 @@ class Groups(NamedTuple):
         return replica // self.stride % self.size
 
 
-def cut(x: Array, count: int) -> Array:
-    """Return the flattened and padded value, with one piece in each row."""
-    length = shard_size(x.size, count)
-    return jnp.pad(x.ravel(), (0, count * length - x.size)).reshape(count, length)
+Pairs: TypeAlias = tuple[tuple[int, int], ...]
+"""The rank that sends and the rank that receives, for each value that travels."""
+
+
+def cut(x: Array, count: int, shape: Shape | None = None, axis: int = 0) -> Array:
+    """Return so many pieces of a value, as rows. By default they are flat and as short as can be.
+
+    Along axis 0, they take the elements in order, and zeros fill up the last.
+    """
+    if axis:
+        return jnp.moveaxis(
+            x.reshape(resized(x.shape, axis, count, x.shape[axis] // count)), axis, 0
+        )
+    shape = (shard_size(x.size, count),) if shape is None else shape
+    return jnp.pad(x.ravel(), (0, count * math.prod(shape) - x.size)).reshape(count, *shape)
+
+
+def join(rows: Array, shape: Shape, axis: int = 0) -> Array:
+    """Return the value of this shape that `cut` makes these rows from."""
+    if rows.size > math.prod(shape):
+        return rows.ravel()[: math.prod(shape)].reshape(shape)
+    return jnp.moveaxis(rows, 0, axis).reshape(shape)
+
+
+def permuted(rows: Array, pairs: Pairs) -> Array:
+    """Return the rows where the pairs send them, and zeros where none arrives."""
+    shifts = {to: start - to for start, to in pairs}
+    runs = []
+    for shift, ranks in itertools.groupby(range(len(rows)), shifts.get):
+        count = len(run := [*ranks])
+        runs.append(
+            jnp.zeros_like(rows[:count]) if shift is None else rows[run[0] + shift :][:count]
+        )
+    return jnp.concatenate(runs)
 
 
 class Transport:
@@ -59,26 +93,50 @@ class Transport:
             return x
         if fold is jnp.add:
             return lax.psum(x, **_over(group))
-        return self.gather(self.scatter(fold, x, group), group).ravel()[: x.size].reshape(x.shape)
+        return join(self.gather(self.scatter(fold, x, group), group), x.shape)
 
-    def scatter(self, fold: Fold, x: Array, group: Groups) -> Array:
-        """Return this member's piece of the fold of the members' values."""
-        pieces = cut(x, group.size)
+    def scatter(self, fold: Fold, x: Array, group: Groups, **piece: Any) -> Array:
+        """Return this member's piece, as `cut` makes it, of the fold of the members' values."""
+        pieces = cut(x, group.size, **piece)
         if group.size == 1 or not x.size:
             return pieces[0]
         if fold is jnp.add:
             return lax.psum_scatter(pieces, **_over(group))
         # XLA has no product across devices, and its minimum and maximum can lose a NaN.
-        return fold_rows(fold, lax.all_to_all(pieces, split_axis=0, concat_axis=0, **_over(group)))
+        return fold_rows(fold, self.exchange(pieces, group))
+
+    def exchange(self, rows: Array, group: Groups) -> Array:
+        """Send a row to each member, and return the rows that arrive, in order of rank."""
+        if group.size == 1 or not rows.size:
+            return rows
+        return lax.all_to_all(rows, split_axis=0, concat_axis=0, **_over(group))
+
+    def permute(self, x: Array, pairs: Pairs, group: Groups) -> Array:
+        """Return the value that is sent to this member, or zeros if none is."""
+        if not 1 < group.size == group.replicas or not x.size:
+            # XLA's permute waits for all replicas, but other groups may be in another branch.
+            return self.permute_by_gather(x, pairs, group)
+        # Under `vmap`, as in `to_jax`, each member has to send and to receive.
+        silent, missed = (sorted({*range(group.size)} - {p[i] for p in pairs}) for i in (0, 1))
+        y = lax.ppermute(x, REPLICA_AXIS, [*pairs, *zip(silent, missed)])
+        if not missed:
+            return y
+        return jnp.where((self.replica() == np.array(missed, np.int32)).any(), jnp.zeros_like(y), y)
+
+    def permute_by_gather(self, x: Array, pairs: Pairs, group: Groups) -> Array:
+        """Return what `permute` does, by sending each value to all members."""
+        if not x.size:
+            return x
+        return self.own_piece(permuted(self.gather(x, group), pairs), group, shape=x.shape)
 
     def add_within(self, x: Array, parts: Sequence[Sequence[int]]) -> Array:
         """Return the sum over this replica's part of any partition of the replicas."""
         return lax.psum(x, REPLICA_AXIS, axis_index_groups=parts)
 
-    def own_piece(self, x: Array, group: Groups) -> Array:
-        """Return the piece of this replica's own value that its rank selects."""
+    def own_piece(self, x: Array, group: Groups, **piece: Any) -> Array:
+        """Return the piece of this replica's own value, as `cut` makes it, that its rank picks."""
         rank = group.rank_of(self.replica())
-        return lax.dynamic_index_in_dim(cut(x, group.size), rank, keepdims=False)
+        return lax.dynamic_index_in_dim(cut(x, group.size, **piece), rank, keepdims=False)
 
 
 def _over(group: Groups) -> dict[str, Any]:
