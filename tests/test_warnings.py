@@ -142,7 +142,7 @@ MISTAKES = {
         lambda w: ops.call(graph_of(forget_to_pass_on, w), w),
         forget_to_pass_on,
     ),
-    "conditional copies nothing back": (in_a_branch, bump),
+    "`add_` .* the caller's tensor": (in_a_branch, bump),
 }
 
 

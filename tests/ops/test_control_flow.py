@@ -316,15 +316,12 @@ class TestConditional:
         ]:
             with pytest.raises(IndexError):
                 method(index)
-        with pytest.raises(NotImplementedError):
-            site.set_parent_input_modified(a)
 
     def test_branches_that_do_not_agree_are_refused(self, ir):
         x, true = xljax.variable(1), xljax.constant(True)
         for cond, other, error in [
             (true, lambda x: None, ValueError),
             (true, lambda x: ops.cast(x, xljax.float32), ProgramError),
-            (true, bump_reference, NotImplementedError),
             (xljax.constant([True, False]), bump, ProgramError),
             (True, bump, TypeError),
         ]:

@@ -146,7 +146,7 @@ class Writer:
         random = self.random
         if kind == "conditional":
             shapes = [self.shapes[self.pick()] for _ in range(random.randint(0, 2))]
-            branches = [self.callee(lambda _: shapes, may_take_references=False) for _ in range(2)]
+            branches = [self.callee(lambda _: shapes) for _ in range(2)]
             arguments = [self.arguments(branch) for branch in branches]
             return self.emit(kind, [self.pick()], (branches, arguments), shapes)
         if kind == "repeat":
@@ -158,12 +158,10 @@ class Writer:
         attribute = callee, random.randint(0, 3)
         return self.emit(kind, self.arguments(callee), attribute, callee.output_shapes)
 
-    def callee(self, output_shapes, may_take_references=True):
+    def callee(self, output_shapes):
         random = self.random
         shapes = [self.shapes[self.pick()] for _ in range(random.randint(1, 3))]
-        by_ref = [
-            may_take_references and "add_" in self.kinds and random.random() < 0.6 for _ in shapes
-        ]
+        by_ref = ["add_" in self.kinds and random.random() < 0.6 for _ in shapes]
         function = Function(shapes, by_ref)
         writer = Writer(random, self.kinds, self.library, function, self.depth + 1)
         writer.fill(function, random.randint(1, 5), output_shapes(shapes))

@@ -259,7 +259,7 @@ class Analysis(Generic[F]):
         outcomes: list[Facts[F]] = []
         for callee in op.operator.callees:
             outputs, after, entries = yield self._enter(callee, inputs, facts)
-            targets = [*outputs[: len(op.outputs)], *(after[i] for i in op.operator.writes)]
+            targets = [*outputs[: len(op.outputs)], *self._written(op, callee, after, facts)]
             outcomes.append(dict(enumerate(targets)) | entries)
         merged = outcomes[0]
         if isinstance(op.operator, Conditional):
@@ -269,6 +269,17 @@ class Analysis(Generic[F]):
         targets = [merged.pop(index) for index in range(len(targets))]
         facts |= merged
         return targets
+
+    def _written(self, op: Op, callee: Callee, after: Sequence[F], facts: Facts[F]) -> list[F]:
+        """Return the facts about all inputs that an op may write, once one callee has run."""
+        if not isinstance(op.operator, Conditional):
+            return [after[index] for index in op.operator.writes]
+        # What this branch writes may overlap the inputs of the other.
+        targets = [*map(op.operand, op.operator.writes)]
+        own = {root: self.read(root, facts) for t in targets for root in self.aliases.roots(t)}
+        for index in op.operator.copied_back(callee):
+            self._write(op.operand(index), after[index], own)
+        return [self.read(t, own) for t in targets]
 
     def _either(self, key: Any, outcomes: Sequence[Facts[F]], before: Facts[F], condition: F) -> F:
         fact = self.join_all(each[key] if key in each else before[key] for each in outcomes)

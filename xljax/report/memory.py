@@ -99,10 +99,10 @@ class Memory:
         live = self._sizes(())
         for op in ops:
             results = _sum(live, self._sizes(made[op]))
-            for callee in _callees_run(op):
+            for callee, first, _ in op.operator.callees if repetitions(op) else ():
                 # A loop holds what it carries and stacks while its body runs.
                 held = results if isinstance(op.operator, Repeat) else live
-                held = _sum(held, self._sizes(self._copied(op, callee, known)))
+                held = _sum(held, self._sizes(self._copied(op, callee, first, known)))
                 if (length := known[callee].length) > self._width:
                     stretches.append(Stretch(length, held, callee))
                 elif length:
@@ -141,9 +141,8 @@ class Memory:
             if parameter is None or parameter in known[parameter.graph].written:
                 yield op.operand(index)
 
-    def _copied(self, op: Op, callee: Graph, known: Profiles) -> Iterator[Tensor]:
+    def _copied(self, op: Op, callee: Graph, first: int, known: Profiles) -> Iterator[Tensor]:
         """Yield the inputs of a called graph that it overwrites although they are not by ref."""
-        first = next(c.first_input for c in op.operator.callees if c.graph is callee)
         shared = set(op.operator.writes)
         for index, parameter in enumerate(callee.inputs, first):
             private = index not in shared and not op.operator.feeds_back(index)
@@ -159,10 +158,6 @@ class Memory:
             placement = placement_of(t, self._placed)
             sizes[0 if placement is None else placement.ipu or 0] += t.spec.nbytes
         return tuple(sizes)
-
-
-def _callees_run(op: Op) -> list[Graph]:
-    return [callee.graph for callee in op.operator.callees] if repetitions(op) else []
 
 
 def _sum(first: Sizes, second: Sizes) -> Sizes:

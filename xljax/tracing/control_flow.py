@@ -16,6 +16,7 @@ from xljax.ops.control_flow.operators import LOOP_HEADER, Call, Conditional, Rep
 from xljax.primitives import assume_equal_p
 from xljax.tracing import accesses, agreement
 from xljax.tracing.state import Signal, State
+from xljax.tracing.storage import Storage
 
 if TYPE_CHECKING:
     from xljax.tracing.interpreter import Frame
@@ -37,21 +38,39 @@ def call(frame: Frame, op: Op, operator: Call, inputs: Sequence[Any]) -> list[Ar
 
 
 def conditional(frame: Frame, op: Op, operator: Conditional, inputs: Sequence[Any]) -> list[Array]:
-    """Return the outputs of the branch that this replica takes."""
+    """Return the outputs of this replica's branch, then what each `modified` input holds after it.
+
+    The inputs of the two branches may overlap, so each writes its own and then reads them all.
+    """
+    aliases = frame.tracer.aliases
+    targets = [aliases.base(op.operand(index)) for index in operator.modified]
+    distinct = dict.fromkeys(targets)
+    before = {root: frame.storage.read(root) for t in distinct for root in aliases.roots(t)}
 
     def branch(callee: Callee, state: State) -> list[Array]:
         arguments = inputs[callee.first_input :][: len(callee.graph.inputs)]
-        return frame.tracer.call(callee.graph, arguments, state)[0]
+        outputs, final = frame.tracer.call(callee.graph, arguments, state)
+        storage = Storage(aliases, before)
+        for outer, inner in operator.copied_back(callee).items():
+            storage.write(op.operand(outer), final[inner])
+        return [*outputs[: len(op.outputs)], *map(storage.read, distinct)]
+
+    def neither(state: State) -> list[Array]:
+        return [*_zeros(op.results)(state), *map(Storage(aliases, before).read, distinct)]
 
     if_true, if_false = (functools.partial(branch, callee) for callee in operator.callees)
     condition = inputs[0].reshape(()).astype(bool)
     if frame.tracer.usage.agreements.is_unanimous(op):
         condition = assume_equal_p.bind(condition)
-    if not (groupings := frame.tracer.usage.agreements.needed_by(op)):
-        return _choose(frame, op, condition, if_false, if_true)
-    agreed = agreement.verify(frame, op, condition, groupings)
-    index = jnp.where(agreed, condition, jnp.int32(2))
-    return _choose(frame, op, index, if_false, if_true, _zeros(op.results))
+    if groupings := frame.tracer.usage.agreements.needed_by(op):
+        index = jnp.where(
+            agreement.verify(frame, op, condition, groupings), condition, jnp.int32(2)
+        )
+        values = _choose(frame, op, index, if_false, if_true, neither)
+    else:
+        values = _choose(frame, op, condition, if_false, if_true)
+    after = dict(zip(distinct, values[len(op.outputs) :]))
+    return [*values[: len(op.outputs)], *(after[t] for t in targets)]
 
 
 def _zeros(like: Sequence[Tensor]) -> Branch:

@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from xljax.ir.aliasing import Aliases, is_written
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
-from xljax.ir.operator import View
+from xljax.ir.operator import Callee, View
 from xljax.ir.storage.variables import Constant
 from xljax.ir.tensor import Tensor
+from xljax.ops.control_flow.operators import Calling
 from xljax.ops.copies import Identity
 
 _COPYING_OPS = frozenset(
@@ -62,14 +63,10 @@ def _unseen_write(
         elif t in read_later:
             continue
         elif t in by_value and _is_aim(op, index):
-            branches = any(len(site.operator.callees) > 1 for site in t.graph.call_sites)
             yield (
                 f"{t.describe()} to no effect: {t.graph.describe()} takes that input by value, "
                 "and nothing reads it afterwards. "
-            ) + (
-                "A conditional copies nothing back, so return the new value."
-                if branches
-                else "To update the caller's tensor, annotate the parameter with `TensorByRef`."
+                "To update the caller's tensor, annotate the parameter with `TensorByRef`."
             )
         elif not (is_final and read_later.isdisjoint(roots)):
             continue
@@ -121,10 +118,13 @@ def _is_read(parameter: Tensor) -> bool:
 
 def _shared_references(op: Op, aliases: Aliases) -> Iterator[str]:
     """Each input that is passed by reference is copied back whole, over any that it overlaps."""
-    sharers: dict[Tensor, list[int]] = {}
-    for index in op.operator.writes if op.operator.callees else ():
-        for root in aliases.roots(op.operand(index)):
-            sharers.setdefault(root, []).append(index)
+    if not isinstance(op.operator, Calling):
+        return
+    sharers: dict[tuple[Callee, Tensor], list[int]] = {}
+    for callee in op.operator.callees:  # of which only one runs
+        for index in op.operator.copied_back(callee):
+            for root in aliases.roots(op.operand(index)):
+                sharers.setdefault((callee, root), []).append(index)
     for indices in sharers.values():
         for i, j in itertools.combinations(indices, 2):
             first, second = op.operand(i), op.operand(j)

@@ -80,13 +80,13 @@ def by_reference(graph: Graph, arguments: Sequence[Tensor]) -> tuple[int, ...]:
 
 
 def _flattened(item: Any) -> Iterable[Any]:
-    if _is_tree(item):
+    if is_tree(item):
         return pytrees.leaves_of(item)
     is_one_value = hasattr(item, "shape") or isinstance(item, str) or not isinstance(item, Iterable)
     return [item] if is_one_value else item
 
 
-def _is_tree(item: Any) -> bool:
+def is_tree(item: Any) -> bool:
     """Return whether an argument stands for the tensors among its leaves, as a model does."""
     if isinstance(item, Iterator | ValuesView):
         return False  # JAX warns if it is asked about these

@@ -35,6 +35,11 @@ class Calling(Operator):
     def writes(self) -> Sequence[int]:
         return self.modified
 
+    def copied_back(self, callee: Callee) -> dict[int, int]:
+        """Return the inputs that one callee writes back, each with its index in that graph."""
+        first, count = callee.first_input, len(callee.graph.inputs)
+        return {index: index - first for index in self.modified if 0 <= index - first < count}
+
     def validate(self, op: Op) -> None:
         if op.phase is ExecutionContext.Normal:
             return
@@ -115,7 +120,11 @@ class Repeat(Calling):
 
 @dataclass(frozen=True)
 class Conditional(Calling):
-    """Runs one of two graphs. The inputs are the condition, then those of each graph."""
+    """Runs one of two graphs. The inputs are the condition, then those of each graph.
+
+    Only the `modified` inputs of the graph that runs are copied back. They may share storage with
+    those of the other.
+    """
 
     then_branch: Graph
     else_branch: Graph

@@ -77,16 +77,19 @@ class CallSiteInfo:
 
         With `infer_modified_regions`, do so only if the graph writes to that input.
         """
-        parameter = self.parent_to_graph(parent_tensor)
-        index, *others = self._op.indices_of(parent_tensor)
-        if others:
-            raise ProgramError(
-                f"{parent_tensor.describe()} is passed twice to {self._op.describe()}, "
-                "so it cannot be marked as modified."
-            )
-        operator = self._op.operator
-        if not infer_modified_regions or operator.feeds_back(index) or is_written(parameter):
-            set_modified(self._op, index)
+        self.parent_to_graph(parent_tensor)  # which raises unless it is passed
+        op, marked = self._op, []
+        for graph, first, _ in op.operator.callees:
+            own = [i for i in op.indices_of(parent_tensor) if 0 <= i - first < len(graph.inputs)]
+            if own[1:]:
+                raise ProgramError(
+                    f"{parent_tensor.describe()} is passed twice to {op.describe()}, "
+                    "so it cannot be marked as modified."
+                )
+            marked += [(index, graph.inputs[index - first]) for index in own]
+        for index, parameter in marked:
+            if not infer_modified_regions or op.operator.feeds_back(index) or is_written(parameter):
+                set_modified(op, index)
 
     def _parents_of(self, graph_tensors: Iterable[Tensor]) -> list[Tensor]:
         parents = self._parents()
@@ -178,5 +181,8 @@ class ConditionalSiteInfo(CallSiteInfo):
     def set_parent_input_modified(
         self, parent_tensor: Tensor, infer_modified_regions: bool = True
     ) -> None:
-        """Raise NotImplementedError: branches take their inputs by value."""
-        raise NotImplementedError(f"{self._op.describe()} cannot take its inputs by reference.")
+        """Pass a tensor by reference at this site, to each branch that takes it.
+
+        With `infer_modified_regions`, do so only for a branch that writes to that input.
+        """
+        super().set_parent_input_modified(parent_tensor, infer_modified_regions)
