@@ -93,10 +93,17 @@ def is_tree(item: Any) -> bool:
     if pytrees.leaves_of(item, lambda leaf: isinstance(leaf, RemoteBuffer | Stream)):
         return True  # graphs use those without an input
     if isinstance(item, list | tuple):
-        return any(not isinstance(part, Tensor) and pytrees.leaves_of(part) for part in item)
+        return any(map(_is_only_in_trees, item))
     if isinstance(item, dict):
         return not any(isinstance(key, Tensor) for key in item)
     return item is not None and not jax.tree_util.all_leaves([item])
+
+
+def _is_only_in_trees(part: Any) -> bool:
+    """Return whether an item of a list is neither a tensor nor host data for one."""
+    if isinstance(part, Tensor):
+        return False
+    return part is None or isinstance(part, str) or callable(part) or bool(pytrees.leaves_of(part))
 
 
 def as_argument(parameter: Tensor, value: Any) -> Tensor:
