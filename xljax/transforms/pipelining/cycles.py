@@ -54,8 +54,12 @@ def add_cycles(
     passes: Mapping[BoundStage, Passes],
     micro_batches: int,
     arguments: dict[tuple[int, Tensor], Tensor],
+    seed: Tensor | None,
 ) -> Memory:
-    """Add all cycles of a pipeline to the current graph, as one loop. Return what they leave."""
+    """Add all cycles of a pipeline to the current graph, as one loop. Return what they leave.
+
+    `seed` is the gradient of each micro-batch's loss. None stands for ones.
+    """
     memory = _allocate(stages, passes, micro_batches, arguments)
     *earlier, last = stages
     turns = []
@@ -75,7 +79,7 @@ def add_cycles(
         for k, t in enumerate(outputs):
             turn.write(memory.outputs[k], t)
         if last in passes:
-            turn.sent = sent_back(last, turn.backward(passes[last], activations))
+            turn.sent = sent_back(last, turn.backward(passes[last], activations, seed))
     turns.append(turn)
     for stage in filter(passes.__contains__, reversed(earlier)):
         with _turn(stage, "backward", 2 * last.index - stage.index, memory) as turn:
@@ -96,9 +100,7 @@ def _allocate(
         with ipu(stage.ipu):
             for t in (stage.arguments[i] for i in passes.derived if i >= stage.received):
                 if (stage.ipu, t) not in memory.sums:
-                    dtype = dtypes.float32 if t.dtype.as_jax().itemsize < 4 else t.dtype
-                    total = ops.init(t.shape, dtype, f"{t.name}_grad", meta_shape=t.meta_shape)
-                    memory.sums[stage.ipu, t] = total
+                    memory.sums[stage.ipu, t] = zero_gradient(t)
             if stage is not stages[-1]:
                 depth = min(2 * (len(stages) - 1 - stage.index) + 1, micro_batches)
                 for k, spec in enumerate(passes.activations):
@@ -108,6 +110,12 @@ def _allocate(
         for k, t in enumerate(stages[-1].graph.outputs):
             memory.outputs[k] = ops.init((micro_batches, *t.shape), t.dtype, t.name)
     return memory
+
+
+def zero_gradient(t: Tensor) -> Tensor:
+    """Return zeros to which a tensor's gradients can be added, in at least 32 bits."""
+    dtype = dtypes.float32 if t.dtype.as_jax().itemsize < 4 else t.dtype
+    return ops.init(t.shape, dtype, f"{t.name}_grad", meta_shape=t.meta_shape)
 
 
 def _add_loop(turns: Sequence[_Turn], micro_batches: int) -> None:
@@ -181,14 +189,20 @@ class _Turn:
         return results[:count], activations
 
     def backward(
-        self, passes: Passes, activations: Sequence[Tensor] | None = None
+        self,
+        passes: Passes,
+        activations: Sequence[Tensor] | None = None,
+        seed: Tensor | None = None,
     ) -> dict[int, Tensor]:
         """Return the gradients of the stage's inputs, and add up those of its arguments.
 
         Only the last stage, which has just seen the micro-batch, has its `activations` at hand.
+        It starts from `seed`, or else from ones.
         """
         stage = self.stage
-        if activations is not None:
+        if activations is not None and seed is not None:
+            inputs = [self._take(seed), *activations]
+        elif activations is not None:
             loss = stage.graph.outputs[0]
             inputs = [constant(np.ones(loss.shape), loss.dtype, "one"), *activations]
         else:

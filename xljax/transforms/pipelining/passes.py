@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from xljax.errors import ProgramError
 from xljax.ir.building.context import get_current_context
 from xljax.ir.editing.copying import Copier
 from xljax.ir.graph import Graph
@@ -59,13 +58,6 @@ def split_into_passes(
                 break
         passes[stage] = split
         provided = [index for index in split.derived if index < stage.received]
-
-    reached = {stage.arguments.get(i) for stage, split in passes.items() for i in split.derived}
-    if missing := [t.describe() for t in required if t not in reached]:
-        raise ProgramError(
-            f"No gradient reaches {', '.join(missing)} from the loss, which is the first output of "
-            f"{stages[-1].name} of the pipeline: {stages[-1].graph.outputs[0].describe()}."
-        )
     return passes
 
 

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import numbers
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from xljax import ops
-from xljax.errors import ProgramError
-from xljax.ir.building.builder import check_operand
 from xljax.ir.building.context import (
     get_current_context,
-    get_current_graph,
     get_ir,
     in_sequence,
     in_transaction,
@@ -24,8 +21,10 @@ from xljax.ir.schedule import reachable_graphs
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import require_choice
 from xljax.ops.var_updates import accumulate_, accumulator_scale_
-from xljax.transforms.pipelining.cycles import add_cycles, move
+from xljax.transforms.pipelining.cycles import add_cycles, move, zero_gradient
+from xljax.transforms.pipelining.loss_scale import LossScale
 from xljax.transforms.pipelining.passes import split_into_passes
+from xljax.transforms.pipelining.required import Required
 from xljax.transforms.pipelining.stages import BoundStage, Stage, bind_stages, homes_of
 
 Reduction: TypeAlias = Literal["mean", "sum"]
@@ -36,8 +35,11 @@ class PipelineResult(NamedTuple):
 
     outputs: tuple[Tensor, ...]
     """The last stage's outputs, on its IPU, each with a leading axis of micro-batches."""
-    grads: dict[Tensor, Tensor]
-    """The gradient of each of `grads_required`, on that tensor's IPU and in at least 32 bits."""
+    grads: Any
+    """The gradients: a dict by tensor for a flat `grads_required`, and else a pytree like it.
+
+    Each is on its tensor's IPU, has at least 32 bits, and is free of the loss scale.
+    """
 
 
 @in_transaction
@@ -45,8 +47,9 @@ def pipeline(
     stages: Iterable[Stage],
     micro_batches: int,
     *,
-    grads_required: Iterable[Tensor] = (),
+    grads_required: Any = (),
     reduction: Reduction = "mean",
+    loss_scale: float | Tensor | None = None,
 ) -> PipelineResult:
     """Run micro-batches through stages that all work at once, each on another micro-batch.
 
@@ -58,8 +61,25 @@ def pipeline(
         stages: The stages, in order.
         micro_batches: How many there are. The size of the program does not grow with it.
         grads_required: For training, the stages' arguments whose gradients are returned. The loss
-            of a micro-batch is the sum of the elements of the last stage's first output.
+            of a micro-batch is the sum of the elements of the last stage's first output. For a
+            flat collection of tensors, such as a list, a tuple or a named tuple, the gradients
+            come in a dict by tensor. For any other pytree they come in its structure, as from
+            `trees.value_and_grad`: with zeros for a floating-point tensor that the loss does not
+            depend on, and None for leaves of other kinds.
         reduction: Whether the gradients are those of the mean of the losses, or of their sum.
+        loss_scale: A factor on the loss during the backward passes, which keeps small float16
+            gradients from vanishing. It is a positive number, or a tensor with one element on any
+            IPU. The gradients are divided by it again after they have been added up, and the
+            outputs never include it. If it causes an overflow, some gradients are not finite.
+
+    Returns:
+        The last stage's outputs for all micro-batches, and the gradients.
+
+    Raises:
+        ProgramError: If the stages do not fit together, a required tensor cannot get a gradient,
+            or `loss_scale` is a tensor that does not hold one real number.
+        ValueError: If an argument is on the wrong IPU, or `loss_scale` is out of range or is given
+            without `grads_required`.
     """
     where = f"({get_current_context().source()})"
     stages = list(stages)
@@ -78,23 +98,32 @@ def pipeline(
     with _scratch_graphs() as graph:
         bound = bind_stages(stages, int(micro_batches))
         homes = homes_of(bound)
-        required = _checked(grads_required, bound, homes)
-        passes = split_into_passes(bound, required) if required else {}
+        required = Required(grads_required, bound)
+        if loss_scale is not None and not required.tensors:
+            raise ValueError(f"`loss_scale` {where} has no effect without `grads_required`.")
+        scale = None if loss_scale is None else LossScale(loss_scale, bound[-1], homes)
+        passes = split_into_passes(bound, required.tensors) if required.tensors else {}
+        required.check_reached(passes)
         # The caller's contexts apply to the call, and not to what is inside it.
         inside = get_current_context().override(io_tile_set=False, scope=(), sequence_mode=None)
         with inside, graph, ipu(bound[0].ipu), in_sequence():
-            memory = add_cycles(bound, passes, int(micro_batches), _distribute(bound, homes))
+            arguments = _distribute(bound, homes)
+            seed = scale.take() if scale else None
+            memory = add_cycles(bound, passes, int(micro_batches), arguments, seed)
             for t in memory.outputs.values():
                 graph_output(t)
-            for t in required:
+            for t in required.tensors:
                 with ipu(homes[t]):
                     total = _collect(memory.sums, t, homes[t])
                     if reduction == "mean":
                         accumulator_scale_(total, 1 / micro_batches)
+                    if scale:
+                        scale.remove_from_(total, homes[t])
                 graph_output(total)
-        results = ops.call(graph, *homes)
-    count = len(memory.outputs)
-    return PipelineResult(results[:count], dict(zip(required, results[count:])))
+        results = ops.call(graph, *homes, [scale.argument] if scale else [])
+        count = len(memory.outputs)
+        grads = required.arranged(dict(zip(required.tensors, results[count:])))
+    return PipelineResult(results[:count], grads)
 
 
 @contextlib.contextmanager
@@ -110,28 +139,6 @@ def _scratch_graphs() -> Iterator[Graph]:
             ir.remove_graph(graph)
 
 
-def _checked(
-    grads_required: Iterable[Tensor], stages: Sequence[BoundStage], arguments: Collection[Tensor]
-) -> dict[Tensor, None]:
-    """Return the tensors to differentiate, each once."""
-    where = f"`grads_required` ({get_current_context().source()})"
-    if isinstance(grads_required, Tensor):
-        raise TypeError(f"{where} takes a list, but got just {grads_required.describe()}.")
-    required = list(grads_required)
-    state = {stage.arguments[index]: stage for stage in stages for index in stage.state}
-    for t in required:
-        check_operand(get_current_graph(), "grads_required", t)
-        if t not in arguments:
-            raise ProgramError(f"{where} lists {t.describe()}, which is passed to no stage.")
-        if t in state:
-            raise ProgramError(f"{where} lists {t.describe()}, which {state[t].name} updates.")
-        if not t.dtype.is_floating_point or t.dtype.is_float8:
-            raise ProgramError(f"{where} lists {t.describe()}, whose gradients cannot be added up.")
-    if required and not stages[-1].graph.outputs:
-        raise ProgramError(f"{where} needs a loss, but {stages[-1].name} has no output.")
-    return dict.fromkeys(required)
-
-
 def _distribute(
     stages: Sequence[BoundStage], homes: Mapping[Tensor, int]
 ) -> dict[tuple[int, Tensor], Tensor]:
@@ -144,7 +151,8 @@ def _distribute(
 
 def _collect(sums: Mapping[tuple[int, Tensor], Tensor], t: Tensor, home: int) -> Tensor:
     """Return the total of a tensor's gradients on all IPUs."""
-    total, *others = (move(part, n, home) for (n, owner), part in sums.items() if owner is t)
+    parts = [move(part, n, home) for (n, owner), part in sums.items() if owner is t]
+    total, *others = parts or [zero_gradient(t)]
     for part in others:
         accumulate_(total, part)
     return total
