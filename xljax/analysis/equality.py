@@ -13,6 +13,7 @@ from xljax.ir.aliasing import targets_of
 from xljax.ir.op import Op
 from xljax.ir.schedule import Schedules, by_phase
 from xljax.ir.storage.remote import RemoteBuffer
+from xljax.ir.storage.streams import Stream
 from xljax.ir.storage.variables import Variable
 from xljax.ir.tensor import Tensor
 from xljax.ops.collectives.transport import Groups
@@ -107,6 +108,11 @@ class Equality(Analysis[Equal]):
 
     def external(self, op: Op) -> Equal:
         return self._fact(self.unknown.labels, op)
+
+    def streamed(self, op: Op, stream: Stream) -> Equal:
+        if stream._split is None or self._after_fault:
+            return self.external(op)
+        return self._fact(_labels(stream._split.grouping.assignment), op)
 
     def stored(self, op: Op, fact: Equal) -> Equal:
         # A replica that has failed stores nothing more, while the others do.

@@ -14,10 +14,11 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Callee
 from xljax.ir.schedule import Schedules, by_phase
 from xljax.ir.storage.remote import RemoteBuffer
+from xljax.ir.storage.streams import Stream
 from xljax.ir.storage.variables import Constant, Variable
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import LOOP_HEADER, Conditional, Repeat
-from xljax.ops.exchange import Exchange, RemoteExchange, transfers_of
+from xljax.ops.exchange import Exchange, HostLoad, RemoteExchange, transfers_of
 
 F = TypeVar("F", bound=Hashable)
 T = TypeVar("T")
@@ -87,6 +88,10 @@ class Analysis(Generic[F]):
     def external(self, op: Op) -> F:
         """Return the fact about a value that an op gets from a stream or a host callback."""
         return self.unknown
+
+    def streamed(self, op: Op, stream: Stream) -> F:
+        """Return the fact about a value that an op loads from a stream."""
+        return self.external(op)
 
     def compute(self, op: Op, inputs: Sequence[F]) -> Sequence[F]:
         """Return the facts about `targets_of(op)`, for an op without callees or transfers."""
@@ -213,7 +218,8 @@ class Analysis(Generic[F]):
         for transfer in transfers_of(op):
             operator, first = transfer.operator, transfer.first_input
             if not isinstance(operator, RemoteExchange):
-                loaded += [self.external(op)] * operator.loads
+                if isinstance(operator, HostLoad):
+                    loaded.append(self.streamed(op, operator.stream))
                 continue
             reached = self._reached(operator.buffer, offset := op.operand(first + 1))
             data, at = self.stored(op, inputs[first]), inputs[first + 1]

@@ -67,7 +67,7 @@ class Layout:
             host = to_device_type(np.asarray(variable.host_data), variable.dtype)
         except ValueError as error:
             raise ValueError(f"The device cannot hold {variable.describe()}. {error}") from None
-        flat = host.reshape(grouping.num_groups, variable.nelms)
+        flat = variable._by_group(host).reshape(grouping.num_groups, variable.nelms)
         if padding := -variable.nelms % self.shard_count:
             flat = np.concatenate([flat, np.zeros((len(flat), padding), flat.dtype)], axis=1)
         pieces = flat.reshape(len(flat) * self.shard_count, *self._shape)
@@ -81,7 +81,7 @@ class Layout:
         holders = {group[0]: group[: self.shard_count] for group in grouping.const_rg.groups}
         values = read([replica for group in grouping.groups for replica in holders[group[0]]])
         flat = values.reshape(grouping.num_groups, values.size // grouping.num_groups)
-        whole = flat[:, : variable.nelms].reshape(variable.shape_on_host)
+        whole = variable._from_groups(flat[:, : variable.nelms])
         if variable.retrieval_mode == "all_replicas" and not (self.slot and self.slot.sharded):
             rows = read(range(grouping.num_replicas))
             each = to_host_type(rows.reshape(len(rows), *variable.shape), variable.dtype)

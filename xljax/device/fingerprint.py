@@ -40,7 +40,16 @@ _PLAIN = {type(None), bool, int, float, complex, str, bytes, type(...)}
 _NODES = (Ir, Options, Graph, Op, Tensor, RemoteBuffer, Stream)
 """The objects that refer to each other, and whose identity matters."""
 _LEFT_OUT: dict[type, set[str]] = {
-    Ir: {"_id", "_journal", "_placements", "_arguments", "_prepared", "_warned", "_host_copies"},
+    Ir: {
+        "_id",
+        "_journal",
+        "_placements",
+        "_arguments",
+        "_prepared",
+        "_warned",
+        "_host_copies",
+        "_handles",
+    },
     Options: {"cache_executables", "cache_path", "hints", "show_progress"},
     Graph: {"_journal", "_hooks", "_hook_handles", "_entered_by"},
     Tensor: {"_uses"},

@@ -64,6 +64,8 @@ class Ir:
         self._prepared = False
         self._warned: set[Source] = set()
         self._host_copies = HostCopies()
+        # For a partitioned program, its variable or stream for each of the original's.
+        self._handles: dict[Any, Any] = {}
         self._main_graph = self.add_graph("")
         self.num_host_transfers = 1
         if replication == "popdist":

@@ -27,6 +27,8 @@ def replica_sharded_variable(
     retrieval_mode: RetrievalMode = "one_per_group",
     log2_scale: int | None = None,
     nan_on_overflow: bool | None = None,
+    *,
+    split_axis: int | None = None,
 ) -> tuple[Variable, Tensor]:
     """Return a variable for a Session's methods, and this replica's shard of it for the graph.
 
@@ -35,9 +37,19 @@ def replica_sharded_variable(
     """
     array = to_numpy(data, dtype, downcast, False, log2_scale, nan_on_overflow)
     dtype = dtypes.dtype.as_dtype(array)
-    buffer = replica_sharded_buffer(array.shape, dtype, replica_grouping, shard_over)
+    buffer = replica_sharded_buffer(
+        array.shape, dtype, replica_grouping, shard_over, split_axis=split_axis
+    )
     whole = remote_replica_sharded_variable(
-        array, buffer, 0, dtype, name, downcast, replica_grouping, retrieval_mode
+        array,
+        buffer,
+        0,
+        dtype,
+        name,
+        downcast,
+        replica_grouping,
+        retrieval_mode,
+        split_axis=split_axis,
     )
     with in_sequence("pass"):
         with execution_context(ExecutionContext.WeightsFromHostFragment):

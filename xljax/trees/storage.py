@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import difflib
+import fnmatch
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,7 +25,9 @@ from xljax.runtime.session import Session
 
 
 @in_transaction
-def variables(tree: Any, name: str, **options: Any) -> Any:
+def variables(
+    tree: Any, name: str, *, split: Mapping[str, int | None] | None = None, **options: Any
+) -> Any:
     """Return a pytree with a new variable in place of each array. Other leaves are kept.
 
     Args:
@@ -31,15 +35,48 @@ def variables(tree: Any, name: str, **options: Any) -> Any:
             `state_dict`. Typed random keys are held as their integers, and are keys again in a
             custom op.
         name: The start of each variable's name. Its key path follows: `name.layers.0.weight`.
+        split: For `fnmatch` patterns of key paths without `name`, such as `"*.up.weight"`, the
+            axis along which those leaves are split among the groups of `replica_grouping`. The
+            first pattern that matches a leaf wins. A leaf that matches none, or whose axis is
+            None, is shared by all replicas.
         options: Further arguments of `xljax.variable`, such as `replica_grouping`, for all leaves.
+
+    Raises:
+        ValueError: If a pattern matches no leaf, or its axis cannot be split evenly.
     """
     tree = pytrees.unwrap_keys(tree)
-    arrays, paths = (
-        pytrees.leaves_of(tree, pytrees.is_array),
-        pytrees.paths_of(tree, pytrees.is_array, name),
-    )
-    made = [variable(array, name=path, **options) for path, array in zip(paths, arrays)]
+    arrays, made = pytrees.by_place(tree, pytrees.is_array), []
+    chosen = first_matches(split or {}, [place.name() for place in arrays], "split")
+    for (place, array), pattern in zip(arrays.items(), chosen):
+        own = dict(options)
+        if split is not None:
+            own["split_axis"] = None if pattern is None else split[pattern]
+            if own["split_axis"] is None:
+                own["replica_grouping"] = None
+        try:
+            made.append(variable(array, name=place.name(name), **own))
+        except (TypeError, ValueError) as error:
+            if pattern is None:
+                raise
+            raise type(error)(f"{error} It matches {pattern!r} in `split`.") from None
     return pytrees.with_leaves(tree, made, pytrees.is_array)
+
+
+def first_matches(
+    patterns: Mapping[str, Any], paths: Sequence[str], parameter: str
+) -> list[str | None]:
+    """Return the first pattern that matches each path. Each pattern has to match some path."""
+    where = f"`{parameter}` ({get_current_context().source()})"
+    if not isinstance(patterns, Mapping) or not all(isinstance(key, str) for key in patterns):
+        raise TypeError(f"{where} must be a dict whose keys are patterns, not {patterns!r:.60}.")
+    for pattern in patterns:
+        if not any(fnmatch.fnmatchcase(path, pattern) for path in paths):
+            similar = ", ".join(map(repr, difflib.get_close_matches(pattern, paths, 4, 0)))
+            raise ValueError(
+                f"The pattern {pattern!r} in {where} matches no leaf. It has to match a whole key "
+                f"path, such as {similar}."
+            )
+    return [next((p for p in patterns if fnmatch.fnmatchcase(path, p)), None) for path in paths]
 
 
 def read(session: Session, tree: Any) -> Any:

@@ -23,6 +23,7 @@ from xljax.ir.host.data import (
 )
 from xljax.ir.source import user_source
 from xljax.ir.spec import Shape
+from xljax.ir.storage.splits import Split
 from xljax.ir.storage.streams import DeviceToHostStream, Stream
 
 
@@ -30,25 +31,25 @@ class HostIO:
     """Checks the host's arrays, and converts between their types and the device's.
 
     An array has an axis for the transfers and then one for the replicas, each only if there are
-    several.
+    several. That of a split stream is whole, and has no axis for the replicas.
     """
 
     def __init__(self, executable: Executable) -> None:
         self._transfers, self._replicas = executable.num_host_transfers, executable.replicas.count
-        self._leading = tuple(size for size in (self._transfers, self._replicas) if size > 1)
+        self._first = executable.replicas.first
         self._inputs, self._outputs = executable.inputs, executable.outputs
         self._get_stream = executable.replicas.get_stream
         self._copies_inputs = not executable.replicas.runs_in_caller
         # The arrays that need no conversion, by their dtypes and shapes.
         self._ready = {
-            stream: (stream.dtype.as_jax(), self.full_shape(stream.shape))
+            stream: (stream.dtype.as_jax(), self.full_shape(stream.shape, stream._split))
             for stream in (*self._inputs, *self._outputs)
-            if stream.dtype.as_jax() == stream.dtype.as_numpy()
+            if stream.dtype.as_jax() == stream.dtype.as_numpy() and not stream._split
         }
 
-    def full_shape(self, shape: Shape) -> Shape:
+    def full_shape(self, shape: Shape, split: Split | None = None) -> Shape:
         """Return the shape of the host's array for a stream of this shape."""
-        return (*self._leading, *shape)
+        return (*self._leading(split), *(split.whole(shape) if split else shape))
 
     def new_outputs(self) -> dict[DeviceToHostStream, np.ndarray]:
         """Return arrays of zeros that can receive the output streams."""
@@ -63,7 +64,7 @@ class HostIO:
             if type(data) is not np.ndarray or (data.dtype, data.shape) != self._ready.get(stream):
                 unready[stream] = self._rows(stream, _as_array(stream, data))
         for stream, array in unready.items():  # a wrong shape is reported before a wrong dtype
-            arrays[stream] = _for_device(stream, array, downcast)
+            arrays[stream] = self._divided(stream, _for_device(stream, array, downcast))
         # After Ctrl-C, a run on another thread goes on reading while the caller may write.
         return {s: array.copy() for s, array in arrays.items()} if self._copies_inputs else arrays
 
@@ -76,7 +77,8 @@ class HostIO:
             elif stream in self._ready:
                 arrays[stream] = get(stream, results[stream])
             else:
-                arrays[stream] = to_host_type(get(stream, results[stream]), stream.dtype)
+                rows = self._joined(stream, get(stream, results[stream]))
+                arrays[stream] = to_host_type(rows, stream.dtype)
         return arrays
 
     def check_outputs(self, outputs: Mapping[Any, Any]) -> None:
@@ -96,25 +98,48 @@ class HostIO:
     ) -> None:
         """Copy each replica's first rows into the caller's array, and leave the others there."""
         rows = self._rows(stream, np.asarray(output).view(stream.dtype.as_numpy()))
-        shape = (self._transfers, self._replicas, *stream.shape)
+        counts = counts[:1] if stream._split else counts
+        shape = (self._transfers, len(counts), stored.size // (self._transfers * len(counts)))
         rows, stored = rows.reshape(shape), stored.reshape(shape)
         for replica, count in enumerate(counts):
             rows[:count, replica] = stored[:count, replica]
 
+    def _leading(self, split: Split | None) -> Shape:
+        sizes = (self._transfers, 1 if split else self._replicas)
+        return tuple(size for size in sizes if size > 1)
+
+    def _divided(self, stream: Stream, whole: np.ndarray) -> np.ndarray:
+        """Return the array of a split stream with each replica's block, and any other as it is."""
+        if not (split := stream._split) or (not split.cuts and self._replicas == 1):
+            return whole
+        axis, held = int(self._transfers > 1), split.grouping.assignment[self._first :]
+        chosen = held[0] if self._replicas == 1 else held[: self._replicas]
+        return split.divide(whole, axis).take(chosen, axis)
+
+    def _joined(self, stream: Stream, rows: np.ndarray) -> np.ndarray:
+        """Undo `_divided`. A stream whose blocks lie in several processes is never an output."""
+        if not (split := stream._split) or self._replicas == 1:
+            return rows
+        axis = int(self._transfers > 1)
+        return split.join(rows.take([group[0] for group in split.grouping.groups], axis), axis)
+
     def _zeros(self, stream: Stream) -> np.ndarray:
-        return np.zeros(self.full_shape(stream.shape), stream.dtype.as_numpy())
+        return np.zeros(self.full_shape(stream.shape, stream._split), stream.dtype.as_numpy())
 
     def _rows(self, stream: Stream, array: np.ndarray) -> np.ndarray:
         """Check the shape of a host array, and return the part of it that a run uses."""
-        shape = self.full_shape(stream.shape)
-        transfers, replicas = self._transfers, self._replicas
-        leading, rest = array.shape[: len(self._leading)], array.shape[len(self._leading) :]
+        shape, count = (
+            self.full_shape(stream.shape, stream._split),
+            len(self._leading(stream._split)),
+        )
+        transfers, replicas = self._transfers, 1 if stream._split else self._replicas
+        leading, rest = array.shape[:count], array.shape[count:]
         if transfers > 1 and (not leading or leading[0] < transfers):
             problem = f"axis 0 must have a row for each of the {transfers} `num_host_transfers`"
-        elif replicas > 1 and (len(leading) < len(self._leading) or leading[-1] != replicas):
+        elif replicas > 1 and (len(leading) < count or leading[-1] != replicas):
             problem = f"axis {int(transfers > 1)} must have a row for each of {replicas} replicas"
-        elif rest != stream.shape and not math.prod(rest) == stream.spec.nelms == 1:
-            problem = f"the last axes must be the stream's shape, {stream.shape}"
+        elif rest != shape[count:] and not math.prod(rest) == math.prod(shape[count:]) == 1:
+            problem = f"the last axes must be the stream's shape, {shape[count:]}"
         else:
             used = array[:transfers] if transfers > 1 else array
             return used.reshape(shape)

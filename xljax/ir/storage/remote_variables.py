@@ -12,7 +12,7 @@ from xljax.ir.grouping import ReplicaGrouping
 from xljax.ir.host.data import HostTensor
 from xljax.ir.spec import as_meta_shape, as_shape
 from xljax.ir.storage.remote import RemoteBuffer
-from xljax.ir.storage.variables import RemoteSlot, RetrievalMode, Variable, shape_in_group, variable
+from xljax.ir.storage.variables import RemoteSlot, RetrievalMode, Variable, held_by_group, variable
 
 
 def remote_variable(
@@ -26,6 +26,8 @@ def remote_variable(
     retrieval_mode: RetrievalMode = "one_per_group",
     log2_scale: int | None = None,
     nan_on_overflow: bool | None = None,
+    *,
+    split_axis: int | None = None,
 ) -> Variable:
     """Add a variable that lives in entry `offset` of a remote buffer.
 
@@ -33,9 +35,8 @@ def remote_variable(
     and `ops.remote_store`. See `variable` for the other arguments.
     """
     _check_buffer(remote_buffer)
-    t = variable(
-        data, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
-    )
+    options = replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
+    t = variable(data, dtype, name, downcast, *options, split_axis=split_axis)
     _move_in(t, RemoteSlot(remote_buffer, offset, sharded=False))
     return t
 
@@ -52,6 +53,8 @@ def remote_replica_sharded_variable(
     retrieval_mode: RetrievalMode = "one_per_group",
     log2_scale: int | None = None,
     nan_on_overflow: bool | None = None,
+    *,
+    split_axis: int | None = None,
 ) -> Variable:
     """Add a variable of which each replica holds one shard, in entry `offset` of a remote buffer.
 
@@ -61,9 +64,8 @@ def remote_replica_sharded_variable(
     where = f"({get_current_context().source()})"
     if get_ir().replication_factor <= 1:
         raise ValueError(f"A variable can be sharded {where} only if there are several replicas.")
-    t = variable(
-        data, dtype, name, downcast, replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
-    )
+    options = replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
+    t = variable(data, dtype, name, downcast, *options, split_axis=split_axis)
     if remote_buffer.meta_shape and remote_buffer.meta_shape != t.shape:
         raise ValueError(
             f"{t.describe()} does not have the meta shape of the {remote_buffer.describe()}."
@@ -79,6 +81,8 @@ def replica_sharded_buffer(
     replica_grouping: ReplicaGrouping | None = None,
     shard_over: int | None = None,
     entries: int = 1,
+    *,
+    split_axis: int | None = None,
 ) -> RemoteBuffer:
     """Return a buffer whose entries hold, on each replica, one flat shard of a tensor.
 
@@ -88,6 +92,7 @@ def replica_sharded_buffer(
         replica_grouping: The groups of replicas that share a value. By default there is one.
         shard_over: The number of shards, which must divide the group size and defaults to it.
         entries: The number of slots.
+        split_axis: That of a split variable, whose shape on the host has no axis of groups.
     """
     grouping = replica_grouping or get_ir().replica_grouping()
     size = grouping.const_rg.group_size
@@ -97,7 +102,7 @@ def replica_sharded_buffer(
             f"`shard_over` ({get_current_context().source()}) must divide the group size {size}, "
             f"but is {count}."
         )
-    whole = shape_in_group(as_shape(shape), grouping)
+    whole, _ = held_by_group(as_shape(shape), replica_grouping, split_axis)
     buffer = RemoteBuffer((shard_size(math.prod(whole), count),), dtype, entries)
     buffer.meta_shape, buffer.shard_count = as_meta_shape(whole), count
     return buffer

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 from xljax.ir import dtypes
 from xljax.ir.building.context import get_current_context
 from xljax.ir.spec import Shape, TensorSpec, declared_spec
+from xljax.ir.storage.splits import Split
 from xljax.ir.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ class Stream:
 
     tensor: Tensor
     """The placeholder that stands for the stream in the main graph."""
+    _split: Split | None = None
+    """If set, the host's arrays are whole and have no axis for replicas."""
 
     def __init__(self) -> None:
         raise NotImplementedError("A stream cannot be constructed. Use `h2d_stream`, `d2h_stream`.")

@@ -16,6 +16,7 @@ from xljax.ir.grouping import ReplicaGrouping
 from xljax.ir.host.data import Cast, HostTensor, cast
 from xljax.ir.spec import Shape, TensorSpec
 from xljax.ir.storage.location import ReplicatedTensorSharding, TensorLocation, TensorStorage
+from xljax.ir.storage.splits import Split, split_along
 from xljax.ir.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -57,12 +58,36 @@ class Variable(DataTensor):
     replica_data: np.ndarray | None = None
     """For `"all_replicas"`, each replica's value as it was last read back, if that is current."""
     _grouping: ReplicaGrouping | None = None
+    _split: Split | None = None
     _keeps_writes = True
 
     @property
     def replica_grouping(self) -> ReplicaGrouping:
         """The groups of replicas that start with the same value. By default there is one."""
         return self._grouping or self.ir.replica_grouping()
+
+    @property
+    def split_axis(self) -> int | None:
+        """The axis along which each group holds one block of the whole, if there is just one."""
+        axes = {cut.axis for cut in self._split.cuts} if self._split else set()
+        return axes.pop() if len(axes) == 1 else None
+
+    @property
+    def _values_on_host(self) -> int:
+        """How many separate values the host's copy holds. The blocks of a split make one."""
+        return 1 if self._split else self.replica_grouping.num_groups
+
+    def _by_group(self, data: np.ndarray) -> np.ndarray:
+        """Return data that is laid out like the host's copy with a row for each group."""
+        if self._split:
+            return self._split.divide(data)
+        return data.reshape(self.replica_grouping.num_groups, *self.shape)
+
+    def _from_groups(self, rows: np.ndarray) -> np.ndarray:
+        """Undo `_by_group`."""
+        if self._split:
+            return self._split.join(rows.reshape(len(rows), *self.shape))
+        return rows.reshape(self.shape_on_host)
 
     @property
     def _home(self) -> Variable | RemoteBuffer:
@@ -76,7 +101,7 @@ class Variable(DataTensor):
 
     @property
     def shape_on_host(self) -> Shape:
-        """The shape of the host's copy, which has a leading axis if there are several groups."""
+        """The shape of the host's copy: the whole if split, or else with any axis for groups."""
         return self.host_data.shape
 
     @property
@@ -102,6 +127,8 @@ def variable(
     retrieval_mode: RetrievalMode | None = None,
     log2_scale: int | None = None,
     nan_on_overflow: bool | None = None,
+    *,
+    split_axis: int | None = None,
 ) -> Variable:
     """Add a variable to the main graph.
 
@@ -115,6 +142,8 @@ def variable(
         retrieval_mode: `"all_replicas"` reads back every replica's value, not one for each group.
         log2_scale: For a float8 `dtype`, the power of two to multiply the data by.
         nan_on_overflow: For a float8 `dtype`, whether overflow gives NaN or the largest value.
+        split_axis: The data is then one whole array, and group `i` holds block `i` along this
+            axis. The variable has the shape of a block, but is read, written and saved whole.
     """
     with _naming("variable", name):
         if not get_current_context().graph.is_main:
@@ -135,8 +164,11 @@ def variable(
             mapped = False
         converted = cast(data, dtype, downcast, not mapped, log2_scale, nan_on_overflow)
         array = warned(converted, f"It is in the variable `{name or 't'}`.")
-        shape = shape_in_group(array.shape, replica_grouping)
+        shape, split = held_by_group(array.shape, replica_grouping, split_axis)
+        if split and retrieval_mode == "all_replicas":
+            raise ValueError('A split variable is read whole, so not with "all_replicas".')
     tensor = _add(Variable, name, shape, array)
+    tensor._split = split
     tensor._grouping, tensor.retrieval_mode = replica_grouping, retrieval_mode or "one_per_group"
     return tensor
 
@@ -165,16 +197,26 @@ def warned(converted: Cast, explanation: str) -> np.ndarray:
     return converted.array
 
 
-def shape_in_group(shape: Shape, grouping: ReplicaGrouping | None) -> Shape:
-    """Return a shape on the host without the axis of groups, if it has one."""
+def held_by_group(
+    shape: Shape, grouping: ReplicaGrouping | None, split_axis: int | None
+) -> tuple[Shape, Split | None]:
+    """Return the shape of one group's part of an array on the host, and any split."""
+    if split_axis is not None:
+        if grouping is None and get_ir().replication_factor > 1:
+            raise ValueError(
+                "A split needs the `replica_grouping` whose groups hold the blocks. For a block "
+                "on each replica, give `ir.replica_grouping(group_size=1)`."
+            )
+        split = split_along(split_axis, shape, grouping or get_ir().replica_grouping())
+        return split.local(shape), split
     if grouping is None or grouping.num_groups == 1:
-        return shape
+        return shape, None
     if shape[:1] != (grouping.num_groups,):
         raise ProgramError(
             f"The first axis of the shape {shape} must be the number of replica groups, "
             f"{grouping.num_groups}."
         )
-    return shape[1:]
+    return shape[1:], None
 
 
 _Data = TypeVar("_Data", bound=DataTensor)

@@ -67,8 +67,7 @@ def to_metadata(
 ) -> dict[str, str]:
     """Return the metadata of a file that holds these arrays for these variables."""
     table = {
-        name: {"dtype": v.dtype.name, "groups": v.replica_grouping.num_groups}
-        for name, v in variables.items()
+        name: {"dtype": v.dtype.name, "groups": v._values_on_host} for name, v in variables.items()
     }
     checksums = {name: checksum(array) for name, array in arrays.items()}
     return {

@@ -45,9 +45,11 @@ def _value(variable: Variable, stored: files.StoredArray) -> np.ndarray:
 
 def _restored(variable: Variable, stored: files.StoredArray, saved: format.Entry) -> np.ndarray:
     """Read an array that xljax saved, which must have the variable's dtype and groups."""
-    groups, like = variable.replica_grouping.num_groups, format.as_stored(variable.host_data)
+    groups, like = variable._values_on_host, format.as_stored(variable.host_data)
     if saved.groups != groups:
         problem = f"has {groups} replica groups, but was saved with {saved.groups}"
+        if variable._split:
+            problem = f"is split, so it needs a whole value, not one for {saved.groups} groups"
     elif variable_data.are_interchangeable(saved.dtype, variable.dtype.name):
         return _converted(variable, stored)
     elif saved.dtype != variable.dtype.name:
