@@ -12,6 +12,7 @@ from xljax.ir.building.inference import describe_use
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator, View
 from xljax.ir.spec import TensorSpec
+from xljax.jax_config import neutral_config
 from xljax.ops.assembly import Pad, Split, Stack
 from xljax.ops.bases import Elementwise
 from xljax.ops.casts import Cast
@@ -32,7 +33,6 @@ from xljax.ops.var_updates.copy import CopyVarUpdate
 from xljax.ops.var_updates.sparse import SparseAccumulate
 from xljax.primitives import REPLICA_AXIS
 from xljax.report.jaxpr_flops import count_flops
-from xljax.tracing.config import neutral_config
 from xljax.transforms.gradients.operators import AddN, Grad, Unstack
 
 _ARRANGING = (View, Init, Pad, Split, Stack, Subsample, BroadcastTo, Windowed, Gather, Unstack)

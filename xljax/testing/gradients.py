@@ -14,8 +14,8 @@ from xljax.errors import ProgramError
 from xljax.ir.graph import Graph
 from xljax.ir.source import user_source
 from xljax.ir.tensor import Tensor
+from xljax.jax_config import neutral_arithmetic
 from xljax.testing.widening import evaluate_widened, wide_type
-from xljax.tracing.config import neutral_arithmetic
 from xljax.tracing.to_jax import as_arguments, trace_graph
 from xljax.transforms.gradients.autodiff import autodiff
 from xljax.transforms.gradients.info import GradGraphInfo

@@ -1,6 +1,6 @@
 """Graphs as jaxprs. Mutation ends here: what comes out is pure."""
 
-from xljax.tracing.config import neutral_config
+from xljax.jax_config import neutral_config
 from xljax.tracing.program import Program, Signature, check, trace, trace_phases
 
 __all__ = ["Program", "Signature", "check", "neutral_config", "trace", "trace_phases"]

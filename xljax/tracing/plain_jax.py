@@ -16,11 +16,11 @@ from jax.custom_derivatives import SymbolicZero
 from xljax.ir.building.pytrees import is_inexact_tensor
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator, as_values
+from xljax.jax_config import neutral_arithmetic
 from xljax.ops.collectives.across_ipus import AllReduce
 from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.copies import Move
 from xljax.primitives import DEFINITIONS, REPLICA_AXIS
-from xljax.tracing.config import neutral_arithmetic
 from xljax.transforms.gradients.rules import differentiable_inputs, gradient_operator
 
 

@@ -27,10 +27,10 @@ from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.storage.streams import DeviceToHostStream, HostToDeviceStream, Stream
 from xljax.ir.storage.variables import Constant, Variable
 from xljax.ir.tensor import Tensor
+from xljax.jax_config import neutral_config
 from xljax.primitives import REPLICA_AXIS
 from xljax.tracing import watching
 from xljax.tracing.callbacks import Mailbox
-from xljax.tracing.config import neutral_config
 from xljax.tracing.faults import Fault
 from xljax.tracing.interpreter import Frame, ProgramTracer
 from xljax.tracing.state import Cursor, Key, Recording, Signal, State, UndoLog, UndoOffsets, type_of

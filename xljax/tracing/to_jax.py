@@ -25,10 +25,10 @@ from xljax.ir.op import Op
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.source import user_source
 from xljax.ir.tensor import Tensor
+from xljax.jax_config import neutral_arithmetic
 from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.control_flow.operators import Call, Calling
 from xljax.primitives import REPLICA_AXIS
-from xljax.tracing.config import neutral_arithmetic
 from xljax.tracing.interpreter import Frame, ProgramTracer
 from xljax.tracing.plain_jax import Plain
 from xljax.tracing.program import needs_float64
