@@ -11,7 +11,7 @@ from benchmarks.timing import interleaved
 from xljax import ops
 
 TITLE = "A 1024-square matrix product"
-NAMES = ["float16"]
+NAMES = ["float16", "bfloat16"]
 TARGET = 1.5
 
 

@@ -8,9 +8,9 @@ import pytest
 import safetensors.numpy
 
 import xljax
-from helpers import floats, need_torch, run, store, torch
+from helpers import floats, gradients, need_torch, run, store, torch
 from xljax import bfloat16, fp8_utils, ops, trees
-from xljax.errors import CheckpointError, ProgramWarning, RunError
+from xljax.errors import CheckpointError, ProgramError, ProgramWarning, RunError
 from xljax.ops import collectives
 
 
@@ -37,6 +37,67 @@ def test_host_data_keeps_its_type_unless_another_is_named(ir):
         xljax.variable(3.4e38, bfloat16)
     with pytest.warns(ProgramWarning, match="does not fit in float16"):
         xljax.variable(VALUES, xljax.float16)
+
+
+def test_data_without_a_named_dtype_still_mixes_with_float32():
+    data, x = narrow(floats(2, 2)), floats(2, 2, seed=1)
+    wide = np.float32(data)
+
+    def build(t):
+        w, ir = xljax.variable(data), xljax.gir()
+        buffer = xljax.remote_buffer((2, 2), xljax.float32, 2)
+        xljax.remote_variable(data, buffer)
+        with xljax.in_sequence():
+            ops.remote_store(buffer, 1, w)
+            loaded = [ops.remote_load(buffer, entry) for entry in (0, 1)]
+        ops.host_store(xljax.d2h_stream((2, 2), xljax.float32), w)
+        results = [w + t, w @ t, t @ w, ops.add_(t * 1, w), ops.maximum(w, t), *loaded]
+        for specs in ((t, t), (w, t)):
+            results += ops.call(ir.create_graph(lambda a, b: a * b, *specs), w, t)
+        results += ops.repeat(ir.create_graph(lambda a, b: a + b, t, t), 2, w, t)
+        return [*results, *gradients(lambda a, b: a * b, (w, t), required=[1])[1]]
+
+    expected = [wide + x, wide @ x, x @ wide, x + wide, np.maximum(wide, x), wide, wide]
+    expected += [wide * x, wide * x, wide + x + x, wide]
+    for actual, wanted in zip(run(build, x), expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, 1e-6, 1e-6, strict=True)
+
+
+def test_a_shard_of_such_data_mixes_too():
+    with xljax.Ir(replication=2).main_graph:
+        _, shard = xljax.replica_sharded_variable(VALUES)
+        assert (shard.dtype, (shard * xljax.constant(2.0)).dtype) == (bfloat16, xljax.float32)
+
+
+def test_rounding_float32_into_such_data_warns(ir):
+    w, step = xljax.variable(narrow([1, 2]), name="w"), xljax.constant([0.5, 0.25], name="step")
+    with pytest.warns(ProgramWarning, match="`step`.* is rounded to .*dtype=xljax.float32"):
+        w += step
+    with xljax.Session(ir) as session:
+        session.run()
+    assert_same(session.get_tensor_data(w), narrow([1.5, 2.25]))
+
+
+def test_a_mix_that_no_cast_mends_is_refused_and_leaves_no_cast(ir):
+    w, x = xljax.variable(narrow([1, 2])), xljax.variable([1.0, 2.0, 3.0])
+    with pytest.raises(ProgramError, match="shapes"):
+        w + x
+    assert not ir.main_graph.ops
+
+    def double(t: xljax.TensorByRef):
+        t += t
+
+    with pytest.raises(ProgramError, match="give it `dtype=xljax.float32`"):
+        ops.call(ir.create_graph(double, xljax.TensorSpec((2,), xljax.float32)), w)
+
+
+def test_a_named_bfloat16_is_as_strict_as_other_dtypes(ir):
+    w, x = xljax.variable(VALUES, bfloat16), xljax.variable(floats(2, 2))
+    with pytest.raises(ProgramError, match="never promoted"):
+        w + x
+    with pytest.raises(ValueError, match="needs the dtype of the stream"):
+        ops.host_store(xljax.d2h_stream((2, 2), xljax.float32), w)
+    assert (w @ x).dtype is bfloat16
 
 
 def test_float8_converts_both_ways_on_the_host():
@@ -75,8 +136,9 @@ def test_streams_buffers_and_recordings_carry_it(ir):
     with xljax.Session(ir, watch=["x_hostload"], debug_nans=True) as session:
         assert_same(session.run({xs: VALUES})[ys], narrow([[7, 8], VALUES[0]]))
         assert_same(session.watched["x_hostload"], VALUES)
-        with pytest.raises(RunError, match="float32, but must be bfloat16"):
-            session.run({xs: np.float32(VALUES)})
+        assert_same(session.run({xs: np.float32(VALUES)})[ys], VALUES[::-1])
+        with pytest.raises(RunError, match="float16, but must be bfloat16"):
+            session.run({xs: np.ones((2, 2), np.float16)})
     assert_same(session.get_tensor_data(held), VALUES[1])
 
 

@@ -95,7 +95,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--model", default=pretrained.DEFAULT, help="a name or a folder")
     parser.add_argument("--replicas", type=int, default=1, help="how many share the heads")
     parser.add_argument("--tokens", type=int, default=32, help="the most to add")
-    parser.add_argument("--dtype", choices=("float32", "float16"), default="float32")
+    parser.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), default="float32")
     options = parser.parse_args(arguments)
     count, replicas, dtype = options.tokens, options.replicas, getattr(xljax, options.dtype)
 

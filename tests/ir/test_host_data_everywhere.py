@@ -37,7 +37,7 @@ def test_every_form_of_floats_is_taken_everywhere(ir):
             dtype = xljax.float32 if "bfloat16" in str(getattr(form, "dtype", "")) else None
             made = [make(form, dtype) for make in (xljax.variable, xljax.constant)]
             made.append((w + form).producer.operand(1))
-            made.append(xljax.remote_variable(form, buffer, index, dtype))
+            made.append(xljax.remote_variable(form, buffer, index))
             for array in (to_numpy(form, dtype), *(t.host_data for t in made)):
                 np.testing.assert_array_equal(array, VALUES, strict=True)
             if getattr(form, "dtype", None) != np.longdouble:

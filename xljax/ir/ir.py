@@ -54,6 +54,7 @@ class Ir:
         self._graphs: dict[str, Graph] = {}
         self._streams: dict[Tensor, Stream] = {}
         self._buffers: dict[int, RemoteBuffer] = {}
+        self._mixes_bfloat16 = False  # see `building.promotion`
         self._journal = Journal()
         self._graph_numbers = self._tensor_suffixes = 0
         self._last_op_id = 99

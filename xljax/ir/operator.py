@@ -90,6 +90,8 @@ class Operator:
     """The operands that need not be on the same IPU and tile set as the others."""
     has_effects: ClassVar[bool] = False
     """Whether the op matters even if its outputs do not."""
+    takes_widest_float: ClassVar[bool] = False
+    """Whether the casts of `building.promotion` apply although the op takes mixed dtypes."""
 
     differentiable: ClassVar[tuple[int, ...] | None] = None
     """The inputs that get a gradient. None means all."""

@@ -13,6 +13,7 @@ from xljax.errors import ProgramError
 from xljax.ir import dtypes
 from xljax.ir.building.builder import undone
 from xljax.ir.building.context import get_current_context, get_current_graph, get_ir
+from xljax.ir.building.promotion import fitted
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator
@@ -119,6 +120,8 @@ def host_store(d2h_stream: DeviceToHostStream, t: Tensor) -> None:
     """Send `t` to the host. Each store that runs fills one row of the host's array."""
     _check_resource("d2h_stream", d2h_stream, DeviceToHostStream)
     require(t=t)
+    if t.shape == d2h_stream.shape:
+        t = fitted(t, d2h_stream.dtype)
     if (t.shape, t.dtype) != (d2h_stream.shape, d2h_stream.dtype):
         what = "dtype" if t.shape == d2h_stream.shape else "shape"
         raise ValueError(
@@ -177,6 +180,10 @@ def remote_load_(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -
 
 def remote_store(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -> None:
     """Overwrite one entry with `t`."""
+    _check_resource("remote_buffer", remote_buffer, RemoteBuffer)
+    require(t=t)
+    if t.shape == remote_buffer.tensor_shape:
+        t = fitted(t, remote_buffer.tensor_dtype)
     RemoteStore(remote_buffer).emit(t, _offset_into(remote_buffer, offset, t))
 
 

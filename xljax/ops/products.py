@@ -24,6 +24,7 @@ class Product(Operator):
     """
 
     saves = (Saves.SIBLINGS, Saves.SIBLINGS)
+    takes_widest_float = True
 
     def result_shape(self, lhs: Shape, rhs: Shape) -> Shape:
         """Return the output's shape, or raise for shapes that do not fit."""

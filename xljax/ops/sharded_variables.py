@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from xljax.ir import dtypes
 from xljax.ir.building.context import execution_context, in_sequence, in_transaction
+from xljax.ir.building.promotion import note_data
 from xljax.ir.grouping import ReplicaGrouping
 from xljax.ir.host.data import HostTensor, to_numpy
 from xljax.ir.settings import ExecutionContext
@@ -36,21 +37,22 @@ def replica_sharded_variable(
     for the arguments.
     """
     array = to_numpy(data, dtype, downcast, False, log2_scale, nan_on_overflow)
-    dtype = dtypes.dtype.as_dtype(array)
+    own = dtypes.dtype.as_dtype(array)
     buffer = replica_sharded_buffer(
-        array.shape, dtype, replica_grouping, shard_over, split_axis=split_axis
+        array.shape, own, replica_grouping, shard_over, split_axis=split_axis
     )
     whole = remote_replica_sharded_variable(
         array,
         buffer,
         0,
-        dtype,
+        own,
         name,
         downcast,
         replica_grouping,
         retrieval_mode,
         split_axis=split_axis,
     )
+    note_data(whole, dtype)
     with in_sequence("pass"):
         with execution_context(ExecutionContext.WeightsFromHostFragment):
             shard = remote_load(buffer, 0, f"{name or 't'}_shard")

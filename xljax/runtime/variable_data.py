@@ -52,10 +52,7 @@ def checked_value(variable: Variable, data: HostTensor) -> np.ndarray:
     is_untyped = isinstance(data, numbers.Number | np.bool_ | list | tuple)
     try:
         array = as_array(data, dtype)
-        is_taken = stands_for(array.dtype, dtype) or are_interchangeable(
-            array.dtype.name, dtype.name
-        )
-        if not (is_taken or (is_untyped and not dtype.is_float8)):
+        if not (stands_for(array.dtype, dtype) or (is_untyped and not dtype.is_float8)):
             raise TypeError(f"It must be of dtype {dtype.name}, but is {array.dtype}.")
         array = np.array(convert(array, dtype))  # it may be a view of another one that is written
     except (TypeError, ValueError) as error:
@@ -71,14 +68,6 @@ def checked_value(variable: Variable, data: HostTensor) -> np.ndarray:
         )
     check_writable(variable, array)
     return array
-
-
-def are_interchangeable(first: str, second: str) -> bool:
-    """Return whether two dtypes' names are float32 and bfloat16, in either order.
-
-    Earlier versions held an optimiser's bfloat16 state in float32, and saved it so.
-    """
-    return (first, second) in (("float32", "bfloat16"), ("bfloat16", "float32"))
 
 
 def _one_per_group(variable: Variable, array: np.ndarray) -> np.ndarray:

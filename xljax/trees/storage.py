@@ -17,6 +17,7 @@ from xljax.ir.aliasing import Aliases
 from xljax.ir.building import pytrees
 from xljax.ir.building.builder import check_operand
 from xljax.ir.building.context import get_current_context, in_sequence, in_transaction
+from xljax.ir.building.promotion import fitted
 from xljax.ir.host.data import to_device_type
 from xljax.ir.storage.variables import variable
 from xljax.ir.tensor import Tensor
@@ -115,6 +116,7 @@ def assign_(tree: Any, values: Any) -> None:
     """
     targets = pytrees.leaves_of(tree)
     sources = counterparts(tree, pytrees.is_tensor, values, "values")
+    sources = [fitted(source, target.dtype) for target, source in zip(targets, sources)]
     for target, source in zip(targets, sources):
         if target.dtype is not source.dtype:
             raise TypeError(

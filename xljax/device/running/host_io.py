@@ -216,7 +216,8 @@ def _wrong_dtype(stream: Stream, array: np.ndarray) -> RunError:
     return RunError(
         f"The array {_given(stream)} is of type {array.dtype}{narrowed}, "
         f"but must be {stream.dtype.name}. "
-        "Only 64-bit types, bfloat16 and types that no stream can have are converted."
+        "Only 64-bit types, bfloat16 and types that no stream can have are converted, "
+        "and float32 for a bfloat16 input."
     )
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from xljax.errors import ProgramError
+from xljax.ir.building import promotion
 from xljax.ir.building.context import get_current_context
 from xljax.ir.placement import placement_of
 from xljax.ir.storage.streams import Stream
@@ -30,9 +33,31 @@ def emit(operator: Operator, inputs: Sequence[Tensor | None], names: Sequence[st
             placed.append((parameter, tensor))
     if len(placed) > 1:
         check_together(placed, f" of `{operator.name}`")
-    op = graph.append(operator, inputs, context.settings(), names)
+    if graph.ir._mixes_bfloat16:
+        op = _append_with_casts(operator, inputs, names)
+    else:
+        op = graph.append(operator, inputs, context.settings(), names)
     context.announce(op)
     return op
+
+
+def _append_with_casts(
+    operator: Operator, inputs: Sequence[Tensor | None], names: Sequence[str | None]
+) -> Op:
+    """Add an op, with casts between bfloat16 and float32 if it does not take its inputs mixed."""
+    context = get_current_context()
+    graph = context.graph
+    if not operator.takes_widest_float:
+        with contextlib.suppress(ProgramError, ValueError, TypeError):
+            return graph.append(operator, inputs, context.settings(), names)
+    try:
+        with graph.ir.transaction():
+            fitted = promotion.fitted_operands(operator, inputs)
+            return graph.append(operator, fitted, context.settings(), names)
+    except (ProgramError, ValueError, TypeError) as error:
+        if any(map(promotion.is_lenient, inputs)) and "float32" in str(error):
+            raise type(error)(f"{error} {promotion.ADVICE}") from None
+        raise
 
 
 def check_operand(graph: Graph, parameter: str, value: Any) -> None:

@@ -114,8 +114,11 @@ def stands_for(given: np.dtype, dtype: dtypes.dtype) -> bool:
 
     Besides its own type, it takes the device's form of that, 64-bit integers in place of 32-bit
     ones, and numbers of its kind in a type that PopXL lacks, such as bfloat16 or int4.
+    bfloat16, which NumPy lacks, also takes float32.
     """
     if given in (dtype.as_numpy(), dtype.as_jax()):
+        return True
+    if dtype is dtypes.bfloat16 and given == np.float32:
         return True
     if given in DOWNCASTS:
         return dtype.is_int and DOWNCASTS[given] == dtype.as_numpy()

@@ -35,6 +35,7 @@ def remote_variable(
     and `ops.remote_store`. See `variable` for the other arguments.
     """
     _check_buffer(remote_buffer)
+    dtype = _dtype_for(data, remote_buffer) if dtype is None else dtype
     options = replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
     t = variable(data, dtype, name, downcast, *options, split_axis=split_axis)
     _move_in(t, RemoteSlot(remote_buffer, offset, sharded=False))
@@ -64,6 +65,7 @@ def remote_replica_sharded_variable(
     where = f"({get_current_context().source()})"
     if get_ir().replication_factor <= 1:
         raise ValueError(f"A variable can be sharded {where} only if there are several replicas.")
+    dtype = _dtype_for(data, remote_buffer) if dtype is None else dtype
     options = replica_grouping, retrieval_mode, log2_scale, nan_on_overflow
     t = variable(data, dtype, name, downcast, *options, split_axis=split_axis)
     if remote_buffer.meta_shape and remote_buffer.meta_shape != t.shape:
@@ -106,6 +108,12 @@ def replica_sharded_buffer(
     buffer = RemoteBuffer((shard_size(math.prod(whole), count),), dtype, entries)
     buffer.meta_shape, buffer.shard_count = as_meta_shape(whole), count
     return buffer
+
+
+def _dtype_for(data: HostTensor, buffer: RemoteBuffer) -> dtypes.dtype | None:
+    """Return float32 for bfloat16 data in a float32 buffer, and else None for the data's own."""
+    is_bfloat16 = str(getattr(data, "dtype", "")).endswith("bfloat16")
+    return dtypes.float32 if is_bfloat16 and buffer.tensor_dtype is dtypes.float32 else None
 
 
 def _move_in(t: Variable, slot: RemoteSlot) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
 from xljax.ir.building.context import get_current_context, get_ir
+from xljax.ir.building.promotion import note_data
 from xljax.ir.grouping import ReplicaGrouping
 from xljax.ir.host.data import Cast, HostTensor, cast
 from xljax.ir.spec import Shape, TensorSpec
@@ -168,6 +169,7 @@ def variable(
         if split and retrieval_mode == "all_replicas":
             raise ValueError('A split variable is read whole, so not with "all_replicas".')
     tensor = _add(Variable, name, shape, array)
+    note_data(tensor, dtype)
     tensor._split = split
     tensor._grouping, tensor.retrieval_mode = replica_grouping, retrieval_mode or "one_per_group"
     return tensor
@@ -187,7 +189,9 @@ def constant(
             raise TypeError("A float8 constant needs its `dtype` to be given.")
         converted = cast(data, dtype, downcast, True, log2_scale, nan_on_overflow)
         array = warned(converted, f"It is in the constant `{name or 't'}`.")
-    return _add(Constant, name, array.shape, array)
+    tensor = _add(Constant, name, array.shape, array)
+    note_data(tensor, dtype)
+    return tensor
 
 
 def warned(converted: Cast, explanation: str) -> np.ndarray:

@@ -11,6 +11,7 @@ from xljax.errors import ProgramError
 from xljax.ir.building import pytrees
 from xljax.ir.building.builder import check_operand, undone
 from xljax.ir.building.context import get_current_context, get_current_graph
+from xljax.ir.building.promotion import fitted
 from xljax.ir.graph import Graph
 from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.storage.streams import Stream
@@ -111,4 +112,4 @@ def as_argument(parameter: Tensor, value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         return constant(value, parameter.dtype, parameter.name)
     check_operand(get_current_graph(), f"The argument for `{parameter.name}`,", value)
-    return value
+    return value if parameter in parameter.graph._by_ref_inputs else fitted(value, parameter.dtype)

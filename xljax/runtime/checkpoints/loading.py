@@ -50,7 +50,8 @@ def _restored(variable: Variable, stored: files.StoredArray, saved: format.Entry
         problem = f"has {groups} replica groups, but was saved with {saved.groups}"
         if variable._split:
             problem = f"is split, so it needs a whole value, not one for {saved.groups} groups"
-    elif variable_data.are_interchangeable(saved.dtype, variable.dtype.name):
+    elif {saved.dtype, variable.dtype.name} == {"bfloat16", "float32"}:
+        # Earlier versions held bfloat16 data and state in float32, and saved it so.
         return _converted(variable, stored)
     elif saved.dtype != variable.dtype.name:
         problem = f"was saved as {saved.dtype}"

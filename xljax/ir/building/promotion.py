@@ -1,0 +1,56 @@
+"""The casts that let bfloat16 data stand in for float32, the one exception to strict dtypes.
+
+Such data used to make float32 tensors unless a dtype was named, and programs mix the two on that
+ground. So the casts are made only in an Ir that holds bfloat16 data whose dtype nobody named.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from xljax.ir import dtypes
+
+if TYPE_CHECKING:
+    from xljax.ir.operator import Operator
+    from xljax.ir.tensor import Tensor
+
+_PAIR = {dtypes.bfloat16, dtypes.float32}
+
+ADVICE = "bfloat16 data makes a bfloat16 tensor. For float32, give it `dtype=xljax.float32`."
+
+
+def note_data(t: Tensor, named: dtypes.dtype | None) -> None:
+    """Allow the casts in a new tensor's Ir, if the tensor is bfloat16 only because its data is."""
+    if named is None and t.dtype is dtypes.bfloat16:
+        t.ir._mixes_bfloat16 = True
+
+
+def is_lenient(t: Tensor | None) -> bool:
+    """Return whether a tensor is of bfloat16, in an Ir that allows the casts."""
+    return t is not None and t.ir._mixes_bfloat16 and t.dtype is dtypes.bfloat16
+
+
+def fitted(t: Tensor, dtype: dtypes.dtype) -> Tensor:
+    """Return `t` in `dtype` if that takes a cast which is allowed, and else as it is."""
+    if not t.ir._mixes_bfloat16 or {t.dtype, dtype} != _PAIR:
+        return t
+    from xljax import ops  # the ops are defined in terms of the builder
+
+    if dtype is dtypes.bfloat16:
+        t.ir._warn(f"{t.describe()} is rounded to the bfloat16 of its destination. {ADVICE}")
+    return ops.cast(t, dtype)
+
+
+def fitted_operands(operator: Operator, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Return an op's inputs, if they mix the two dtypes, in that which it writes or in float32."""
+    present = {index: t.dtype for index, t in enumerate(inputs) if t is not None}
+    if (
+        operator.callees or not {*present.values()} >= _PAIR
+    ):  # a graph's arguments are fitted singly
+        return list(inputs)
+    common = present[0] if operator.in_place else dtypes.float32
+    return [
+        t if t is None or index in operator.writes else fitted(t, common)
+        for index, t in enumerate(inputs)
+    ]
