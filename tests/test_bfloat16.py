@@ -121,6 +121,27 @@ def test_sums_accumulate_in_float32():
     assert [y.item() for y in results] == [1000] * 3
 
 
+def test_two_max_pools_compile_into_one_kernel():
+    def build(image, row):
+        pooled = ops.max_pool(image, (2, 2), (2, 2)), ops.max_pool(row, (3,), (3,))
+        return ops.concat([t.flatten() for t in pooled])
+
+    image, row = narrow(floats(1, 2, 4, 6)), narrow(floats(2, 1, 6))
+    expected = image.reshape(2, 2, 2, 3, 2).max((2, 4)), row.reshape(4, 3).max(1)
+    assert_same(run(build, image, row), np.concatenate(expected, axis=None))
+
+
+def test_a_pipeline_adds_up_its_gradients_in_float32(ir):
+    xs, spec = xljax.constant([[256], [1]], bfloat16), xljax.TensorSpec((1,), bfloat16)
+    w = xljax.variable([1], bfloat16)
+    first = xljax.transforms.Stage(ir.create_graph(ops.mul, spec, spec), xs, w)
+    last = xljax.transforms.Stage(ir.create_graph(lambda y: ops.sum(y), spec))
+    _, grads = xljax.transforms.pipeline([first, last], 2, grads_required=[w])
+    with xljax.Session(ir, "ipu_model", watch=[grads[w]]) as session:
+        session.run()
+    assert_same(session.watched[grads[w]], np.float32([(256 + 1) / 2]))
+
+
 def test_streams_buffers_and_recordings_carry_it(ir):
     ir.num_host_transfers = 2
     xs, ys = xljax.h2d_stream((2,), bfloat16), xljax.d2h_stream((2,), bfloat16)

@@ -10,11 +10,11 @@ import pytest
 import xljax
 from helpers import gradients, need_torch, torch
 from op_checks import run_many
-from op_table import ROWS
+from op_table import FAMILIES, ROWS
 from op_table.rows import FLOATS, Data
 from xljax import ops
 
-TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 1e-2}
 
 # These compute nothing themselves. The tests of control flow and of exchanges cover them.
 STRUCTURAL = {*ops.control_flow.__all__, *ops.exchange.__all__}
@@ -148,16 +148,31 @@ def check_gradients(call, actual):
 
 @pytest.mark.parametrize(
     ("row", "dtype"),
-    [pytest.param(row, d, id=f"{row.op.__name__}-{d}") for row in ROWS for d in row.dtypes],
+    [
+        pytest.param(row, dtype, id=f"{row.op.__name__}-{dtype}")
+        for row in ROWS
+        for dtype in row.dtypes
+        if dtype != "bfloat16"
+    ],
 )
 @pytest.mark.filterwarnings("ignore:`increment` is -1.5")  # a row shows that it is truncated
 def test_values_and_gradients_match_the_reference(row, dtype):
     if row.library == "torch":
         need_torch()
     rng = np.random.default_rng(0)
-    cases = row.cases[:1] if dtype == "bfloat16" else row.cases  # it takes float16's paths
-    calls = [Call(row, case, dtype, rng) for case in cases]
+    check_calls([Call(row, case, dtype, rng) for case in row.cases])
 
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_first_case_of_each_row_matches_in_bfloat16(family):
+    """It takes float16's paths, so time is saved with fewer cases and one program for a family."""
+    rows = [row for row in FAMILIES[family] if "bfloat16" in row.dtypes]
+    if any(row.library == "torch" for row in rows):
+        need_torch()
+    check_calls([Call(row, row.cases[0], "bfloat16", np.random.default_rng(0)) for row in rows])
+
+
+def check_calls(calls):
     def build(*tensors):
         tensors = iter(tensors)
         return [build_call(call, [next(tensors) for _ in call.arrays]) for call in calls]

@@ -128,7 +128,8 @@ class MaxPool(Pool):
         return super().infer(t)
 
     def apply(self, x: Array) -> Array:
-        if x.dtype.itemsize == 1:  # bool and float8 have no minus infinity
+        # bool and float8 have no minus infinity, and XLA's CPU compiler aborts on bfloat16 here.
+        if x.dtype.itemsize == 1 or x.dtype == jnp.bfloat16:
             x = x.astype(jnp.float32)
         lowest = jnp.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, jnp.integer) else -np.inf
         return self.reduce(x, lowest, larger)

@@ -3,9 +3,9 @@
 import importlib
 import pkgutil
 
-ROWS = [
-    row
+FAMILIES = {
+    module.name: importlib.import_module(f"{__name__}.{module.name}").ROWS
     for module in pkgutil.iter_modules(__path__)
     if module.name != "rows"
-    for row in importlib.import_module(f"{__name__}.{module.name}").ROWS
-]
+}
+ROWS = [row for rows in FAMILIES.values() for row in rows]
