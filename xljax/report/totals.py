@@ -44,7 +44,9 @@ class Totals:
     def traffic(self) -> list[Traffic]:
         """Return the transfers, kind by kind."""
         rows = [
-            Traffic(*key[:3], count, self._main["bytes", key])._because(key.reason)
+            Traffic(key.kind, key.name, key.route, count, self._main["bytes", key])._because(
+                key.reason
+            )
             for (figure, key), count in self._main.items()
             if figure == "transfers"
         ]

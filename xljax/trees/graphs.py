@@ -17,7 +17,9 @@ from xljax.ir.graph import Graph
 from xljax.ir.spec import TensorSpec
 from xljax.ir.storage.variables import Variable
 from xljax.ir.tensor import Tensor
+from xljax.ops.arguments import require_choice
 from xljax.transforms.gradients.autodiff import derive
+from xljax.transforms.gradients.modes import CollectiveGradients
 
 
 def create_graph(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
@@ -31,7 +33,9 @@ def create_graph(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     return _build(fn, args, kwargs)[0]
 
 
-def value_and_grad(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
+def value_and_grad(
+    fn: Callable[..., Any], has_aux: bool = False, collectives: CollectiveGradients = "popxl"
+) -> Callable[..., Any]:
     """Return a function that adds `fn` and its gradient to the current graph, as JAX's does.
 
     It makes a graph of `fn`, applies `transforms.autodiff` and calls both. It returns the result
@@ -41,7 +45,9 @@ def value_and_grad(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..
     Args:
         fn: A function of pytrees of tensors, made of any ops, that returns a scalar.
         has_aux: Whether it returns a pair instead: the scalar, and a pytree of other results.
+        collectives: Which gradients collectives get, `"popxl"` or `"exact"`, as for `autodiff`.
     """
+    require_choice("collectives", collectives, CollectiveGradients)
 
     @functools.wraps(fn, updated=())
     @in_transaction
@@ -64,7 +70,7 @@ def value_and_grad(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..
             raise TypeError(f"{where} must return {wanted}, but gives {result!r:.200}.")
         count, own = len(graph.outputs), graph.inputs[: len(pytrees.leaves_of(params))]
         varied = [*filter(pytrees.is_inexact_tensor, own)]
-        info = derive(graph, [loss], varied, {}, exact=False)[graph]
+        info = derive(graph, [loss], varied, {}, exact=False, collectives=collectives)[graph]
         if not info.outputs:
             raise ProgramError(f"No gradient of {where} reaches its first argument.")
         with in_sequence():  # so that an update which takes the gradients follows both calls

@@ -10,7 +10,7 @@ from jax import Array
 from popxl._addons.bases import WithoutGradient
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator
-from xljax.ops.collectives.base import ReplicaCollective
+from xljax.ops.collectives.base import ReplicaCollective, Side
 from xljax.ops.collectives.combining import CollectiveOps
 from xljax.ops.collectives.gathering import ReplicatedAllGather
 from xljax.ops.collectives.reducing import ReplicatedAllReduce, all_reduce_p
@@ -24,12 +24,17 @@ class ReplicatedAllReduceStrided(ReplicatedAllReduce):
 
     identical_inputs: bool
     identical_grad_inputs: bool
-    differentiable = None  # type: ignore[assignment]
     stops_gradient_unexpectedly = False
 
     @property
     def communicates(self) -> bool:
         return not self.identical_inputs
+
+    @property
+    def shared(self) -> Side | None:
+        return (
+            "operand" if self.identical_inputs else "result" if self.identical_grad_inputs else None
+        )
 
     def apply(self, x: Array) -> Array:
         return x if self.identical_inputs else super().apply(x)
@@ -48,7 +53,8 @@ class ReplicatedAllReduceTp(ReplicatedAllReduceStrided):
 
 
 class ReplicatedAllGatherStrided(WithoutGradient, ReplicatedAllGather):
-    pass
+    def with_exact_gradient(self) -> Operator:
+        return ReplicatedAllGather(self.group, self.shape, ipu=self.ipu, exact=True)
 
 
 class ReplicatedReduceScatterStrided(ReplicatedReduceScatter):

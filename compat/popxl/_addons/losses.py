@@ -29,6 +29,7 @@ class CrossEntropySharded(AcrossGroup):
     operands = ("logits", "labels")
     differentiable = (0,)
     saves = SavesOnly(inputs=(1,), outputs=(1,))
+    shared = "result"
 
     def infer(self, logits: TensorSpec, labels: TensorSpec) -> list[TensorSpec]:
         return [_loss_spec(logits, labels), logits]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -47,6 +47,8 @@ class AllReduce(Operator):
     """Whether each input's gradient is just that of its output."""
     reason: str = field(default="", kw_only=True)
     """Why a transform added the op, for printed programs, pictures and reports to show."""
+    exact: bool = field(default=False, kw_only=True)
+    """Whether each reduction has a gradient, and not only the sum."""
     operands = unplaced = ("ts",)
     saves = Saves.NOTHING
 
@@ -77,6 +79,10 @@ class AllReduce(Operator):
             reason=self.reason,
         )
 
+    def with_exact_gradient(self) -> Operator:
+        is_exempt = self.identical_inputs or self.identical_grad_inputs
+        return self if is_exempt or self.op == "add" else replace(self, exact=True)
+
     def input_placement(self, op: Op, index: int) -> Placement:
         return op.placement._replace(ipu=self.ipus[index])
 
@@ -92,7 +98,8 @@ def all_reduce(
 ) -> list[Tensor]:
     """Reduce tensors that are on different IPUs, and return the result on each of those.
 
-    `ipus` defaults to the tensors' own. Each input's gradient is the sum of the outputs'.
+    `ipus` defaults to the tensors' own. With `"add"`, each input's gradient is the sum of the
+    outputs'. The others have a gradient only if `autodiff` is given `collectives="exact"`.
     """
     return _emit(ts, ipus, op)
 

@@ -51,7 +51,7 @@ class ReplicaCollective(Operator):
     reason: str = field(default="", kw_only=True)
     """Why a transform added the op, for printed programs, pictures and reports to show."""
     popxl_shares: ClassVar[Side | None] = None
-    """What `shared` is, unless the operator is exact."""
+    """What `shared` is, unless the operator is exact. One that overrides `shared` never is."""
     gradient_communicates: ClassVar[bool] = False
     """Whether `grad` holds collectives too."""
     depends_on_rank: ClassVar[bool] = True
@@ -78,12 +78,17 @@ class ReplicaCollective(Operator):
         return None if self.exact else self.popxl_shares
 
     @property
+    def always_shares(self) -> bool:
+        """Whether the gradient counts a repeated loss once in both modes of `autodiff`."""
+        return self.shared is not None and self.popxl_shares is None
+
+    @property
     def inherited(self) -> dict[str, Any]:
         """The fields that the operators of the gradient take over."""
         return {"ipu": self.ipu, "exact": self.exact, "reason": self.reason}
 
     def with_exact_gradient(self) -> Operator:
-        return replace(self, exact=True)
+        return self if self.always_shares else replace(self, exact=True)
 
     def output_name(self, index: int, inputs: Sequence[Tensor]) -> str:
         return f"{inputs[0].name}_{self.suffix}"

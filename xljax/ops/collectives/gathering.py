@@ -7,7 +7,7 @@ the reduce-scatter, and padding with zeros.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 import jax.numpy as jnp
@@ -92,7 +92,9 @@ class ReplicatedAllGather(ReplicaCollective):
             return ReplicatedReduceScatter(
                 self.group, sharded, op="add", shape=shape, **self.inherited
             )
-        return ReplicatedSlice(self.group, sharded, **self.inherited)
+        is_flattened = len(shape) != 1 and self.shape == (self.group.size * math.prod(shape),)
+        piece = shape if is_flattened else None
+        return ReplicatedSlice(self.group, sharded, shape=piece, **self.inherited)
 
 
 class TiledAllGather(Tiled):
@@ -171,7 +173,7 @@ class ReplicatedPad(ReplicaCollective):
         return _pad_p.bind(x, shape=self.shape, axis=self.axis, group=self.group, ipu=self.ipu)
 
     def adjoint(self, op: Op) -> Operator:
-        fields, t = dict(self.inherited, exact=True), op.operand(0)
+        fields, t = replace(self, exact=True).inherited, op.operand(0)
         if self.axis:
             return TiledSlice(self.group, self.axis, **fields)
         return ReplicatedSlice(self.group, bool(t.meta_shape), shape=t.shape, **fields)

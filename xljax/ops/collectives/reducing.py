@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from jax import Array, lax
 
@@ -37,10 +37,17 @@ all_reduce_p = define("replicated_all_reduce", _all_reduce)
 
 @dataclass(frozen=True)
 class ReplicatedAllReduce(ReplicaCollective, Elementwise):
+    """Its exact gradient is in `transforms/gradients/reductions.py`."""
+
     op: CollectiveOps
-    differentiable: ClassVar[tuple[int, ...]] = ()
-    stops_gradient_unexpectedly = True
     depends_on_rank = False
+
+    @property
+    def stops_gradient_unexpectedly(self) -> bool:
+        return not self.exact
+
+    def has_gradient(self, index: int, spec: TensorSpec) -> bool:
+        return not self.stops_gradient_unexpectedly
 
     def infer(self, t: TensorSpec) -> TensorSpec:
         check_op(self.op)
@@ -58,7 +65,6 @@ class ReplicatedAllReduce(ReplicaCollective, Elementwise):
 class ReplicatedAllReduceIdenticalGradInputs(ReplicatedAllReduce):
     """A reduction whose result all members use alike, so that each has its whole gradient."""
 
-    differentiable = (0,)
     stops_gradient_unexpectedly = False
     shared = "result"
 
@@ -94,10 +100,11 @@ class ReplicatedAllReduceIdenticalInputs(ReplicaCollective, Elementwise):
 def replicated_all_reduce(
     t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
 ) -> Tensor:
-    """Return `t` reduced over the group, element by element. No gradient flows back.
+    """Return `t` reduced over the group, element by element.
 
-    `"and"` and `"or"` are logical, and `"square_add"` is the sum of squares. The `"mean"` of
-    integers is their 32-bit sum divided towards zero.
+    No gradient flows back, unless `autodiff` is given `collectives="exact"`. `"and"` and `"or"` are
+    logical, and `"square_add"` is the sum of squares. The `"mean"` of integers is their 32-bit sum
+    divided towards zero.
     """
     groups = None if group is None else groups_of(group)
     return ReplicatedAllReduce(groups, op, ipu=current_ipu())(t)

@@ -39,7 +39,10 @@ reduce_scatter_p = define("replicated_reduce_scatter", _reduce_scatter, abstract
 
 @dataclass(frozen=True)
 class ReduceScatter(ReplicaCollective):
-    """An operator that leaves each member a piece of a reduction. It has only an exact gradient."""
+    """An operator that leaves each member a piece of a reduction.
+
+    It has only an exact gradient, which is in `transforms/gradients/reductions.py`.
+    """
 
     op: CollectiveOps = field(default="add", kw_only=True)
     suffix = "reduce_scattered"

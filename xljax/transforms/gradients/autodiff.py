@@ -10,9 +10,11 @@ from xljax.errors import ProgramError
 from xljax.ir.building.context import get_current_context
 from xljax.ir.graph import Graph
 from xljax.ir.tensor import Tensor
+from xljax.ops.arguments import require_choice
 from xljax.ops.control_flow.operators import Call
 from xljax.transforms.gradients.backward import Backward
 from xljax.transforms.gradients.info import GradGraphInfo
+from xljax.transforms.gradients.modes import CollectiveGradients, warn_of_mixing
 from xljax.transforms.gradients.replay import check_not_modifying
 
 
@@ -23,6 +25,7 @@ def autodiff(
     grads_required: Iterable[Tensor] | None = None,
     called_graphs_grad_info: Mapping[Graph, GradGraphInfo] | None = None,
     return_all_grad_graphs: Literal[False] = False,
+    collectives: CollectiveGradients = "popxl",
 ) -> GradGraphInfo: ...
 
 
@@ -34,6 +37,7 @@ def autodiff(
     called_graphs_grad_info: Mapping[Graph, GradGraphInfo] | None = None,
     *,
     return_all_grad_graphs: Literal[True],
+    collectives: CollectiveGradients = "popxl",
 ) -> dict[Graph, GradGraphInfo]: ...
 
 
@@ -43,6 +47,7 @@ def autodiff(
     grads_required: Iterable[Tensor] | None = None,
     called_graphs_grad_info: Mapping[Graph, GradGraphInfo] | None = None,
     return_all_grad_graphs: bool = False,
+    collectives: CollectiveGradients = "popxl",
 ) -> GradGraphInfo | dict[Graph, GradGraphInfo]:
     """Build a graph that computes the gradients of `graph`.
 
@@ -57,16 +62,23 @@ def autodiff(
             error if no gradient reaches one of them.
         called_graphs_grad_info: Gradients to use for called graphs, instead of deriving them.
         return_all_grad_graphs: Whether to return a dict that has the called graphs' too.
+        collectives: `"popxl"` gives collectives PopXL's gradients. `"exact"` gives them their
+            transposes, so that each replica gets the derivative of the sum of all replicas' losses
+            by its own inputs. The two `identical` all-reduces count a repeated loss once in both
+            modes, and mixing them with an exact sum or gather over the same group gives a warning.
+            A supplied gradient keeps the mode that it was derived in.
     """
     if not isinstance(graph, Graph):
         raise TypeError(f"`autodiff` takes a Graph, but got {graph!r}. Use `ir.create_graph`.")
+    require_choice("collectives", collectives, CollectiveGradients)
     provided = _listed(graph, "grads_provided", grads_provided, graph.outputs)
     required = _listed(graph, "grads_required", grads_required, graph.inputs)
     if not required:
         raise ProgramError(
             f"No gradient of {graph.describe()} is required ({get_current_context().source()})."
         )
-    infos = derive(graph, provided, required, called_graphs_grad_info or {}, exact=True)
+    supplied = called_graphs_grad_info or {}
+    infos = derive(graph, provided, required, supplied, exact=True, collectives=collectives)
     return infos if return_all_grad_graphs else infos[graph]
 
 
@@ -77,6 +89,7 @@ def derive(
     supplied: Mapping[Graph, GradGraphInfo],
     *,
     exact: bool,
+    collectives: CollectiveGradients = "popxl",
 ) -> dict[Graph, GradGraphInfo]:
     """Return the gradients of a graph and its callees. See `Backward.build` for `exact`."""
     check_nesting(graph)
@@ -88,7 +101,7 @@ def derive(
         for op in forward.ops:
             if isinstance(op.operator, Call):
                 info_of(op.operator.graph)
-        return Backward(forward, info_of)
+        return Backward(forward, info_of, collectives)
 
     def info_of(callee: Graph) -> GradGraphInfo:
         if callee not in infos:
@@ -103,6 +116,7 @@ def derive(
 
     with graph.ir.transaction():
         infos[graph] = differentiate(graph).build(provided, required, exact=exact)
+        warn_of_mixing(infos[graph]._crossed)
     return infos
 
 

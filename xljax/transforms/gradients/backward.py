@@ -16,6 +16,7 @@ from xljax.ir.settings import ExecutionContext, Placement, Settings
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import Conditional
 from xljax.transforms.gradients.info import GradGraphInfo, gradients_of, values_of
+from xljax.transforms.gradients.modes import CollectiveGradients, as_differentiated
 from xljax.transforms.gradients.replay import Replay
 from xljax.transforms.gradients.rules import Request, differentiable_inputs, pull_back
 from xljax.transforms.gradients.writer import Writer
@@ -24,8 +25,14 @@ from xljax.transforms.gradients.writer import Writer
 class Backward:
     """Builds the gradient graph of one graph."""
 
-    def __init__(self, forward: Graph, info_of: Callable[[Graph], GradGraphInfo]) -> None:
-        self._forward, self._info_of = forward, info_of
+    def __init__(
+        self,
+        forward: Graph,
+        info_of: Callable[[Graph], GradGraphInfo],
+        collectives: CollectiveGradients,
+    ) -> None:
+        self._forward, self._info_of, self._collectives = forward, info_of, collectives
+        self._crossed: dict[Op, None] = {}
         self._graph = forward.ir.add_derived_graph(forward, "bwd", glue=forward._is_glue)
         self._terms: dict[Tensor, list[Tensor]] = defaultdict(list)
         self._gradients: dict[Tensor, Tensor] = {}
@@ -49,7 +56,7 @@ class Backward:
             if t.dtype is not dtypes.bool:
                 self._terms[t].append(seed)
 
-        ops = schedule(self._forward)
+        ops = [as_differentiated(op, self._collectives) for op in schedule(self._forward)]
         active = dependents(required, ops)
         for op in reversed(ops):
             self._sweep(op, active, names)
@@ -75,7 +82,7 @@ class Backward:
         if op.operator.stops_gradient_unexpectedly and active.intersection(op.operands):
             op.graph.ir._warn(
                 f"No gradient flows back through {op.describe()}, as in PopXL. "
-                "Detach its operand if that is what you mean.",
+                'Detach its operand if that is what you mean, or pass `collectives="exact"`.',
                 op.source,
             )
         wanted = dict.fromkeys(i for i in differentiable_inputs(op) if op.inputs[i] in active)
@@ -83,10 +90,17 @@ class Backward:
             return
         dys = {index: self._gradient(t, names.get(t)) for index, t in reached}
         writer = Writer(self._graph, op.settings)
-        request = Request(op, wanted, dys, writer, self._value, self._info_of)
+        request = Request(op, wanted, dys, writer, self._value, self._enter)
+        if op.operator.collective is not None:
+            self._crossed[op] = None
         for index, dx in pull_back(request).items():
             if index in wanted:
                 self._terms[op.operand(index)].append(dx)
+
+    def _enter(self, callee: Graph) -> GradGraphInfo:
+        info = self._info_of(callee)
+        self._crossed |= dict.fromkeys(info._crossed)
+        return info
 
     def _gradient(self, t: Tensor, name: str | None) -> Tensor:
         """Return the sum of the contributions to a tensor's gradient, once all have been made."""
@@ -117,7 +131,10 @@ class Backward:
             if t not in self._visible:
                 self._forward.add_output(t)
         inputs = gradients_of(t for t, _ in seeds) + values_of(saved)
-        return GradGraphInfo._create(self._graph, self._forward, inputs, gradients_of(required))
+        outputs = gradients_of(required)
+        return GradGraphInfo._create(
+            self._graph, self._forward, inputs, outputs, self._collectives, self._crossed
+        )
 
 
 def dependents(required: Iterable[Tensor], ops: Sequence[Op]) -> set[Tensor]:

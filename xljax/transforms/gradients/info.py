@@ -7,8 +7,10 @@ from collections.abc import Iterable
 from typing import Self
 
 from xljax.ir.graph import Graph
+from xljax.ir.op import Op
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.sites import CallSiteInfo
+from xljax.transforms.gradients.modes import CollectiveGradients
 
 
 class ExpectedConnectionType(enum.Enum):
@@ -68,6 +70,9 @@ class GradGraphInfo:
     """The graph that was differentiated."""
     _expected_inputs: list[ExpectedConnection]
     _expected_outputs: list[ExpectedConnection]
+    _collectives: CollectiveGradients
+    _crossed: tuple[Op, ...]
+    """The collectives that the gradient goes through, in called graphs too."""
 
     def __init__(self) -> None:
         raise TypeError("A GradGraphInfo cannot be constructed. Use `autodiff`.")
@@ -79,10 +84,13 @@ class GradGraphInfo:
         forward_graph: Graph,
         inputs: Iterable[ExpectedConnection],
         outputs: Iterable[ExpectedConnection],
+        collectives: CollectiveGradients = "popxl",
+        crossed: Iterable[Op] = (),
     ) -> Self:
         self = object.__new__(cls)
         self.graph, self.forward_graph = graph, forward_graph
         self._expected_inputs, self._expected_outputs = list(inputs), list(outputs)
+        self._collectives, self._crossed = collectives, tuple(crossed)
         return self
 
     @property

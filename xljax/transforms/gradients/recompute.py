@@ -50,7 +50,10 @@ def recompute(grad_info: GradGraphInfo) -> GradGraphInfo:
         _call(outer, isolated, [outer.capture(t) for t in inner.captured])
 
     inputs = [connections[t] for t in seeds] + values_of(kept)
-    return GradGraphInfo._create(outer.graph, forward, inputs, grad_info.expected_outputs)
+    outputs = grad_info.expected_outputs
+    return GradGraphInfo._create(
+        outer.graph, forward, inputs, outputs, grad_info._collectives, grad_info._crossed
+    )
 
 
 def _call(writer: Writer, operator: Call, arguments: list[Tensor]) -> None:

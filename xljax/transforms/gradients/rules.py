@@ -13,9 +13,13 @@ from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.operator import Callee, Saves, SavesOnly
 from xljax.ir.tensor import Tensor
+from xljax.ops.collectives.across_ipus import AllReduce
+from xljax.ops.collectives.reducing import ReplicatedAllReduce
+from xljax.ops.collectives.scattering import ReduceScatter
 from xljax.ops.control_flow.loops import add_loop_header
 from xljax.ops.control_flow.operators import LOOP_HEADER, Call, Conditional, Repeat
 from xljax.ops.custom import Custom
+from xljax.transforms.gradients import reductions
 from xljax.transforms.gradients.info import GradGraphInfo
 from xljax.transforms.gradients.operators import Grad, Unstack
 from xljax.transforms.gradients.writer import Writer
@@ -57,13 +61,24 @@ def pull_back(request: Request) -> dict[int, Tensor]:
         case Custom() as custom:
             return _custom(request, custom)
     op, writer = request.op, request.writer
+    match op.operator:
+        case ReplicatedAllReduce(exact=True, shared=None) | ReduceScatter(exact=True):
+            return {0: reductions.across_replicas(op, _all_dys(request)[0], writer, request.saved)}
+        case AllReduce(exact=True):
+            dxs = reductions.across_ipus(op, _all_dys(request), writer, request.saved)
+            return dict(enumerate(dxs))
     if adjoint := op.operator.adjoint(op):
-        dys = [writer.total(_at(request.dys, i), t.spec) for i, t in enumerate(op.results)]
-        return dict(enumerate(writer.append(adjoint, dys)))
+        return dict(enumerate(writer.append(adjoint, _all_dys(request))))
     if isinstance(op.operator.saves, tuple):
         return {i: _grad(request, [i])[0] for i in request.wanted}
     wrt = differentiable_inputs(op)
     return dict(zip(wrt, _grad(request, wrt)))
+
+
+def _all_dys(request: Request) -> list[Tensor]:
+    """Return a gradient for each output, with zeros where there is none."""
+    results = enumerate(request.op.results)
+    return [request.writer.total(_at(request.dys, index), t.spec) for index, t in results]
 
 
 def _by_index(op: Op, wrt: list[int], saves: Saves) -> SavesOnly:

@@ -18,6 +18,7 @@ from xljax.ops.copies import Identity
 from xljax.transforms.gradients.autodiff import derive
 from xljax.transforms.gradients.backward import dependents
 from xljax.transforms.gradients.info import GradGraphInfo
+from xljax.transforms.gradients.modes import CollectiveGradients, warn_of_mixing
 from xljax.transforms.gradients.replay import Replay, transfers_in
 from xljax.transforms.gradients.writer import Writer
 from xljax.transforms.pipelining.copying import flattened
@@ -38,17 +39,19 @@ class Passes(NamedTuple):
     """Inputs of the stage, which need no stash as the caller's tensors still hold them."""
     derived: list[int]
     """The inputs of the stage whose gradients `backward` returns."""
+    crossed: Sequence[Op]
+    """The collectives that those gradients go through."""
 
 
 def split_into_passes(
-    stages: Sequence[BoundStage], required: Collection[Tensor]
+    stages: Sequence[BoundStage], required: Collection[Tensor], collectives: CollectiveGradients
 ) -> dict[BoundStage, Passes]:
     """Differentiate the stages that lie between the required tensors and the loss."""
     drafts: list[_Draft] = []
     for stage in stages:
         wanted = drafts[-1].active_outputs() if drafts else []
         wanted += [index for index, t in stage.arguments.items() if t in required]
-        drafts.append(_Draft(stage, wanted))
+        drafts.append(_Draft(stage, wanted, collectives))
 
     passes = {}
     provided = [0]
@@ -58,14 +61,17 @@ def split_into_passes(
                 break
         passes[stage] = split
         provided = [index for index in split.derived if index < stage.received]
+    warn_of_mixing([op for split in passes.values() for op in split.crossed])
     return passes
 
 
 class _Draft:
     """A stage's forward pass, before it is known which of its outputs get a gradient."""
 
-    def __init__(self, stage: BoundStage, wanted: list[int]) -> None:
-        self.stage, self.wanted = stage, wanted
+    def __init__(
+        self, stage: BoundStage, wanted: list[int], collectives: CollectiveGradients
+    ) -> None:
+        self.stage, self.wanted, self._collectives = stage, wanted, collectives
         source = get_current_context().source()
         self._settings = Settings(Placement(stage.ipu), ExecutionContext.Normal, (), source)
         self._graph, results, state = flattened(stage.graph, stage.state)
@@ -85,7 +91,8 @@ class _Draft:
         """Return the passes, given the outputs that get a gradient."""
         forward, count = self._graph, len(self._graph.outputs)
         results = [self._results[index] for index in provided]
-        info = derive(forward, results, self._required, {}, exact=False)[forward]
+        mode = self._collectives
+        info = derive(forward, results, self._required, {}, exact=False, collectives=mode)[forward]
         for index in reversed(range(count, len(forward.outputs))):
             forward.remove_output(index)
 
@@ -105,6 +112,7 @@ class _Draft:
             [self._results.index(t) for t in seeds],
             [lasting[t] for t in reread],
             [inputs.index(t) for t in info.outputs],
+            info._crossed,
         )
 
     def _backward(

@@ -21,6 +21,7 @@ from xljax.ir.schedule import reachable_graphs
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import require_choice
 from xljax.ops.var_updates import accumulate_, accumulator_scale_
+from xljax.transforms.gradients.modes import CollectiveGradients
 from xljax.transforms.pipelining.cycles import add_cycles, move, zero_gradient
 from xljax.transforms.pipelining.loss_scale import LossScale
 from xljax.transforms.pipelining.passes import split_into_passes
@@ -50,6 +51,7 @@ def pipeline(
     grads_required: Any = (),
     reduction: Reduction = "mean",
     loss_scale: float | Tensor | None = None,
+    collectives: CollectiveGradients = "popxl",
 ) -> PipelineResult:
     """Run micro-batches through stages that all work at once, each on another micro-batch.
 
@@ -71,6 +73,8 @@ def pipeline(
             gradients from vanishing. It is a positive number, or a tensor with one element on any
             IPU. The gradients are divided by it again after they have been added up, and the
             outputs never include it. If it causes an overflow, some gradients are not finite.
+        collectives: In training, which gradients the stages' collectives get: `"popxl"` or
+            `"exact"`, as for `autodiff`.
 
     Returns:
         The last stage's outputs for all micro-batches, and the gradients.
@@ -94,6 +98,7 @@ def pipeline(
             f"but is {micro_batches!r}."
         )
     require_choice("reduction", reduction, Reduction)
+    require_choice("collectives", collectives, CollectiveGradients)
 
     with _scratch_graphs() as graph:
         bound = bind_stages(stages, int(micro_batches))
@@ -102,7 +107,7 @@ def pipeline(
         if loss_scale is not None and not required.tensors:
             raise ValueError(f"`loss_scale` {where} has no effect without `grads_required`.")
         scale = None if loss_scale is None else LossScale(loss_scale, bound[-1], homes)
-        passes = split_into_passes(bound, required.tensors) if required.tensors else {}
+        passes = split_into_passes(bound, required.tensors, collectives) if required.tensors else {}
         required.check_reached(passes)
         # The caller's contexts apply to the call, and not to what is inside it.
         inside = get_current_context().override(io_tile_set=False, scope=(), sequence_mode=None)
