@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from xljax.errors import ProgramError
 from xljax.ir.graph import Graph
+from xljax.ir.schedule import ops_called_by
 from xljax.ir.source import user_source
 from xljax.ir.tensor import Tensor
 from xljax.jax_config import neutral_arithmetic
+from xljax.ops.arguments import require_choice
+from xljax.primitives import REPLICA_AXIS
+from xljax.testing.sharing import shared_labels
 from xljax.testing.widening import evaluate_widened, wide_type
-from xljax.tracing.to_jax import as_arguments, trace_graph
+from xljax.tracing.to_jax import as_argument, flat_arguments, trace_graph
 from xljax.transforms.gradients.autodiff import autodiff
 from xljax.transforms.gradients.info import GradGraphInfo
+from xljax.transforms.gradients.modes import CollectiveGradients
 
 _STEP = 1e-6
 _NOISE = 1e-7
@@ -34,6 +38,7 @@ def check_gradients(
     atol: float = 1e-7,
     max_elements: int = 500,
     seed: int = 0,
+    collectives: CollectiveGradients | None = None,
 ) -> None:
     """Raise AssertionError unless a graph's gradients agree with finite differences.
 
@@ -41,17 +46,25 @@ def check_gradients(
     turn. Both graphs are evaluated in float64, so this tests the rules and not their rounding.
     Elements at a kink, where there is no derivative, are passed over. The Ir is left as it was.
 
+    A graph with collectives is evaluated on all replicas, for the sum of their losses. But PopXL's
+    gradients and the two `identical` all-reduces count once a loss that a group shares. The inputs
+    that such a loss needs to be shared are drawn and moved for the whole group, and each member
+    must get their whole gradient.
+
     Args:
         graph: A graph that `to_jax` accepts, to check what `transforms.autodiff` gives for its
             floating-point inputs. Or a GradGraphInfo, to check just the gradients that it gives.
         inputs: The forward graph's arguments, as for `to_jax`. By default, floating-point inputs
-            are drawn from a normal distribution and others are zero.
+            are drawn from a normal distribution and others are zero. With collectives, an array
+            may have a leading axis for the replicas, and otherwise each replica gets a copy.
         rtol: The error allowed, relative to each element or, if that is more, to a hundredth of
             the input's largest gradient. It is 1e-4 by default, or 1e-2 for narrower inputs than
             float32, since constants stay rounded to their type.
         atol: An absolute error that is allowed in addition.
         max_elements: Of a larger input, so many elements are chosen at random.
         seed: For all that is random.
+        collectives: The mode of `autodiff` to check. By default, it is `"popxl"` for a graph, and
+            for a GradGraphInfo the one that it was derived in.
     """
     if not isinstance(graph, Graph | GradGraphInfo):
         raise TypeError(
@@ -60,16 +73,25 @@ def check_gradients(
         )
     if max_elements < 1:
         raise ValueError(f"`max_elements` ({user_source()}) must be positive.")
+    if collectives is None:
+        collectives = "popxl" if isinstance(graph, Graph) else graph._collectives
+    require_choice("collectives", collectives, CollectiveGradients)
     forward = graph if isinstance(graph, Graph) else graph.forward_graph
     where, rng = f"{forward.describe()} ({user_source()})", np.random.default_rng(seed)
     with neutral_arithmetic(True), np.errstate(invalid="ignore"):
-        arguments = as_arguments(inputs or _drawn(forward.inputs, rng), forward.inputs, where)
-        xs = [np.array(x, wide_type(x.dtype)) for x in arguments]
+        replicas = _replicas([forward] if isinstance(graph, Graph) else [forward, graph.graph])
+        xs = _given(inputs, forward.inputs, replicas, where)
         with _restored(forward):
-            varied = filter(_is_real, forward.inputs)
-            info = autodiff(graph, grads_required=varied) if isinstance(graph, Graph) else graph
+            if isinstance(info := graph, Graph):
+                varied = filter(_is_real, forward.inputs)
+                info = autodiff(forward, grads_required=varied, collectives=collectives)
             checked = _checked_inputs(info, where)
-            function, dys, gradients = _evaluate(info, xs, rng)
+            losses = [c.fwd_tensor for c in info.expected_inputs if c.is_gradient]
+            labels = dict.fromkeys([*forward.inputs, *losses], np.arange(replicas))
+            if replicas > 1:
+                labels = shared_labels(forward, losses, collectives, xs)
+            xs = xs or [_drawn(t, labels[t], rng) for t in forward.inputs]
+            function, dys, gradients = _evaluate(info, xs, labels, rng)
         if not all(np.isfinite(y).all() for y in function(*xs)):
             raise ValueError(f"An output of {where} is not finite. Pass inputs in its domain.")
         if rtol is None:
@@ -77,14 +99,16 @@ def check_gradients(
             rtol = 1e-2 if narrow else 1e-4
         comparisons = []
         for t in checked:
-            chosen = rng.permutation(t.nelms)[:max_elements]
-            slopes = _slopes(function, xs, dys, forward.inputs.index(t), chosen)
+            chosen = rng.permutation(replicas * t.nelms)[:max_elements]
+            slopes = _slopes(function, xs, dys, forward.inputs.index(t), chosen, labels[t])
             comparisons.append(_compare(t, chosen, gradients[t], slopes, rtol, atol))
     if not any(count for count, _ in comparisons):
         raise ValueError(f"{where} has no derivative at any element. Pass other inputs.")
     if problems := [problem for _, problem in comparisons if problem]:
         heading = f"The gradients of {where} disagree with finite differences."
-        raise AssertionError("\n".join([heading, *problems]))
+        raise AssertionError(
+            "\n".join([heading, *problems, *_notes(labels, replicas, collectives)])
+        )
 
 
 class _Slopes(NamedTuple):
@@ -99,10 +123,29 @@ def _is_real(t: Tensor) -> bool:
     return t.dtype.is_floating_point
 
 
-def _drawn(tensors: Sequence[Tensor], rng: np.random.Generator) -> list[np.ndarray]:
-    return [
-        np.asarray(rng.normal(size=t.shape) * _is_real(t)).astype(t.dtype.as_jax()) for t in tensors
-    ]
+def _replicas(graphs: Iterable[Graph]) -> int:
+    """Return how many replicas to evaluate, which is one unless they meet."""
+    for op in (op for graph in graphs for op in graph.ops):
+        if any(each.operator.collective for each in (op, *ops_called_by(op))):
+            return op.graph.ir.replication_factor
+    return 1
+
+
+def _given(
+    inputs: Sequence[Any], parameters: Sequence[Tensor], replicas: int, where: str
+) -> list[np.ndarray]:
+    """Return the inputs, if there are any. Here, all values have a row for each replica."""
+    xs = []
+    for value, t in zip(flat_arguments(inputs, parameters, where) if inputs else (), parameters):
+        has_rows = replicas > 1 and np.shape(value) == (replicas, *t.shape)
+        rows = [as_argument(value[k] if has_rows else value, t, where) for k in range(replicas)]
+        xs.append(np.stack(rows).astype(wide_type(rows[0].dtype)))
+    return xs
+
+
+def _drawn(t: Tensor, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    rows = (rng.normal(size=(len(labels), *t.shape)) * _is_real(t)).astype(t.dtype.as_jax())
+    return rows[labels].astype(wide_type(rows.dtype))
 
 
 class _Done(Exception):
@@ -126,49 +169,58 @@ def _checked_inputs(info: GradGraphInfo, where: str) -> list[Tensor]:
     return [t for t in checked if t.nelms]
 
 
-def _in_float64(graph: Graph, results: Sequence[Tensor]) -> Function:
-    traced = trace_graph(graph, graph.inputs, results)
-    if traced.collective is not None:
-        raise ProgramError(
-            f"Gradients are checked on one replica ({user_source()}), but {graph.describe()} "
-            f"holds {traced.collective.describe()}. Build it in an Ir of one replica."
-        )
-    compiled = jax.jit(functools.partial(evaluate_widened, traced.jaxpr))
-    return lambda *xs: [*map(np.asarray, compiled(*xs))]
+def _in_float64(graph: Graph, results: Sequence[Tensor], replicas: int) -> Function:
+    function = functools.partial(evaluate_widened, trace_graph(graph, graph.inputs, results).jaxpr)
+    if replicas > 1:
+        mapped = jax.jit(jax.vmap(function, axis_name=REPLICA_AXIS, axis_size=replicas))
+        return lambda *xs: [*map(np.asarray, mapped(*xs))]
+    compiled = jax.jit(function)  # without `vmap`, which not every callback supports
+    return lambda *xs: [np.asarray(y)[None] for y in compiled(*(x[0] for x in xs))]
 
 
 def _evaluate(
-    info: GradGraphInfo, xs: list[np.ndarray], rng: np.random.Generator
+    info: GradGraphInfo,
+    xs: list[np.ndarray],
+    labels: Mapping[Tensor, np.ndarray],
+    rng: np.random.Generator,
 ) -> tuple[Function, list[np.ndarray], Mapping[Tensor, np.ndarray]]:
     """Return the function for the tensors that get gradients, those gradients, and the inputs'."""
-    forward, connections = info.forward_graph, info.expected_inputs
-    everything = _in_float64(forward, info.inputs)
+    forward, connections, replicas = info.forward_graph, info.expected_inputs, len(xs[0])
+    everything = _in_float64(forward, info.inputs, replicas)
     # A caller has the original value of an input, unless it passes that by reference.
     copied = {t: x for t, x in zip(forward.inputs, xs) if t not in forward._by_ref_inputs}
     seeded = [index for index, c in enumerate(connections) if c.is_gradient]
     arguments = [copied.get(t, value) for t, value in zip(info.inputs, everything(*xs))]
-    for index, dy in zip(seeded, _drawn([info.inputs[index] for index in seeded], rng)):
-        arguments[index] = dy.astype(wide_type(dy.dtype))
-    gradients = _in_float64(info.graph, info.graph.outputs)(*arguments)
+    for index in seeded:
+        arguments[index] = _drawn(info.inputs[index], labels[info.inputs[index]], rng)
+    gradients = _in_float64(info.graph, info.graph.outputs, replicas)(*arguments)
     real = [index for index in seeded if _is_real(info.inputs[index])]
 
     def function(*values: np.ndarray) -> list[np.ndarray]:
         results = everything(*values)
         return [results[index] for index in real]
 
-    return function, [arguments[index] for index in real], dict(zip(info.outputs, gradients))
+    dys = [arguments[index].copy() for index in real]
+    for index, dy in zip(real, dys):
+        dy[labels[info.inputs[index]] != np.arange(replicas)] = 0  # a shared loss counts once
+    return function, dys, dict(zip(info.outputs, gradients))
 
 
 def _slopes(
-    function: Function, xs: list[np.ndarray], dys: list[np.ndarray], wrt: int, chosen: np.ndarray
+    function: Function,
+    xs: list[np.ndarray],
+    dys: list[np.ndarray],
+    wrt: int,
+    chosen: np.ndarray,
+    labels: np.ndarray,
 ) -> _Slopes:
     ys, x = function(*xs), xs[wrt]
     typical = np.abs(x[np.isfinite(x)]).max(initial=0) or 1.0
 
     def moved(element: int, direction: int) -> tuple[float, float]:
         step = direction * _STEP * max(min(abs(x.flat[element]), typical), typical / 10)
-        shifted = x.copy()
-        shifted.flat[element] += step
+        shifted, (replica, *index) = x.copy(), np.unravel_index(element, x.shape)
+        shifted[labels == labels[replica], *index] += step
         new = function(*xs[:wrt], shifted, *xs[wrt + 1 :])
         change = sum(np.sum((a - y) * dy) for a, y, dy in zip(new, ys, dys))
         size = sum(np.sum(abs(y * dy) * (a != y)) for a, y, dy in zip(new, ys, dys))
@@ -190,8 +242,22 @@ def _compare(
     if not (wrong := smooth & (error > slack + bend + rtol * scale)).any():
         return smooth.sum(), None
     worst = np.where(wrong, error, -1).argmax()
-    index = [*map(int, np.unravel_index(chosen[worst], t.shape))]
+    replica, *index = map(int, np.unravel_index(chosen[worst], gradient.shape))
+    place = f"{index} on replica {replica}" if len(gradient) > 1 else index
     return smooth.sum(), (
         f"{t.describe()}: {wrong.sum()} of the {smooth.sum()} elements checked are wrong. "
-        f"The worst, at {index}, is {actual[worst]:.6g} where the slope is {expected[worst]:.6g}."
+        f"The worst, at {place}, is {actual[worst]:.6g} where the slope is {expected[worst]:.6g}."
     )
+
+
+def _notes(
+    labels: Mapping[Tensor, np.ndarray], replicas: int, collectives: CollectiveGradients
+) -> Iterator[str]:
+    """Say which loss the slopes are those of, where there are several replicas."""
+    if replicas == 1:
+        return
+    yield "The slopes are those of the sum of all replicas' losses."
+    if shared := [f"`{t.name}`" for t, own in labels.items() if len(set(own)) < replicas]:
+        yield f"Groups are taken to share {', '.join(shared)}, and a shared loss counts once."
+    if collectives == "popxl":
+        yield 'If the members of a group have different losses, use `collectives="exact"`.'

@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+from xljax.primitives import REPLICA_AXIS
 
 _CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "jit": "jaxpr"}
 _TIED_TO_TYPES = {"bitcast_convert_type", "ffi_call", "io_callback", "pure_callback"}
@@ -44,6 +46,8 @@ def _run(equation: JaxprEqn, inputs: list[Array]) -> list[Array]:
         return evaluate_widened(params[_CALLS[primitive.name]], *inputs)
     if primitive.name == "reduce_precision" and _keeps_every_bit(equation):
         return inputs
+    if params.get("axis_index_groups") is not None:
+        return _within_groups(equation, inputs)
     if primitive.name in _TIED_TO_TYPES:
         inputs = [x.astype(_type(atom)) for x, atom in zip(inputs, equation.invars)]
     else:
@@ -56,6 +60,16 @@ def _keeps_every_bit(equation: JaxprEqn) -> bool:
     """Return whether a `reduce_precision` only insists on the rounding of its operand's type."""
     own, params = jnp.finfo(_type(equation.invars[0])), equation.params
     return (params["exponent_bits"], params["mantissa_bits"]) == (own.nexp, own.nmant)
+
+
+def _within_groups(equation: JaxprEqn, inputs: list[Array]) -> list[Array]:
+    """Run a collective over groups, which `jax.vmap` lacks, as one over all of each group."""
+    members = np.array(equation.params["axis_index_groups"])
+    ungrouped = equation.replace(params=equation.params | {"axis_index_groups": None})
+    in_group = jax.vmap(lambda *xs: _run(ungrouped, [*xs]), axis_name=REPLICA_AXIS)
+    results = jax.vmap(in_group)(*(lax.all_gather(x, REPLICA_AXIS)[members] for x in inputs))
+    place = jnp.asarray(members.argsort(None))[lax.axis_index(REPLICA_AXIS)]
+    return [y.reshape(members.size, *y.shape[2:])[place] for y in results]
 
 
 def _type(atom: Any) -> Any:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Literal
 
 from xljax.ir.building.pytrees import is_inexact_tensor
 from xljax.ir.op import Op
@@ -21,6 +22,7 @@ from xljax.ops.collectives.across_ipus import AllReduce
 from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.copies import Move
 from xljax.primitives import DEFINITIONS, REPLICA_AXIS
+from xljax.transforms.gradients.operators import Grad
 from xljax.transforms.gradients.rules import differentiable_inputs, gradient_operator
 
 
@@ -47,7 +49,7 @@ class Plain(Operator):
 
     def apply(self, *xs: Array) -> Sequence[Array]:
         op, operator = self.op, self.op.operator
-        if isinstance(operator, ReplicaCollective):
+        if isinstance(operator, ReplicaCollective | Grad) and operator.collective:
             return _collective(operator, op.graph.ir.replication_factor, xs)
         if isinstance(operator, Move):
             return xs
@@ -63,10 +65,21 @@ class Plain(Operator):
 
 
 def _spelled_out(operator: Operator, *xs: Array) -> Sequence[Array]:
-    """Apply an operator that binds at most one of our primitives, through its definition."""
-    for equation in jax.make_jaxpr(operator.apply)(*xs).eqns:
-        return as_values(DEFINITIONS[equation.primitive](*xs, **equation.params))
-    return xs
+    """Apply an operator, with the definitions in place of our primitives."""
+    traced = jax.make_jaxpr(operator.apply)(*xs)
+    values = dict(zip([*traced.jaxpr.constvars, *traced.jaxpr.invars], [*traced.consts, *xs]))
+
+    def read(atom: Any) -> Array:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for equation in traced.eqns:
+        primitive, params, inputs = equation.primitive, equation.params, map(read, equation.invars)
+        if primitive in DEFINITIONS:
+            results = DEFINITIONS[primitive](*map(jnp.asarray, inputs), **params)
+        else:
+            results = primitive.bind(*inputs, **primitive.get_bind_params(params))
+        values.update(zip(equation.outvars, as_values(results)))
+    return [*map(read, traced.jaxpr.outvars)]
 
 
 def _collective(operator: Operator, replicas: int, xs: Sequence[Array]) -> Sequence[Array]:

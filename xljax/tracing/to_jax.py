@@ -26,7 +26,6 @@ from xljax.ir.settings import ExecutionContext
 from xljax.ir.source import user_source
 from xljax.ir.tensor import Tensor
 from xljax.jax_config import neutral_arithmetic
-from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.control_flow.operators import Call, Calling
 from xljax.primitives import REPLICA_AXIS
 from xljax.tracing.interpreter import Frame, ProgramTracer
@@ -108,12 +107,18 @@ def trace_graph(
     with neutral_arithmetic(float64), use_abstract_mesh(AbstractMesh((), ())):
         make_jaxpr = jax.make_jaxpr(function, axis_env=[(REPLICA_AXIS, replicas)])
         jaxpr = make_jaxpr(*(t.spec.as_jax() for t in parameters))
-    collectives = (op for op in _all_ops(schedules) if isinstance(op.operator, ReplicaCollective))
+    collectives = (op for op in _all_ops(schedules) if op.operator.collective)
     return TracedGraph(jaxpr, float64, replicas, next(collectives, None) if replicas > 1 else None)
 
 
 def as_arguments(args: Sequence[Any], parameters: Sequence[Tensor], where: str) -> list[Array]:
     """Return an array of each parameter's type. JAX's arrays convert less freely than others."""
+    values = flat_arguments(args, parameters, where)
+    return [as_argument(value, t, where) for value, t in zip(values, parameters)]
+
+
+def flat_arguments(args: Sequence[Any], parameters: Sequence[Tensor], where: str) -> list[Any]:
+    """Return the value for each parameter, as it was given."""
     values: list[Any] = []
     for arg in pytrees.unwrap_keys(args):
         is_leaf = jax.tree_util.all_leaves([arg])
@@ -124,10 +129,11 @@ def as_arguments(args: Sequence[Any], parameters: Sequence[Tensor], where: str) 
             f"{where} takes {len(parameters)} arrays ({names}), not {len(values)}. "
             "A list is a pytree, of which only the arrays count."
         )
-    return [_as_argument(value, t, where) for value, t in zip(values, parameters)]
+    return values
 
 
-def _as_argument(value: Any, t: Tensor, where: str) -> Array:
+def as_argument(value: Any, t: Tensor, where: str) -> Array:
+    """Return a value as an array of a parameter's type."""
     dtype, is_host = t.dtype.as_jax(), not isinstance(value, jax.Array)
     value = as_array(value) if is_host else value
     is_exact = value.dtype.kind in "iu" and dtype.kind in "iu"
