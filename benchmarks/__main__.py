@@ -8,6 +8,7 @@ from fnmatch import fnmatch
 
 from benchmarks import (
     building,
+    collectives,
     compiling,
     first_result,
     float16_matmul,
@@ -25,6 +26,7 @@ from benchmarks.reporting import machine, print_table
 TABLES = (
     training,
     processes,
+    collectives,
     float16_matmul,
     remote_entries,
     undoing,
