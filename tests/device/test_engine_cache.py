@@ -196,6 +196,8 @@ def test_each_kind_of_edit_changes_the_fingerprint():
         key(option("check_log2_scale", False)),
         key(probes=lambda ir: Probes(debug_nans=True)),
         key(probes=lambda ir: Probes(ir.main_graph.variables)),
+        key(probes=lambda ir: Probes(compared=())),
+        key(probes=lambda ir: Probes(compared=ir.main_graph.variables)),
         key(devices=2),
     ]
     for patch in [

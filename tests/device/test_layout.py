@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import xljax
-from helpers import floats, store
+from helpers import floats, on_purpose, store
 from xljax import ops
 from xljax.errors import ProgramError
 from xljax.ops import collectives as cc
@@ -77,6 +77,7 @@ class Case:
         return self.per_group()[self.assignment] if self.sharded else self.held.reshape(8, *SHAPE)
 
 
+@on_purpose
 @pytest.mark.parametrize("name", ASSIGNMENTS)
 @pytest.mark.usefixtures("each_layout")
 def test_variables_of_every_kind_are_spread_updated_read_and_written(name):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import xljax
-from helpers import store
+from helpers import on_purpose, store
 from programs import accumulator, assert_same
 from xljax import ops
 from xljax.errors import ProgramError
@@ -129,6 +129,7 @@ def test_a_read_only_memmap_runs_but_is_never_written(tmp_path):
     assert np.fromfile(file, np.float32).tolist() == [1, 1]
 
 
+@on_purpose
 def test_remote_entries_are_private_to_a_replica_and_last_while_attached():
     ir = xljax.Ir(replication=2)
     with ir.main_graph, xljax.in_sequence():

@@ -203,6 +203,28 @@ def faults(on):
     assert_array_equal(session.get_tensor_data(total), [2 * on.count] * on.count)
 
 
+def drift(on):
+    ir, last = on.ir(), on.count - 1
+    with ir.main_graph, xljax.in_sequence():
+        alternate = ir.replica_grouping(stride=2)
+        (x_stream, x), (y_stream, y) = load(()), load(())
+        collectives.replicated_all_reduce_identical_inputs(x, group=alternate)
+        ops.add_(w := xljax.variable(0.0, name="w"), y)
+    ones, odd = on.own(np.ones(on.count)), on.own(1.0 + 2 * (np.arange(on.count) == last))
+    with on.session(ir, check_replicas=True) as session:
+        with pytest.raises(
+            xljax.errors.RunError, match=f"(?s)1 and {last} differ by up to 2.*stream"
+        ):
+            session.run({x_stream: odd, y_stream: ones})
+        with pytest.raises(xljax.errors.RunError, match=f"(?s)0 and {last} differ by 2.*stream"):
+            session.run({x_stream: ones, y_stream: odd})
+        session.run({x_stream: on.own(np.arange(on.count) % 2.0), y_stream: ones})
+    with on.session(ir) as session:
+        session.run({x_stream: ones, y_stream: odd})
+    with pytest.warns(xljax.errors.ProgramWarning, match=f"replicas 0 and {last}"):
+        assert session.get_tensor_data(w) == 2
+
+
 def branches(on):
     ir = on.ir()
     with ir.main_graph:

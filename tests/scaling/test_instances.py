@@ -13,7 +13,7 @@ from replica_checks import Setting
 CHECKS = HERE / "replica_checks.py"
 IN_EACH_LAYOUT = [
     f"{check}:{layout}"
-    for check in ("training", "groups", "state", "faults", "branches")
+    for check in ("training", "groups", "state", "faults", "drift", "branches")
     for layout in ("packed", "spread")
 ]
 TWO_BY_TWO = [
@@ -23,7 +23,14 @@ TWO_BY_TWO = [
     "callbacks:auto",
     "disorder:auto",
 ]
-ON_TWO_DEVICES = ["training:auto", "groups:auto", "state:auto", "faults:auto", "branches:auto"]
+ON_TWO_DEVICES = [
+    "training:auto",
+    "groups:auto",
+    "state:auto",
+    "faults:auto",
+    "drift:auto",
+    "branches:auto",
+]
 
 
 @pytest.fixture(scope="module")

@@ -63,6 +63,7 @@ class Equality(Analysis[Equal]):
         self._layouts = layouts
         self._results: dict[Tensor, Equal] = {}
         self._inputs: dict[Op, Sequence[Equal]] = {}
+        self._operands: dict[Op, Equal] = {}
         self._after_fault = False
         start = self.start()
         if may_fail:
@@ -86,6 +87,10 @@ class Equality(Analysis[Equal]):
         """Return what holds of an op's input when the op is about to run, even if the run fails."""
         return self._inputs[op][index] if op in self._inputs else self.fixed
 
+    def of_operand(self, op: Op) -> Equal:
+        """Return what holds of all that a collective is given, unless the run has failed."""
+        return self._operands.get(op, self.fixed)
+
     def between_runs(self, state: Tensor | RemoteBuffer) -> Equal:
         """Return what holds of a variable, a buffer or another tensor that outlives its phase."""
         if isinstance(state, Variable):
@@ -98,13 +103,13 @@ class Equality(Analysis[Equal]):
     def join(self, first: Equal, second: Equal) -> Equal:
         if first is second or second is self.fixed:
             return first
-        labels = _common(first.labels, second.labels)
+        labels = common(first.labels, second.labels)
         if labels == first.labels:
             return first
         return second if labels == second.labels else Equal(labels, first.cause)
 
     def uploaded(self, variable: Variable) -> Equal:
-        return self._fact(_labels(self._layouts[variable].pieces.tolist()), variable)
+        return self._fact(labels_of(self._layouts[variable].pieces.tolist()), variable)
 
     def external(self, op: Op) -> Equal:
         return self._fact(self.unknown.labels, op)
@@ -112,7 +117,7 @@ class Equality(Analysis[Equal]):
     def streamed(self, op: Op, stream: Stream) -> Equal:
         if stream._split is None or self._after_fault:
             return self.external(op)
-        return self._fact(_labels(stream._split.grouping.assignment), op)
+        return self._fact(labels_of(stream._split.grouping.assignment), op)
 
     def stored(self, op: Op, fact: Equal) -> Equal:
         # A replica that has failed stores nothing more, while the others do.
@@ -127,9 +132,13 @@ class Equality(Analysis[Equal]):
         if (collective := op.operator.collective) is None:
             return super().compute(op, inputs)
         before = self.join_all(inputs)
+        if not self._after_fault:
+            self._operands[op] = self.join(self.of_operand(op), before)
         groups = collective.groups_among(len(before.labels))
-        labels = _after(before.labels, groups, collective.communicates, collective.depends_on_rank)
-        is_new = _common(labels, before.labels) != before.labels
+        labels = after_collective(
+            before.labels, groups, collective.communicates, collective.depends_on_rank
+        )
+        is_new = common(labels, before.labels) != before.labels
         return [self._fact(labels, op if is_new else before.cause)] * len(targets_of(op))
 
     def observe(self, op: Op, inputs: Sequence[Equal], targets: Sequence[Equal]) -> None:
@@ -144,23 +153,34 @@ class Equality(Analysis[Equal]):
         return Equal(labels, cause) if any(labels) else self.fixed
 
 
-def _labels(keys: Iterable[Hashable]) -> Labels:
+def labels_of(keys: Iterable[Hashable]) -> Labels:
     """Return the labels of replicas whose values follow from these keys."""
     first: dict[Hashable, int] = {}
     return tuple(first.setdefault(key, replica) for replica, key in enumerate(keys))
 
 
-@functools.lru_cache(1024)
-def _common(first: Labels, second: Labels) -> Labels:
-    return _labels(zip(first, second))
+def classes_of(labels: Labels) -> list[list[int]]:
+    """Return the replicas of each label."""
+    classes: dict[int, list[int]] = {}
+    for replica, label in enumerate(labels):
+        classes.setdefault(label, []).append(replica)
+    return [*classes.values()]
 
 
 @functools.lru_cache(1024)
-def _after(before: Labels, groups: Groups, communicates: bool, depends_on_rank: bool) -> Labels:
+def common(first: Labels, second: Labels) -> Labels:
+    """Return the labels of a pair of values, given those of each."""
+    return labels_of(zip(first, second))
+
+
+@functools.lru_cache(1024)
+def after_collective(
+    before: Labels, groups: Groups, communicates: bool, depends_on_rank: bool
+) -> Labels:
     """Return the labels of a collective's result, given those of its operands."""
     keys: list[Hashable] = list(before)
     for members in groups.members().tolist():
         everyone = tuple(before[replica] for replica in members)
         for rank, replica in enumerate(members):
             keys[replica] = everyone if communicates else before[replica], rank * depends_on_rank
-    return _labels(keys)
+    return labels_of(keys)

@@ -122,6 +122,14 @@ class Analysis(Generic[F]):
         """Return whether to keep an iteration's facts apart from those of the one before."""
         return number < 4
 
+    def entering(self, op: Op, inputs: Sequence[F]) -> Sequence[F]:
+        """Return the facts that the callees of an op start from, given those about its inputs."""
+        return inputs
+
+    def leaving(self, op: Op, targets: Sequence[F]) -> Sequence[F]:
+        """Return the facts that any op but a view leaves in its targets, given those it found."""
+        return targets
+
     def observe(self, op: Op, inputs: Sequence[F], targets: Sequence[F]) -> None:
         """Receive the facts about an op's inputs and targets, each time that it is followed."""
 
@@ -202,14 +210,14 @@ class Analysis(Generic[F]):
                 self.observe(op, inputs, [self.rearranged(self.join_all(inputs))])
                 continue
             if isinstance(op.operator, Repeat):
-                targets = yield self._repeat(op.operator, inputs, facts)
+                targets = yield self._repeat(op.operator, self.entering(op, inputs), facts)
             elif op.operator.callees:
-                targets = yield self._call(op, inputs, facts)
+                targets = yield self._call(op, self.entering(op, inputs), facts)
             elif isinstance(op.operator, Exchange):
                 targets = self._exchange(op, inputs, facts)
             else:
                 targets = self.compute(op, inputs)
-            self.observe(op, inputs, targets)
+            self.observe(op, inputs, targets := self.leaving(op, targets))
             for t, fact in zip(targets_of(op), targets):
                 self._write(t, fact, facts)
 

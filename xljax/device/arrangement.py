@@ -71,7 +71,8 @@ def _per_device(ir: Ir, usage: Usage, pool: Pool) -> int:
             f"Replicas that print or call the host, and may disagree at {branches[0].describe()}, "
             f"cannot be packed, as they would call or print in both branches. {reason}"
         )
-    branch = next(filter(usage.agreements.needed_by, branches), None)
+    forks = usage.assumptions.forks  # for which `check_replicas` adds the collective
+    branch = next((op for op in branches if usage.agreements.needed_by(op) or op in forks), None)
     if branch is None or count // devices == ir.replication_factor:
         return count // devices
     if count < ir.replication_factor:

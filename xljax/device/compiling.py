@@ -25,7 +25,7 @@ from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.storage.streams import Stream
 from xljax.ir.storage.variables import Variable
 from xljax.ir.tensor import Tensor
-from xljax.tracing import watching
+from xljax.tracing import replica_checks, watching
 from xljax.tracing.state import Key, Signal, type_of
 from xljax.tracing.usage import Probes
 
@@ -52,6 +52,7 @@ def compile(
     *,
     watch: Iterable[Tensor | str] = (),
     debug_nans: bool = False,
+    check_replicas: bool | Iterable[Variable] = False,
     platform: str | None = None,
 ) -> Executable:
     """Check, trace and compile a program. Its replication factor is fixed from then on.
@@ -71,7 +72,7 @@ def compile(
     pool = find_devices(ir, platform)
     capacity = memory_limit.capacity_of(pool.own)
     homes = [variable._home for variable in ir.main_graph.variables]
-    probes = Probes(tuple(watched.values()), debug_nans)
+    probes = Probes(tuple(watched.values()), debug_nans, replica_checks.resolve(ir, check_replicas))
     used = {ExecutionContext.Normal, *(op.phase for op in ir.main_graph.ops)}
     with Progress("checking", ir.options.show_progress) as progress:
         memory_limit.check_declared(ir, homes, capacity)

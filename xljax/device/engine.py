@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from xljax.analysis.equality import classes_of, labels_of
 from xljax.analysis.variable_layout import Layout
 from xljax.device.devices import Device
 from xljax.device.executable import Executable
+from xljax.device.running.checking import differences
 from xljax.device.running.host_io import HostIO
 from xljax.device.running.state import DeviceState
 from xljax.device.running.watcher import Watcher
@@ -114,6 +116,7 @@ class Engine:
                 self._trained, unsaved = self._trained.difference(chosen), self._has_unsaved_runs
                 for variable in chosen:
                     variable.replica_data = None
+                    self._copies.differences.pop(variable, None)
                     self._matched[variable] = self._copies.versions.setdefault(variable, 0)
                 self._has_unsaved_runs = True  # if this fails, a download takes the values back
                 if only is None:
@@ -178,9 +181,17 @@ class Engine:
                     else:
                         is_new = variable in self._trained or self._is_outdated(variable)
                         self._matched[variable] = copies.write(variable, value, is_new)
+                        self._note_difference(layout)
                 copies.in_sync, self._has_unsaved_runs = True, False
                 self._trained = frozenset()
         return spared
+
+    def _note_difference(self, layout: Layout) -> None:
+        equality, labels = self._main.program.usage.equality, labels_of(layout.pieces.tolist())
+        if equality is None or equality.between_runs(layout.variable).within(classes_of(labels)):
+            return
+        if found := differences.find(functools.partial(self._read_variable, layout), labels):
+            self._copies.differences[layout.variable] = str(found)
 
     def _matches_host(self) -> bool:
         """Return whether the host copies are known to be what a download would make them."""

@@ -31,6 +31,8 @@ class Graph(GraphEditing):
     """If false, a caller can be differentiated only with this graph's gradient supplied."""
     _is_glue = False
     """Whether a transform made it only to call others, so that it is no level of the user's."""
+    _is_gradient = False
+    """Whether `autodiff` wrote it, so that its ops have the lines of those they differentiate."""
     _by_ref_inputs: set[Tensor]
     _hooks: dict[int, Callable[[Op], Any]]
     _hook_handles: Iterator[int]

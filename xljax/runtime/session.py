@@ -20,7 +20,7 @@ from xljax.ir.source import user_source
 from xljax.ir.storage.streams import DeviceToHostStream, HostToDeviceStream
 from xljax.ir.storage.variables import Constant, DataTensor, Variable
 from xljax.ir.tensor import Tensor
-from xljax.runtime import checkpoints, variable_data
+from xljax.runtime import checkpoints, drift, variable_data
 from xljax.runtime.descriptors import device_for
 
 
@@ -41,6 +41,11 @@ class Session:
         watch: Tensors of any graph, or their names, whose values `watched` gives after a run.
         debug_nans: Whether a run raises `FloatingPointError` for the first op that gives NaN, or
             makes an infinity from finite operands.
+        check_replicas: Whether a run raises `RunError`, and is undone, if replicas differ where the
+            program takes them to agree: on a variable of their group at the end of the run, on the
+            operand of a slice or of `replicated_all_reduce_identical_inputs`, or on the gradient
+            that reaches such a collective's counterpart. The message says how the difference came
+            about. With a list of variables, no other variable is checked, but operands still are.
         platform: One of JAX's, such as `"gpu"`, whose devices then hold the replicas: one each if
             there are enough. By default they run on CPU devices of xljax's own.
     """
@@ -53,6 +58,7 @@ class Session:
         *,
         watch: Iterable[Tensor | str] = (),
         debug_nans: bool = False,
+        check_replicas: bool | Iterable[Variable] = False,
         platform: str | None = None,
     ) -> None:
         if not isinstance(ir, Ir):
@@ -61,7 +67,14 @@ class Session:
         self._device = device_for(ir, device_desc)
         target = self._device.target
         self._engine = Engine(
-            compile(ir, target, watch=watch, debug_nans=debug_nans, platform=platform)
+            compile(
+                ir,
+                target,
+                watch=watch,
+                debug_nans=debug_nans,
+                check_replicas=check_replicas,
+                platform=platform,
+            )
         )
         writable = all(v.host_data.flags.writeable for v in ir.main_graph.variables)
         self.weights_to_host_on_exit = weights_to_host_on_exit and writable
@@ -187,7 +200,8 @@ class Session:
     def get_tensor_data(self, tensor: Variable | Constant) -> np.ndarray:
         """Return the current value of a variable or constant.
 
-        It is a view of the host's copy, which later downloads and writes change.
+        It is a view of the host's copy, which later downloads and writes change. If it has one
+        value for a group whose members differ, there is a `ProgramWarning`.
         """
         return self.get_tensors_data([tensor])[tensor]
 
@@ -200,6 +214,7 @@ class Session:
             variable_data.check_holder(self._ir, tensor, DataTensor)
         with self._copies.lock:
             own = self._refresh() if any(isinstance(t, Variable) for t in tensors) else {}
+            drift.warn_of_reading(self._ir, (t for t in tensors if t not in own))
             return {tensor: variable_data.read(tensor, own.get(tensor)) for tensor in tensors}
 
     def write_variable_data(self, tensor: Variable, data: HostTensor) -> None:
@@ -218,7 +233,8 @@ class Session:
         """Write the current values of all variables to a safetensors file.
 
         An earlier file of that name stays whole until the new one is complete. Of several
-        instances, all must call this, and the first writes the file.
+        instances, all must call this, and the first writes the file. It holds one value for each
+        group of replicas, with a `ProgramWarning` if the members of one differ.
 
         Raises:
             OSError: The file cannot be written, as when the disk is full.
@@ -232,6 +248,7 @@ class Session:
         with self._copies.lock:
             own = self._refresh()
             with self._together("saves a checkpoint") as is_first:
+                drift.warn_of_saving(self._ir)
                 if is_first:
                     checkpoints.write(self._ir, Path(path), own)
 

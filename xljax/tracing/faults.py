@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from xljax.ir.operator import Check
+from xljax.errors import RunError
 
 
 class Fault(NamedTuple):
@@ -26,7 +26,29 @@ class Fault(NamedTuple):
         return self.error(f"{message} This happened on replica {replica}.")
 
 
-def first_error(faults: Sequence[Fault], records: np.ndarray) -> Exception | None:
+class Unequal(RunError):
+    """A comparison of replicas has failed. The engine raises an explanation in its place."""
+
+    def __init__(self, op: int | None, distance: np.uint32, replica: int) -> None:
+        super().__init__(f"Replica {replica} differs from the first of its group.")
+        self.op, self.distance, self.replica, self.at_end = op, distance, replica, op is None
+
+
+class Comparison(NamedTuple):
+    """A check that replicas agree on the operand of the op with this id, or else on variables."""
+
+    op: int | None
+    relayed: bool = True
+
+    def exception(self, value: np.uint32, replica: int) -> Exception:
+        """Return the exception, given a replica and its distance from the first of its group."""
+        return Unequal(self.op, value, replica)
+
+
+AnyFault: TypeAlias = Fault | Comparison
+
+
+def first_error(faults: Sequence[AnyFault], records: np.ndarray) -> Exception | None:
     """Return what to raise, given each replica's record."""
 
     def precedence(replica: int) -> tuple[bool, int]:
@@ -39,8 +61,10 @@ def first_error(faults: Sequence[Fault], records: np.ndarray) -> Exception | Non
     return faults[number - 1].exception(value, replica)
 
 
-def record(faults: list[Fault], so_far: Array, check: Check) -> Array:
+def record(
+    faults: list[AnyFault], so_far: Array, fault: AnyFault, holds: Array, value: Array
+) -> Array:
     """Add a check to the program's faults, and return the record with its outcome."""
-    faults.append(Fault(check.error, check.message, check.value.dtype, check.relayed))
-    failure = jnp.stack([jnp.uint32(len(faults)), check.value.astype(jnp.uint32)])
-    return jnp.where(check.holds | (so_far[0] != 0), so_far, failure)
+    faults.append(fault)
+    failure = jnp.stack([jnp.uint32(len(faults)), value.astype(jnp.uint32)])
+    return jnp.where(holds | (so_far[0] != 0), so_far, failure)

@@ -30,6 +30,7 @@ from xljax.tracing import (
     non_finite,
     outlining,
     pipelines,
+    replica_checks,
     transfers,
     watching,
 )
@@ -47,7 +48,7 @@ class ProgramTracer:
     def __init__(self, usage: Usage) -> None:
         self.usage, self.schedules = usage, usage.schedules
         self.aliases = Aliases()
-        self.faults: list[faults.Fault] = []
+        self.faults: list[faults.AnyFault] = []
         self.mailbox = callbacks.Mailbox()
         each = self.schedules.values() if usage.is_whole_program else ()
         self.kept = {t for ops in each for t in barriers.kept_in_memory(ops)}
@@ -108,9 +109,14 @@ class Frame:
 
     def check(self, check: Check) -> None:
         """Record a failed check, unless an earlier one failed."""
+        fault = faults.Fault(check.error, check.message, check.value.dtype, check.relayed)
+        self.record(fault, check.holds, check.value)
+
+    def record(self, fault: faults.AnyFault, holds: Array, value: Array) -> None:
+        """Record a fault, with an integer, unless something holds or an earlier check failed."""
         self._suspects.judge(self.tracer.faults, self.state)
         self.state[Signal.FAULT] = faults.record(
-            self.tracer.faults, self.state[Signal.FAULT], check
+            self.tracer.faults, self.state[Signal.FAULT], fault, holds, value
         )
 
     def _execute(self, op: Op) -> None:
@@ -118,6 +124,8 @@ class Frame:
             isinstance(t.operator, RemoteStore) for t in transfers_of(op)
         ):
             self._suspects.judge(self.tracer.faults, self.state)  # these read the record of faults
+        if op in self.tracer.usage.assumptions.operands:
+            replica_checks.compare_operand(self, op)
         is_suspect = self.tracer.usage.debug_nans and non_finite.is_suspect(op)
         given = []
         for t, value in zip(targets_of(op), self._evaluate(op), strict=True):
@@ -143,7 +151,8 @@ class Frame:
             case Repeat():
                 return control_flow.repeat(self, op, operator, inputs)
             case Conditional():
-                return control_flow.conditional(self, op, operator, inputs)
+                with replica_checks.forking(self, op):
+                    return control_flow.conditional(self, op, operator, inputs)
             case PrintTensor(print_self=True):
                 x, turn = self.storage.read(op.operand(0)), self.state[Signal.TURN]
                 self.state[Signal.TURN] = callbacks.send_print(

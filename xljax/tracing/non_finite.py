@@ -25,7 +25,7 @@ from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.copies import Init
 from xljax.ops.exchange import Exchange, RemoteLoad, transfers_of
 from xljax.ops.precision import widened
-from xljax.tracing.faults import Fault
+from xljax.tracing.faults import AnyFault, Fault
 from xljax.tracing.state import Signal, State
 
 Values: TypeAlias = Sequence[tuple[Tensor, Array]]
@@ -70,7 +70,7 @@ class Suspects:
                 for problem in _PROBLEMS
             )
 
-    def judge(self, faults: list[Fault], state: State) -> None:
+    def judge(self, faults: list[AnyFault], state: State) -> None:
         """Add the ops' checks to the program's faults, and record the first that failed."""
         if not self._rows:
             return

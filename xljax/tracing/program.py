@@ -29,9 +29,9 @@ from xljax.ir.storage.variables import Constant, Variable
 from xljax.ir.tensor import Tensor
 from xljax.jax_config import neutral_config
 from xljax.primitives import REPLICA_AXIS
-from xljax.tracing import watching
+from xljax.tracing import replica_checks, watching
 from xljax.tracing.callbacks import Mailbox
-from xljax.tracing.faults import Fault
+from xljax.tracing.faults import AnyFault
 from xljax.tracing.interpreter import Frame, ProgramTracer
 from xljax.tracing.state import Cursor, Key, Recording, Signal, State, UndoLog, UndoOffsets, type_of
 from xljax.tracing.usage import NO_PROBES, Footprint, Probes, Usage
@@ -55,7 +55,7 @@ class Signature:
     uses_float64: bool
     recordings: Mapping[Tensor, Recording]
     """Where each watched tensor's values go. Unless it is filled, its cursor is a result too."""
-    faults: Sequence[Fault]
+    faults: Sequence[AnyFault]
     """What the numbers in the record of faults stand for. Only tracing, or the cache, tells."""
     mailbox: Mailbox
 
@@ -123,6 +123,8 @@ def _signature_of(ir: Ir, usage: Usage, phase: ExecutionContext, float64: bool) 
         is_made_here = root.producer is not None and root.producer.phase is phase
         if is_made_here or (recordings and not isinstance(root, Constant)):
             uses.append((root, is_made_here))
+    if is_run and (compared := usage.assumptions.variables.values()):
+        uses += [*((holding.holder, False) for holding in compared), (Signal.FAULT, True)]
     keys, changed = footprint = Footprint.of(uses)
 
     def select(keys: Iterable[Key], *kinds: type) -> list[Key]:
@@ -179,6 +181,10 @@ def _trace_phase(ir: Ir, tracer: ProgramTracer, signature: Signature) -> Program
         else:
             new = step(state)
         final = dict(zip(changed, new))
+        if signature.phase is ExecutionContext.Normal and (compared := usage.assumptions.variables):
+            final[Signal.FAULT] = replica_checks.compare_variables(
+                tracer.faults, compared.values(), state | final
+            )
         return [final[key] for key in results]
 
     make_jaxpr = jax.make_jaxpr(function, axis_env=[(REPLICA_AXIS, ir.replication_factor)])

@@ -13,6 +13,7 @@ from jax import lax
 from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.storage.streams import Stream
 from xljax.ir.tensor import Tensor
+from xljax.ops.collectives.transport import Groups
 
 
 class Recording(NamedTuple):
@@ -44,6 +45,12 @@ class Cursor(NamedTuple):
     table: Stream | Recording | UndoLog
 
 
+class Apart(NamedTuple):
+    """Whether a conditional has separated this replica from other members of its group."""
+
+    groups: Groups
+
+
 class Signal(enum.Enum):
     """The state that belongs to no tensor, stream or buffer."""
 
@@ -56,7 +63,7 @@ class Signal(enum.Enum):
 
 
 Key: TypeAlias = (
-    Tensor | RemoteBuffer | Stream | Recording | UndoLog | UndoOffsets | Cursor | Signal
+    Tensor | RemoteBuffer | Stream | Recording | UndoLog | UndoOffsets | Cursor | Apart | Signal
 )
 State: TypeAlias = dict[Key, jax.Array]
 
@@ -78,7 +85,7 @@ def type_of(key: Key) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((key.rows, *like.shape[1:]), like.dtype)
         case UndoOffsets():
             return jax.ShapeDtypeStruct((key.log.rows,), np.uint32)
-        case Signal.LIVE:
+        case Signal.LIVE | Apart():
             return jax.ShapeDtypeStruct((), np.bool_)
     return jax.ShapeDtypeStruct((2,) if key is Signal.FAULT else (), np.uint32)
 

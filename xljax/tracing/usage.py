@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from xljax.analysis import Tally
+from xljax.analysis.assumptions import Assumptions, unproven
 from xljax.analysis.equality import Equality
 from xljax.analysis.folds import once
 from xljax.analysis.interpreter import stored_buffers
@@ -15,7 +16,7 @@ from xljax.analysis.variable_layout import Layout
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator
-from xljax.ir.schedule import Schedules, in_a_run
+from xljax.ir.schedule import Schedules, in_a_run, reachable_graphs
 from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.storage.streams import Stream
 from xljax.ir.storage.variables import Variable
@@ -26,7 +27,7 @@ from xljax.ops.exchange import RemoteStore, transfers_of
 from xljax.ops.printing import PrintTensor
 from xljax.tracing import non_finite
 from xljax.tracing.agreement import Agreements
-from xljax.tracing.state import Cursor, Key, Recording, Signal, UndoLog, UndoOffsets
+from xljax.tracing.state import Apart, Cursor, Key, Recording, Signal, UndoLog, UndoOffsets
 
 
 class Probes(NamedTuple):
@@ -34,6 +35,8 @@ class Probes(NamedTuple):
 
     watched: Collection[Tensor] = ()
     debug_nans: bool = False
+    compared: Collection[Variable] | None = None
+    """The variables of `check_replicas`. Unless it is None, operands are compared too."""
 
 
 NO_PROBES = Probes()
@@ -93,11 +96,16 @@ class Usage:
         """The buffers that XLA has to be kept from copying, which costs time to compile."""
         self.agreements = Agreements(schedules)
         self.equality: Equality | None = None
+        self.assumptions = Assumptions()
         if layouts is not None and main.ir.replication_factor > 1:
-            self.equality = self.agreements.equality = Equality(
-                schedules, layouts, self._any_check()
-            )
-        self.may_fault = self._any_check()
+            may_fail = self._any_check()
+            self._find_equal(may_fail, probes.compared)
+            if not may_fail and not self.assumptions.are_proven:
+                self._find_equal(True, probes.compared)  # as a comparison can stop a run too
+        self.may_fault = self._any_check() or not self.assumptions.are_proven
+        branches = {callee.graph for op in self.assumptions.forks for callee in op.operator.callees}
+        self.forked = {graph for branch in branches for graph in reachable_graphs(branch)}
+        """The graphs that some members of a group may run without the others."""
         stores = Tally(runs, _stores).of_graphs[main] if self.may_fault else {}
         self.logs = {
             buffer: UndoLog(buffer, count)
@@ -119,6 +127,11 @@ class Usage:
             self.uses.of_graphs[of] if isinstance(of, Graph) else self.uses.of([of])
         )
 
+    def _find_equal(self, may_fail: bool, compared: Collection[Variable] | None) -> None:
+        self.equality = self.agreements.equality = Equality(self.schedules, self.layouts, may_fail)
+        if compared is not None:
+            self.assumptions = unproven(self.equality, self.layouts, compared)
+
     def _if_watched(self, graph: Graph) -> list[Stream | Graph]:
         return [graph] if self.watched[graph] else []
 
@@ -134,7 +147,7 @@ class Usage:
         """Return whether an op has something to verify in a run."""
         if type(op.operator).checks is not Operator.checks or self.agreements.needed_by(op):
             return True
-        if self.debug_nans and non_finite.is_suspect(op):
+        if op in self.assumptions.operands or (self.debug_nans and non_finite.is_suspect(op)):
             return True
         return any(
             self.may_overrun(resource, transfer.inputs(op))
@@ -144,6 +157,8 @@ class Usage:
 
     def _uses_of(self, op: Op) -> list[tuple[Key, bool]]:
         uses: list[tuple[Key, bool]] = [(Signal.FAULT, True)] * self._checks(op)
+        if op in self.assumptions.operands and op.graph in self.forked:
+            uses.append((Apart(self.assumptions.operands[op]), False))
         match op.operator:
             case Call(isolated=True):
                 uses.append((Signal.LIVE, False))

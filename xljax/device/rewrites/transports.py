@@ -7,7 +7,7 @@ computed once. But `vmap` has no collectives over groups, so all are built on th
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -103,6 +103,13 @@ class Packed(Transport):
         if not self._is_local(group):
             return super().own_piece(x, group, **piece)
         return _own(cut(x, group.size, **piece)[:, None], group._replace(replicas=self._size))
+
+    def compare(self, distance: Callable[[Array, Array], Array], x: Array, group: Groups) -> Array:
+        if not self._is_local(group):
+            return super().compare(distance, x, group)
+        ranked = _by_rank(x, within := group._replace(replicas=self._size))
+        found = jax.vmap(jax.vmap(distance), (0, None))(ranked[1:], ranked[0])
+        return _own(jnp.pad(found, ((1, 0), (0, 0))), within)
 
     def add_within(self, x: Array, parts: Sequence[Sequence[int]]) -> Array:
         everyone = self.gather(x, Groups.whole(self._size * self._devices))

@@ -13,8 +13,9 @@ import numpy as np
 from xljax import tracing
 from xljax.device.executable import Executable, Phase
 from xljax.device.interrupts import uninterrupted
+from xljax.device.running.checking.diagnosis import diagnose
 from xljax.device.running.watcher import Watcher
-from xljax.tracing.faults import first_error
+from xljax.tracing.faults import Unequal, first_error
 from xljax.tracing.state import Key, Signal, UndoOffsets
 
 _AS_IS = contextlib.nullcontext()
@@ -94,6 +95,8 @@ class DeviceState:
                 self._watcher.keep(results)
             self._in_flight = phase, results, before
         if (error := self.settle()) is not None:
+            if isinstance(error, Unequal):
+                error = diagnose(error, program, self._replicas, {**inputs, **self.arrays}, results)
             raise error
         return results
 

@@ -66,6 +66,7 @@ def copy_graph(
             graph = root.ir.add_derived_graph(original, suffix, glue=original._is_glue)
             graphs[original], copier = graph, Copier(graph)
             graph.safe_to_differentiate = original.safe_to_differentiate
+            graph._is_gradient = original._is_gradient
             copier.inputs(original)
             graph._by_ref_inputs.update(map(copier.tensor, original._by_ref_inputs))
             ops: dict[Op, Op] = {}

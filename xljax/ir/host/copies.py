@@ -38,6 +38,8 @@ class HostCopies:
         self.in_sync = True
         """Whether no engine has run since the last download."""
         self.versions: dict[Variable, int] = {}
+        self.differences: dict[Variable, str] = {}
+        """How the members of a group differed, where a copy holds the value of only the first."""
 
     def write(self, variable: Variable, value: HostValue, is_new: bool = True) -> int:
         """Overwrite a copy in place, so that earlier views and any file follow. Return its version.
@@ -49,6 +51,7 @@ class HostCopies:
         """
         with self.lock:
             variable.host_data[...], variable.replica_data = value
+            self.differences.pop(variable, None)
             if isinstance(variable.host_data, np.memmap):
                 variable.host_data.flush()
             self.versions[variable] = self.versions.get(variable, 0) + is_new

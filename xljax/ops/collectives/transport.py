@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
@@ -128,6 +128,15 @@ class Transport:
         if not x.size:
             return x
         return self.own_piece(permuted(self.gather(x, group), pairs), group, shape=x.shape)
+
+    def compare(self, distance: Callable[[Array, Array], Array], x: Array, group: Groups) -> Array:
+        """Return the distance of this member's value from that of an earlier one, or else 0.
+
+        So the first member that differs from rank 0 gets its distance from that.
+        """
+        ring = tuple((rank, (rank + 1) % group.size) for rank in range(group.size))
+        found = distance(x, self.permute(x, ring, group))
+        return jnp.where(group.rank_of(self.replica()) == 0, jnp.zeros_like(found), found)
 
     def add_within(self, x: Array, parts: Sequence[Sequence[int]]) -> Array:
         """Return the sum over this replica's part of any partition of the replicas."""

@@ -25,8 +25,7 @@ def write(ir: Ir, path: Path, values: Mapping[Variable, HostValue]) -> None:
     """Replace the file, in one step. A variable that is not in `values` has its host copy saved."""
     variables, arrays = format.by_name(ir), {}
     for name, variable in variables.items():
-        data, each = values.get(variable) or HostValue.of(variable)
-        _warn_if_replicas_differ(variable, each)
+        data, _ = values.get(variable) or HostValue.of(variable)
         arrays[name] = format.as_stored(data)
     try:
         # Through `realpath`, so that a link stays a link.
@@ -65,15 +64,3 @@ def _mode_of_old_file(path: Path) -> int | None:
     if not stat.S_ISREG(mode):
         raise ValueError("It is a pipe or a device, not a file.")
     return mode
-
-
-def _warn_if_replicas_differ(variable: Variable, each: np.ndarray | None) -> None:
-    groups = variable.replica_grouping.groups
-    if each is not None and any(
-        each[r].tobytes() != each[g[0]].tobytes() for g in groups for r in g
-    ):
-        variable.ir._warn(
-            f"The replicas of {variable.describe()} differ within a group, and a checkpoint holds "
-            "only the first. To save each, make it with "
-            "`replica_grouping=ir.replica_grouping(group_size=1)`."
-        )

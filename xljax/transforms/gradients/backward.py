@@ -34,6 +34,7 @@ class Backward:
         self._forward, self._info_of, self._collectives = forward, info_of, collectives
         self._crossed: dict[Op, None] = {}
         self._graph = forward.ir.add_derived_graph(forward, "bwd", glue=forward._is_glue)
+        self._graph._is_gradient = True
         self._terms: dict[Tensor, list[Tensor]] = defaultdict(list)
         self._gradients: dict[Tensor, Tensor] = {}
         self._saved: dict[Tensor, Tensor] = {}
