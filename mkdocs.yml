@@ -46,6 +46,7 @@ nav:
   - Tools:
       - jax.md
       - debugging.md
+      - mistakes.md
       - reports.md
       - checkpoints.md
       - gpt2.md

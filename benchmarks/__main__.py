@@ -8,6 +8,7 @@ from fnmatch import fnmatch
 
 from benchmarks import (
     building,
+    checking,
     collectives,
     compiling,
     first_result,
@@ -30,6 +31,7 @@ TABLES = (
     float16_matmul,
     remote_entries,
     undoing,
+    checking,
     importing,
     building,
     first_result,
