@@ -17,34 +17,20 @@ from model import GPT2, Cache
 from pretrained import Weights
 from xljax import Tensor, ops, trees
 
-SPLIT_AXES = (None, None, 1, 0, 0, None, None, None, 1, 0, 0, None)
-"""For each weight of a block, the axis that is split over the replicas."""
+SPLIT = {"embedding.0": 0, "blocks.*.[2389]": -1, "blocks.*.4": 0, "blocks.*.10": 0}
+"""In a block, weights 2, 3, 8 and 9 make the heads and hidden units, and 4 and 10 take them."""
 
 
 def distribute(weights: Weights, dtype: xljax.dtype) -> Weights:
     """Return variables that give each replica its heads, hidden units and rows of tokens."""
     parts, each = xljax.gir().replication_factor, xljax.gir().replica_grouping(group_size=1)
-
-    def place(array: np.ndarray, axis: int | None = None) -> Tensor:
-        if axis is None or parts == 1:
-            return xljax.variable(array, dtype)
-        return xljax.variable(np.stack(np.split(array, parts, axis)), dtype, replica_grouping=each)
-
-    def by_part(qkv: np.ndarray) -> np.ndarray:
-        """Bring each part's queries, keys and values together."""
-        return qkv.reshape(*qkv.shape[:-1], 3, parts, -1).swapaxes(-3, -2).reshape(qkv.shape)
-
-    def by_rows(table: np.ndarray) -> Tensor:
-        return place(np.pad(table, [(0, -len(table) % parts), (0, 0)]), 0)
-
-    table, positions = weights.embedding
-    blocks = ([*w[:2], *map(by_part, w[2:4]), *w[4:]] for w in weights.blocks)
-    return Weights(
-        [by_rows(table), place(positions)],
-        [[*map(place, block, SPLIT_AXES)] for block in blocks],
-        [*map(place, weights.norm)],
-        [*map(by_rows, weights.untied)],
-    )
+    (table, positions), blocks, norm, untied = weights
+    table, *untied = (np.pad(t, [(0, -len(t) % parts), (0, 0)]) for t in (table, *untied))
+    # Queries, keys and values get an axis of their own, so that each of the three is split.
+    blocks = [[*b[:2], *(w.reshape(*w.shape[:-1], 3, -1) for w in b[2:4]), *b[4:]] for b in blocks]
+    whole = Weights([table, positions], blocks, norm, untied)
+    split = SPLIT | {"untied.0": 0} if untied else SPLIT
+    return trees.variables(whole, "gpt2", dtype=dtype, replica_grouping=each, split=split)
 
 
 class Generator:

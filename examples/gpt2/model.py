@@ -75,8 +75,7 @@ class GPT2:
         """Return the activations of tokens, the first of which is at the position `start`."""
         table, positions = weights
         if self.parts > 1:  # `gather` gives zeros for the tokens in other replicas' rows
-            first_rows = xljax.constant(np.arange(self.parts) * table.shape[0], tokens.dtype)
-            tokens = tokens - collectives.replicated_slice(first_rows)
+            tokens = tokens - collectives.replica_index() * table.shape[0]
         x = self._sum_parts(ops.gather(table, tokens, zero_OOR=True))
         return self._drop(x + ops.gather(positions, count(tokens.shape[1]) + start), seed, 0)
 
@@ -94,7 +93,7 @@ class GPT2:
         gain2, shift2, up, up_bias, down, down_bias = weights[6:]
         batch, length, _ = x.shape
 
-        h = self._norm(x, gain1, shift1) @ qkv + qkv_bias
+        h = self._norm(x, gain1, shift1) @ qkv.reshape((self.width, -1)) + qkv_bias.flatten()
         h = h.reshape((batch, length, -1, self.head_width)).transpose((0, 2, 1, 3))
         q, k, v = ops.split(h, 3, axis=1)
         if cache is not None:
