@@ -1,4 +1,9 @@
-"""What `check_replicas` costs where nothing is provably equal, so that all has to be compared."""
+"""What `check_replicas` costs where no variable is provably equal.
+
+"By inputs" gives the replicas the same learning rate, from which the host can tell that they stay
+equal. In "by values", its stream also has an unused number that differs, so that the device has to
+compare everything.
+"""
 
 import numpy as np
 
@@ -9,7 +14,9 @@ from xljax import ops, trees
 from xljax.ops import collectives
 
 TITLE = "A training step of 4 replicas with `check_replicas`, none of whose variables is provable"
-NAMES = ["check data parallel", "check tensor parallel"]
+NAMES = [
+    f"check {kind} parallel by {how}" for kind in ("data", "tensor") for how in ("inputs", "values")
+]
 REPLICAS, LAYERS, WIDTH, BATCH = 4, 4, 512, 64
 TARGET = 1.2
 
@@ -22,7 +29,7 @@ def block(h, weights, is_split):
     return h + out * weights["gain"]
 
 
-def program(is_split, layout):
+def program(is_split, layout, by_values=False):
     """Return an Ir and its inputs. As the learning rate is streamed, any weight might drift."""
     ir, rng = xljax.Ir(REPLICAS), np.random.default_rng(0)
     ir.options.replica_layout = layout
@@ -44,9 +51,9 @@ def program(is_split, layout):
             for _ in range(LAYERS)
         ]
         xs = xljax.h2d_stream((BATCH, WIDTH), xljax.float32)
-        rates = xljax.h2d_stream((), xljax.float32)
+        rates = xljax.h2d_stream((2,), xljax.float32)
         _, grads = trees.value_and_grad(loss)(model, ops.host_load(xs))
-        rate = ops.host_load(rates)
+        rate = ops.host_load(rates)[0]
         for weights, own in zip(model, grads):
             for name, w in weights.items():
                 grad = (
@@ -54,11 +61,12 @@ def program(is_split, layout):
                 )
                 ops.scaled_add_(w, grad, b=rate)
     x = rng.normal(size=(REPLICAS, BATCH, WIDTH)).astype(np.float32)
-    return ir, {xs: x[[0] * REPLICAS] if is_split else x, rates: np.full(REPLICAS, -1e-3, "f")}
+    rate_rows = np.float32([[-1e-3, replica * by_values] for replica in range(REPLICAS)])
+    return ir, {xs: x[[0] * REPLICAS] if is_split else x, rates: rate_rows}
 
 
 def row(name, layout, quick):
-    ir, inputs = program("tensor" in name, layout)
+    ir, inputs = program("tensor" in name, layout, "values" in name)
     plain, checked = (xljax.Session(ir, "ipu_model", check_replicas=on) for on in (False, True))
     with plain, checked:
         runs = {"Plain": lambda: plain.run(inputs), "Checked": lambda: checked.run(inputs)}

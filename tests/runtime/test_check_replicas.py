@@ -13,6 +13,7 @@ from helpers import store
 from xljax import ops, tracing, trees
 from xljax.errors import ProgramWarning, RunError
 from xljax.ops import collectives
+from xljax.tracing.state import Signal
 from xljax.transforms import Stage, pipeline
 
 
@@ -340,6 +341,57 @@ def test_what_is_provably_equal_adds_nothing_to_the_program():
         return str(phase.program.jaxpr), phase.restored, phase.may_fault
 
     assert compiled(True) == compiled(False) == (str(ir.to_jaxpr()), (), False)
+
+
+def test_nothing_is_compared_until_the_replicas_are_given_different_data(each_layout):
+    with program(4) as ir:
+        pairs = ir.replica_grouping(group_size=2)
+        (xs, x), (rates, rate) = load("x"), load("rate")
+        collectives.replicated_all_reduce_identical_inputs(x, group=pairs)
+        w, last_rate = xljax.variable(0.0, name="w"), xljax.variable(1.0)
+        ops.add_(w, collectives.replicated_all_reduce(x) * last_rate)
+        ops.var_updates.copy_var_update_(last_rate, rate)
+    good = {xs: [1.0, 1.0, 2.0, 2.0], rates: [1.0] * 4}
+
+    def is_trusted():
+        return session._engine._state.read(Signal.TRUSTED).all()
+
+    with checked(ir, [w]) as session:
+        session.run(good)
+        assert is_trusted()
+        session.run(good | {rates: [1.0, 1.0, 1.0, 2.0]})
+        assert "replicas 0 and 3 differ by 6" in failure(session, good)
+        assert not is_trusted()
+    session.write_variable_data(w, 0.0)
+    with pytest.warns(ProgramWarning):
+        session.get_tensor_data(last_rate)
+    with session:
+        session.run(good)
+        assert is_trusted()
+        assert "replicas 2 and 3" in failure(session, good | {xs: [1.0, 1.0, 2.0, 3.0]})
+
+
+def test_equal_data_proves_nothing_if_replicas_read_different_rows_or_the_ir_was_edited():
+    with program(2) as ir:
+        ir.num_host_transfers = 2
+        xs = xljax.h2d_stream((), xljax.float32, "x")
+        skip, stay = (
+            ir.create_graph(lambda: ops.host_load(xs)),
+            ir.create_graph(lambda: xljax.constant(0.0)),
+        )
+        ops.conditional(collectives.replica_index(), skip, stay)
+        ops.add_(xljax.variable(0.0), ops.host_load(xs))
+    with checked(ir) as session:
+        assert_in_order(failure(session, {xs: [[1.0, 1.0], [4.0, 4.0]]}), "by 3", "stream `x`")
+
+    with program(2) as ir:
+        xs, x = load("x")
+        added = ops.add_(w := xljax.variable(0.0), x).producer
+    session = checked(ir)
+    ir.main_graph.disconnect(added, 1)
+    ir.main_graph.connect(added, 1, w)
+    with session:
+        assert "replicas 0 and 1 differ by 1" in failure(session, {xs: [1.0, 2.0]})
 
 
 def test_the_cache_keeps_checked_programs_apart_and_explains_without_tracing(tmp_path, monkeypatch):

@@ -52,15 +52,20 @@ class Equality(Analysis[Equal]):
         schedules: The program.
         layouts: What an upload gives each replica.
         may_fail: Whether a run can stop halfway, which it may do on some replicas only.
+        given: For some streams, the replicas that are known to be given the same data.
     """
 
     def __init__(
-        self, schedules: Schedules, layouts: Mapping[Variable, Layout], may_fail: bool
+        self,
+        schedules: Schedules,
+        layouts: Mapping[Variable, Layout],
+        may_fail: bool,
+        given: Mapping[Stream, Labels] | None = None,
     ) -> None:
         super().__init__(schedules)
         count = self.main.ir.replication_factor
         self.fixed, self.unknown = Equal((0,) * count), Equal(tuple(range(count)))
-        self._layouts = layouts
+        self._layouts, self._given = layouts, given or {}
         self._results: dict[Tensor, Equal] = {}
         self._inputs: dict[Op, Sequence[Equal]] = {}
         self._operands: dict[Op, Equal] = {}
@@ -115,6 +120,8 @@ class Equality(Analysis[Equal]):
         return self._fact(self.unknown.labels, op)
 
     def streamed(self, op: Op, stream: Stream) -> Equal:
+        if stream in self._given and not self._after_fault:
+            return self._fact(self._given[stream], op)
         if stream._split is None or self._after_fault:
             return self.external(op)
         return self._fact(labels_of(stream._split.grouping.assignment), op)

@@ -83,6 +83,8 @@ class Observed(NamedTuple):
     """Which replicas really had equal values when a run began."""
 
     streams: Mapping[Stream, Labels]
+    unaligned: Collection[Stream]
+    """The streams of which replicas may have read different rows."""
     variables: Mapping[Variable, Labels]
 
 
@@ -141,7 +143,9 @@ class Origins(Analysis[Strands]):
         return _start(variable, self._declared.get(variable, self._equal))
 
     def streamed(self, op: Op, stream: Stream) -> Strands:
-        return _start(stream, self._observed.streams.get(stream, self._equal))
+        given = _start(stream, self._observed.streams.get(stream, self._equal))
+        rows = _start(stream, self._apart, _DETOUR) if stream in self._observed.unaligned else ()
+        return self.join(given, rows)
 
     def external(self, op: Op) -> Strands:
         return _start(op, self._apart, _DETOUR)  # nobody has seen what the host gave it

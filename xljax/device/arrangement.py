@@ -26,10 +26,12 @@ _BRIEF = 10**8
 
 def arrange(ir: Ir, usage: Usage, state: Collection[Key], pool: Pool) -> Replicas:
     """Return the replicas of a program that keeps `state` between its runs."""
-    per_device, shared = _per_device(ir, usage, pool), set()
+    per_device = _per_device(ir, usage, pool)
+    shared: set[Key] = set()
     if usage.equality is not None and per_device > 1:
         held = (key for key in state if isinstance(key, Tensor | RemoteBuffer))
-        shared = {Signal.LIVE, *(k for k in held if usage.equality.between_runs(k).everywhere)}
+        shared = {k for k in held if usage.equality.between_runs(k).everywhere}
+        shared |= {Signal.LIVE, Signal.TRUSTED}
     count = ir.instance_replication_factor // per_device
     if (devices := pool.take(count)) is not None:
         return Replicas(ir, devices, per_device, shared)

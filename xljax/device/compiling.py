@@ -109,6 +109,7 @@ def compile(
         updated=frozenset(variable for variable in usage.layouts if variable._home in changed),
         derived=derived,
         watched=watched,
+        edits=ir._journal.edits,
     )
 
 
@@ -135,4 +136,4 @@ def _by_name(streams: Iterable[S]) -> Collection[S]:
 
 
 def _is_kept(key: Key) -> bool:
-    return isinstance(key, Tensor | RemoteBuffer) or key is Signal.LIVE
+    return isinstance(key, Tensor | RemoteBuffer) or key in (Signal.LIVE, Signal.TRUSTED)

@@ -124,7 +124,11 @@ def _signature_of(ir: Ir, usage: Usage, phase: ExecutionContext, float64: bool) 
         if is_made_here or (recordings and not isinstance(root, Constant)):
             uses.append((root, is_made_here))
     if is_run and (compared := usage.assumptions.variables.values()):
-        uses += [*((holding.holder, False) for holding in compared), (Signal.FAULT, True)]
+        uses += [
+            *((holding.holder, False) for holding in compared),
+            (Signal.FAULT, True),
+            (Signal.TRUSTED, False),
+        ]
     keys, changed = footprint = Footprint.of(uses)
 
     def select(keys: Iterable[Key], *kinds: type) -> list[Key]:
@@ -132,7 +136,7 @@ def _signature_of(ir: Ir, usage: Usage, phase: ExecutionContext, float64: bool) 
 
     outputs = [key for key in changed if isinstance(key, DeviceToHostStream)]
     arguments = select(keys, Tensor, RemoteBuffer, HostToDeviceStream)
-    arguments += [Signal.LIVE] * (Signal.LIVE in keys)
+    arguments += [key for key in (Signal.LIVE, Signal.TRUSTED) if key in keys]
     results = select(changed, Tensor, RemoteBuffer, DeviceToHostStream)
     results += [Cursor(stream) for stream in outputs if usage.least[stream] != usage.most[stream]]
     results += select(recordings.values(), Recording)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ from xljax.ir.tensor import Tensor
 from xljax.ops.collectives.base import define
 from xljax.ops.collectives.transport import Groups, Transport
 from xljax.ops.precision import widened
+from xljax.primitives import assume_equal_p
 from xljax.tracing import faults
 from xljax.tracing.state import Apart, Key, Signal
 
@@ -61,11 +62,16 @@ def resolve(ir: Ir, wanted: Any) -> tuple[Variable, ...] | None:
 def compare_operand(frame: Frame, op: Op) -> None:
     """Record a fault if the members of an op's group give it different operands."""
     groups = frame.tracer.usage.assumptions.operands[op]
-    x, compare = frame.storage.read(op.operand(0)), functools.partial(_compare_p.bind, group=groups)
-    if op.graph in frame.tracer.usage.forked:
-        distance = lax.cond(frame.state[Apart(groups)], lambda _: jnp.uint32(0), compare, x)
-    else:
-        distance = compare(x)
+    x = frame.storage.read(op.operand(0))
+
+    def compare() -> Array:
+        return _compare_p.bind(x, group=groups)
+
+    def compare_if_together() -> Array:
+        return _unless(frame.state[Apart(groups)], compare)
+
+    is_forked = op.graph in frame.tracer.usage.forked
+    distance = _unless(_trusted(frame.state), compare_if_together if is_forked else compare)
     frame.record(faults.Comparison(op.id), distance == 0, distance)
 
 
@@ -86,18 +92,31 @@ def compare_variables(
     known: list[faults.AnyFault], holdings: Iterable[Holding], state: Mapping[Key, Array]
 ) -> Array:
     """Return the record of faults at the end of a run. The host finds out which variable it was."""
+    distance = _unless(_trusted(state), lambda: _compare_all(holdings, state))
+    return faults.record(
+        known, state[Signal.FAULT], faults.Comparison(None), distance == 0, distance
+    )
+
+
+def _compare_all(holdings: Iterable[Holding], state: Mapping[Key, Array]) -> Array:
     batches: dict[Any, list[Array]] = defaultdict(list)
     for number, (holder, offset, labels) in enumerate(holdings):
-        x = state[holder] if offset is None else state[holder][offset]
+        x = _bits(state[holder] if offset is None else state[holder][offset])
         batches[labels, x.dtype, -1 if x.size < _SMALL else number].append(x)
     distance = jnp.uint32(0)
     for (labels, *_), xs in batches.items():
         x = xs[0] if len(xs) == 1 else jnp.concatenate([x.ravel() for x in xs])
         groups = _as_groups(labels)
         distance |= _compare_p.bind(x, group=groups) if groups else _sift_p.bind(x, labels=labels)
-    return faults.record(
-        known, state[Signal.FAULT], faults.Comparison(None), distance == 0, distance
-    )
+    return distance
+
+
+def _trusted(state: Mapping[Key, Array]) -> Array:
+    return assume_equal_p.bind(state[Signal.TRUSTED])
+
+
+def _unless(is_skipped: Array, compare: Callable[[], Array]) -> Array:
+    return lax.cond(is_skipped, lambda: jnp.uint32(0), compare)
 
 
 def _as_groups(labels: Labels) -> Groups | None:
@@ -120,19 +139,20 @@ def _distance(dtype: np.dtype, these: Array, those: Array) -> Array:
     """
     if jnp.issubdtype(dtype, jnp.inexact):
         x, y = (widened(bits.view(jnp.finfo(dtype).dtype)) for bits in (these, those))
-        gaps = abs(x - y).astype(jnp.float32).view(jnp.uint32)
+        gaps = (x - y).astype(jnp.float32).view(jnp.uint32) & np.uint32(2**31 - 1)
+        gaps = lax.select(these != those, gaps, jnp.zeros_like(gaps))
     else:
         x, y = (bits if dtype.kind == "b" else bits.view(dtype) for bits in (these, those))
-        gaps = (jnp.maximum(x, y) - jnp.minimum(x, y)).view(these.dtype).astype(jnp.uint32)
-    differs = these != those
-    # On a CPU, XLA makes one pass for a reduction of two values, but several for that of one.
-    largest, any_differs = lax.reduce(
-        (jnp.where(differs, gaps, 0), differs.astype(jnp.uint32)),
-        (np.uint32(0), np.uint32(0)),
+        gaps = (lax.max(x, y) - lax.min(x, y)).view(these.dtype).astype(jnp.uint32)
+    # On a CPU, XLA makes one pass for this reduction of two values. It would make several for a
+    # reduction of one, or with `abs`, or if both came from `these != those`.
+    largest, flipped = lax.reduce(
+        (gaps, these ^ those),
+        (np.uint32(0), these.dtype.type(0)),
         lambda a, b: (lax.max(a[0], b[0]), a[1] | b[1]),
         range(these.ndim),
     )
-    return lax.max(largest, any_differs)
+    return lax.max(largest, (flipped != 0).astype(jnp.uint32))
 
 
 def _compare(transport: Transport, x: Array, *, group: Groups) -> Array:

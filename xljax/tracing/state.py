@@ -60,6 +60,8 @@ class Signal(enum.Enum):
     """What each print takes and gives, which orders them. Any program that calls out has it."""
     LIVE = enum.auto()
     """Always true, but XLA cannot know: what runs under it is not moved, merged or fused."""
+    TRUSTED = enum.auto()
+    """Whether the host has proved that the comparisons of `check_replicas` would all pass."""
 
 
 Key: TypeAlias = (
@@ -85,7 +87,7 @@ def type_of(key: Key) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((key.rows, *like.shape[1:]), like.dtype)
         case UndoOffsets():
             return jax.ShapeDtypeStruct((key.log.rows,), np.uint32)
-        case Signal.LIVE | Apart():
+        case Signal.LIVE | Signal.TRUSTED | Apart():
             return jax.ShapeDtypeStruct((), np.bool_)
     return jax.ShapeDtypeStruct((2,) if key is Signal.FAULT else (), np.uint32)
 

@@ -97,10 +97,11 @@ class Usage:
         self.agreements = Agreements(schedules)
         self.equality: Equality | None = None
         self.assumptions = Assumptions()
+        self.has_other_checks = self._any_check()
+        """Whether a run may fail even if `check_replicas` finds nothing."""
         if layouts is not None and main.ir.replication_factor > 1:
-            may_fail = self._any_check()
-            self._find_equal(may_fail, probes.compared)
-            if not may_fail and not self.assumptions.are_proven:
+            self._find_equal(self.has_other_checks, probes.compared)
+            if not self.has_other_checks and not self.assumptions.are_proven:
                 self._find_equal(True, probes.compared)  # as a comparison can stop a run too
         self.may_fault = self._any_check() or not self.assumptions.are_proven
         branches = {callee.graph for op in self.assumptions.forks for callee in op.operator.callees}
@@ -157,8 +158,8 @@ class Usage:
 
     def _uses_of(self, op: Op) -> list[tuple[Key, bool]]:
         uses: list[tuple[Key, bool]] = [(Signal.FAULT, True)] * self._checks(op)
-        if op in self.assumptions.operands and op.graph in self.forked:
-            uses.append((Apart(self.assumptions.operands[op]), False))
+        if (groups := self.assumptions.operands.get(op)) is not None:
+            uses += [(Signal.TRUSTED, False), *[(Apart(groups), False)] * (op.graph in self.forked)]
         match op.operator:
             case Call(isolated=True):
                 uses.append((Signal.LIVE, False))

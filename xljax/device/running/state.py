@@ -14,7 +14,9 @@ from xljax import tracing
 from xljax.device.executable import Executable, Phase
 from xljax.device.interrupts import uninterrupted
 from xljax.device.running.checking.diagnosis import diagnose
+from xljax.device.running.checking.trust import Trust
 from xljax.device.running.watcher import Watcher
+from xljax.ir.settings import ExecutionContext
 from xljax.tracing.faults import Unequal, first_error
 from xljax.tracing.state import Key, Signal, UndoOffsets
 
@@ -32,6 +34,11 @@ class DeviceState:
         self._watcher = watcher
         self._executable, self._replicas = executable, executable.replicas
         self._in_flight: tuple[Phase, dict[Key, Any], dict[Key, Any]] | None = None
+        self._is_trusted = False
+        main = executable.phases[ExecutionContext.Normal].program
+        # An instance sees only its own replicas' data.
+        can_trust = Signal.TRUSTED in main.arguments and not self._replicas.spans_instances
+        self._trust = Trust(main, executable.edits) if can_trust else None
 
     def read(self, key: Key, replicas: Sequence[int] | None = None, part: Any = ...) -> np.ndarray:
         """Return a copy of a part of some state, or of its initial value if it has no other."""
@@ -50,6 +57,8 @@ class DeviceState:
 
     def run(self, phase: Phase, inputs: Mapping[Any, Any]) -> dict[Key, Any]:
         """Run a phase, and return its results when they are ready. If it fails, it is undone."""
+        if self._trust is not None and phase.program.phase is ExecutionContext.Normal:
+            self._update_trust(self._trust, inputs)
         if not phase.calls_out:
             return self._run(phase, inputs)
         with phase.program.mailbox.lock, uninterrupted():  # all engines of a program share that
@@ -70,7 +79,7 @@ class DeviceState:
                 with self._replicas.together("ends a run"):
                     phase.program.mailbox.empty()
             error = None
-            if phase.may_fault:
+            if phase.may_fault and (phase.program.usage.has_other_checks or not self._is_trusted):
                 records = self._replicas.get(Signal.FAULT, results[Signal.FAULT])
                 error = first_error(phase.program.faults, records)
         except Exception as raised:
@@ -79,6 +88,16 @@ class DeviceState:
             self._restore(phase, results, before)
         self._in_flight = None
         return error
+
+    def _update_trust(self, trust: Trust, inputs: Mapping[Any, Any]) -> None:
+        trust.update(inputs)
+        if trust.holds != self._is_trusted:
+            with uninterrupted():
+                self._is_trusted, holders = (
+                    bool(trust.holds),
+                    self._replicas.holders(Signal.TRUSTED),
+                )
+                self.write(Signal.TRUSTED, np.full(holders, self._is_trusted))
 
     def _run(self, phase: Phase, inputs: Mapping[Any, Any]) -> dict[Key, Any]:
         program, arrays = phase.program, self.arrays

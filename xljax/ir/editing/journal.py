@@ -19,6 +19,8 @@ class Journal:
         self._entries: list[tuple[dict[Any, Any], Any, Any]] = []
         self._open: list[tuple[int, set[int]]] = []
         """For each transaction, where its entries start, and the dicts that it has saved whole."""
+        self.edits = 0
+        """A count that rises with each change, in a transaction or not."""
 
     def begin(self) -> None:
         """Open a transaction, inside any that is open."""
@@ -45,18 +47,21 @@ class Journal:
 
     def save(self, owner: object) -> None:
         """Note an object's attributes, with the contents of those that are lists or sets."""
+        self.edits += 1
         if self._is_unsaved(table := vars(owner)):
             old = {k: v.copy() if type(v) in (list, set) else v for k, v in table.items()}
             self._entries.append((table, _ALL, old))
 
     def put(self, table: dict[Any, Any], key: Hashable, value: Any = None) -> None:
         """Set an item of a dict."""
+        self.edits += 1
         if self._open:
             self._entries.append((table, key, table.get(key, _ABSENT)))
         table[key] = value
 
     def pop(self, table: dict[Any, Any], key: Hashable) -> None:
         """Remove an item of a dict, if it is there. An undo puts it back in its place."""
+        self.edits += 1
         if self._is_unsaved(table):
             self._entries.append((table, _ALL, table.copy()))
         table.pop(key, None)

@@ -15,6 +15,7 @@ from xljax.analysis.origins import Observed, Origins
 from xljax.device.distributed import exchange
 from xljax.device.replicas import Replicas
 from xljax.device.running.checking import differences, messages
+from xljax.device.running.checking.trust import unaligned_streams
 from xljax.errors import RunError
 from xljax.ir.storage.streams import Stream
 from xljax.ir.storage.variables import Variable
@@ -53,6 +54,7 @@ def diagnose(
         streams = (key for key in program.arguments if isinstance(key, Stream))
         observed = Observed(
             {stream: _stream_labels(stream, before[stream], replicas) for stream in streams},
+            unaligned_streams(usage),
             {variable: seen_in(variable, holding) for variable, holding in held.items()},
         )
         drifted, after = {}, {**before, **results}
@@ -75,7 +77,7 @@ def diagnose(
 
 
 def _stream_labels(stream: Stream, data: np.ndarray, replicas: Replicas) -> Labels:
-    rows = np.reshape(data, (-1, replicas.count, stream.spec.nelms))
+    rows = data.reshape(-1, replicas.count, stream.spec.nelms)
     digests = [_digest(rows[:, replica]) for replica in range(replicas.count)]
     if replicas.spans_instances:
         digests = b" ".join(exchange.all_gather(b" ".join(digests))).split()

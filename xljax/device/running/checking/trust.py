@@ -1,0 +1,76 @@
+"""Sparing `check_replicas` its comparisons, for as long as the streams' data makes them needless.
+
+A correct program is rarely provable, as `Equality` must allow for any data. But replicas that have
+always been given the same data can be taken as equal there, which is cheap to test on the host.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from xljax.analysis.assumptions import unproven
+from xljax.analysis.equality import Equality, Labels, labels_of
+from xljax.ir.schedule import ops_called_by
+from xljax.ir.storage.streams import Stream
+from xljax.ops.control_flow.operators import Conditional
+from xljax.tracing import Signature
+from xljax.tracing.usage import Usage
+
+
+class Trust:
+    """Which replicas have had equal data in all runs of a loaded program, and what that proves.
+
+    Args:
+        program: The phase that a run executes.
+        edits: The count of the Ir's edits when it was compiled. An edited one proves nothing.
+    """
+
+    def __init__(self, program: Signature, edits: int) -> None:
+        self._usage, self._edits = program.usage, edits
+        *_, main = program.usage.schedules
+        self._ir, unaligned = main.ir, unaligned_streams(program.usage)
+        streams = (key for key in program.arguments if isinstance(key, Stream))
+        together = (0,) * self._ir.replication_factor
+        self._seen: dict[Stream, Labels] = {s: together for s in streams if s not in unaligned}
+        self.holds: bool | None = None
+        """Whether no comparison can fail. It is None before the first run, and stays False."""
+
+    def update(self, inputs: Mapping[Any, np.ndarray]) -> None:
+        """Take account of the inputs of a run that is about to start."""
+        if self.holds is False:
+            return
+        seen = {stream: _refined(old, stream, inputs[stream]) for stream, old in self._seen.items()}
+        if self.holds is None or seen != self._seen:
+            self.holds = self._ir._journal.edits == self._edits and self._proves(seen)
+            self._seen = seen
+
+    def _proves(self, seen: Mapping[Stream, Labels]) -> bool:
+        usage = self._usage
+        equality = Equality(usage.schedules, usage.layouts, usage.has_other_checks, seen)
+        return unproven(equality, usage.layouts, usage.assumptions.variables).are_proven
+
+
+def _refined(labels: Labels, stream: Stream, data: np.ndarray) -> Labels:
+    """Return which of the replicas that have agreed so far also agree on this data."""
+    if labels == tuple(range(len(labels))):
+        return labels
+    rows = data.reshape(-1, len(labels), stream.spec.nelms)
+    contents = [rows[:, replica].tobytes() for replica in range(len(labels))]
+    if all(contents[first] == own for first, own in zip(labels, contents)):
+        return labels
+    return labels_of(zip(labels, contents))
+
+
+def unaligned_streams(usage: Usage) -> set[Any]:
+    """Return the streams of which a conditional may have replicas read different rows."""
+    return {
+        resource
+        for ops in usage.schedules.values()
+        for op in ops
+        if isinstance(op.operator, Conditional) and not usage.agreements.is_unanimous(op)
+        for inner in ops_called_by(op)
+        for resource in inner.operator.resources
+    }
