@@ -224,7 +224,7 @@ def test_a_pipeline_is_checked_and_explained():
         assert_in_order(failure(session, {xs: odd, targets: ones}), "operand", "by up to 2", "`x`")
         message = failure(session, {xs: ones, targets: odd})
         assert_in_order(message, "`v`", "stream `target`", piped, inside, "mul_grad", updated)
-        assert piped in message.partition("A `replicated_all_reduce` of")[2]
+        assert f"A `replicated_all_reduce` of `{grads[v].name}` after `call` ({piped})" in message
         session.run({xs: ones, targets: ones})
 
 
@@ -254,6 +254,31 @@ def test_the_way_leads_through_loops_buffers_and_branches_and_past_harmless_diff
         assert not re.search("`(reduced|equal|flag|never)`", message)
         message = failure(session, inputs | {guilty: [0.0] * 4, flags: [True, True, True, False]})
         assert_in_order(message, "`never`", "`flag`", branched, "takes different branches")
+
+
+def test_the_op_that_wrote_is_named_if_only_a_condition_or_an_offset_differs():
+    lines = []
+
+    def update(w: xljax.TensorByRef):
+        lines.append((ops.add_(w, xljax.constant(1.0)), here())[1])
+
+    with program(2) as ir:
+        (flags, flag), (offsets, offset) = load("flag", (), xljax.bool), load("at", (), xljax.int32)
+        w = xljax.variable(0.0, name="w")
+        inner = ir.create_graph(update, w)
+
+        def outer(w: xljax.TensorByRef):
+            ops.call(inner, w)
+
+        ops.conditional(flag, ir.create_graph(outer, w), ir.create_graph(lambda: None), [w])
+        buffer = xljax.remote_buffer((), xljax.float32, 2)
+        xljax.remote_variable(0.0, buffer, 1, name="remote")
+        _, stored = ops.remote_store(buffer, offset, xljax.constant(1.0)), here()
+    with checked(ir) as session:
+        message = failure(session, {flags: [True, False], offsets: [0, 0]})
+        assert_in_order(message, "`flag`", "different branches", lines[0], "`add_` writes")
+        message = failure(session, {flags: [True, True], offsets: [0, 1]})
+        assert_in_order(message, "`remote`", "stream `at`", stored, "`remote_store`")
 
 
 def test_a_rank_a_shard_and_an_earlier_run_are_named_as_origins():

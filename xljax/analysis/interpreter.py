@@ -230,13 +230,14 @@ class Analysis(Generic[F]):
                     loaded.append(self.streamed(op, operator.stream))
                 continue
             reached = self._reached(operator.buffer, offset := op.operand(first + 1))
-            data, at = self.stored(op, inputs[first]), inputs[first + 1]
+            data, at = inputs[first], inputs[first + 1]
             if operator.loads:
                 loaded.append(self.chosen(self.join_all(facts[e] for e in reached), at))
             elif isinstance(offset, Constant):
-                facts[reached[0]] = data
+                facts[reached[0]] = self.stored(op, data)
             else:
-                facts |= {e: self.join(facts[e], self.chosen(data, at)) for e in reached}
+                written = self.stored(op, self.chosen(data, at))
+                facts |= {e: self.join(facts[e], written) for e in reached}
         return loaded
 
     def _reached(self, buffer: RemoteBuffer, offset: Tensor) -> list[Entries]:

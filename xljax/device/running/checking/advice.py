@@ -70,8 +70,10 @@ def on_collectives(way: Sequence[Step], case: Case) -> Iterator[str]:
         sums = [i for i in sums if not _is_optimizer(_op_of(steps[i]))]
     # A sum over one replica's part of something is usually what lacks the others' parts.
     unwritten = [index for index, step in enumerate(steps) if not writes(step, aliases)]
-    later = steps[max(sums or unwritten, default=0) :]
-    places = [step for step, after in zip(later, [*later[1:], None]) if _is_open(step, after)]
+    start, reachable = max(sums or unwritten, default=0), _open_steps(way)
+    places = [step for step in steps[start:] if step in reachable]
+    if not places and steps and not _op_of(steps[-1]).graph._is_gradient:
+        places = reachable[-1:]
     for step in dict.fromkeys([*places[:_MOST_TRIES], *places[-2:]]):
         what, results = result_of(step, aliases), _op_of(step).results
         if (group := _stopping_group([step.tensor], case)) is None and len(results) > 1:
@@ -148,13 +150,24 @@ def _op_of(step: Step) -> Op:
     return step.subject
 
 
-def _is_open(step: Step, after: Step | None) -> bool:
-    """Return whether the user can put an op after a step, which is not so inside a transform's."""
-    op = _op_of(step)
-    if after is None:
-        return not op.graph._is_gradient
-    is_nested = after.move is Move.RETURN and line_of(after) == line_of(step)
-    return not (op.graph._is_gradient or op.graph._is_glue or is_nested)
+def _open_steps(way: Sequence[Step]) -> list[Step]:
+    """Return the steps after which the user can put an op, unlike those inside a transform's.
+
+    A transform gives its line to all that it makes, so those lie between calls on the same line.
+    """
+    found = []
+    for _, run in itertools.groupby(way, line_of):
+        steps = [*run]
+        for index, step in enumerate(steps):
+            if step.move not in (Move.COMPUTE, Move.RETURN):
+                continue
+            graph = _op_of(step).graph
+            is_entered = step.move is Move.COMPUTE and any(
+                s.move is Move.ENTER for s in steps[:index]
+            )
+            is_left = any(s.move is Move.RETURN for s in steps[index + 1 :])
+            found += [step] * (not (is_entered or is_left or graph._is_gradient or graph._is_glue))
+    return found
 
 
 def _is_piece(origin: Origin) -> bool:

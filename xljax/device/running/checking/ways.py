@@ -9,10 +9,11 @@ from xljax.analysis.origins import Move, Origin, Step
 from xljax.ir import dtypes
 from xljax.ir.aliasing import Aliases
 from xljax.ir.op import Op
+from xljax.ir.schedule import ops_called_by
 from xljax.ir.source import Source
 from xljax.ir.storage.streams import Stream
 from xljax.ir.tensor import Tensor
-from xljax.ops.exchange import transfers_of
+from xljax.ops.exchange import RemoteStore, Transfer, transfers_of
 from xljax.transforms.gradients.operators import AddN
 
 _MOST_ROWS, _MOST_NAMES = 40, 5
@@ -33,6 +34,9 @@ def table(way: Sequence[Step], replicas: tuple[int, int]) -> list[str]:
         else:
             text = _told(steps, aliases)
         rows.append((str(source), text))
+        if move is Move.BRANCH:
+            after = next(iter(way[way.index(steps[-1]) + 1 :]), None)
+            rows += _branch_writes(steps[-1], after, aliases)
     if (hidden := len(rows) - _MOST_ROWS) > 1:
         rows[_MOST_ROWS // 2 : -_MOST_ROWS // 2] = [("...", f"{hidden:,} more steps")]
     width = max(len(source) for source, _ in rows)
@@ -56,6 +60,31 @@ def _told(steps: Sequence[Step], aliases: Aliases) -> str:
     if step.move is Move.BRANCH:
         return f"{name} takes different branches"
     return f"{name} puts it in a remote buffer"
+
+
+def _branch_writes(fork: Step, after: Step | None, aliases: Aliases) -> list[tuple[str, str]]:
+    """Return rows for the ops by which a conditional's branches overwrite what then differs."""
+    op = fork.subject
+    assert isinstance(op, Op)
+    if after is None or after.subject is not op or after.tensor is None:
+        writers = [each for each in ops_called_by(op) if any(map(_stores, transfers_of(each)))]
+    else:
+        writers, pending = [], [(op, after.tensor)]
+        while pending:
+            writer, t = pending.pop()
+            roots = set(aliases.roots(t))
+            indices = [
+                i for i in writer.operator.writes if roots & {*aliases.roots(writer.operand(i))}
+            ]
+            writers += [writer] * (bool(indices) and not writer.operator.callees)
+            for inner in map(writer.parameter_at, indices):
+                pending += [] if inner is None else [(each, inner) for each in inner.graph.ops]
+    named = sorted({(each.source, each.operator.name) for each in writers})[:_MOST_NAMES]
+    return [(str(source), f"`{name}` writes in one of them") for source, name in named]
+
+
+def _stores(transfer: Transfer) -> bool:
+    return isinstance(transfer.operator, RemoteStore)
 
 
 def _origin(origin: Origin) -> str:
