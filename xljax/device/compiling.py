@@ -109,7 +109,6 @@ def compile(
         updated=frozenset(variable for variable in usage.layouts if variable._home in changed),
         derived=derived,
         watched=watched,
-        edits=ir._journal.edits,
     )
 
 

@@ -64,8 +64,6 @@ class Executable:
     """The variables that the program may change."""
     derived: Mapping[Key, frozenset[Variable]] = field(default_factory=dict)
     """The state that the upload phase changes, with the variables that it is computed from."""
-    edits: int = 0
-    """The count of the Ir's edits when it was compiled."""
 
     def __repr__(self) -> str:
         return f"Executable[{self.ir!r} for {self.target}]"

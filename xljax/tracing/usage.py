@@ -73,6 +73,8 @@ class Usage:
     ) -> None:
         *_, main = schedules
         self.schedules, self.layouts = schedules, layouts or {}
+        self.edits = main.ir._journal.edits
+        """How often the Ir had been edited, which tells whether its ops are still these."""
         self.is_whole_program = layouts is not None
         self.debug_nans = probes.debug_nans
         self.watched: dict[Graph, list[Tensor]] = {graph: [] for graph in schedules}

@@ -38,7 +38,7 @@ class DeviceState:
         main = executable.phases[ExecutionContext.Normal].program
         # An instance sees only its own replicas' data.
         can_trust = Signal.TRUSTED in main.arguments and not self._replicas.spans_instances
-        self._trust = Trust(main, executable.edits) if can_trust else None
+        self._trust = Trust(main) if can_trust else None
 
     def read(self, key: Key, replicas: Sequence[int] | None = None, part: Any = ...) -> np.ndarray:
         """Return a copy of a part of some state, or of its initial value if it has no other."""

@@ -21,15 +21,10 @@ from xljax.tracing.usage import Usage
 
 
 class Trust:
-    """Which replicas have had equal data in all runs of a loaded program, and what that proves.
+    """Which replicas have had equal data in all runs of a loaded program, and what that proves."""
 
-    Args:
-        program: The phase that a run executes.
-        edits: The count of the Ir's edits when it was compiled. An edited one proves nothing.
-    """
-
-    def __init__(self, program: Signature, edits: int) -> None:
-        self._usage, self._edits = program.usage, edits
+    def __init__(self, program: Signature) -> None:
+        self._usage = program.usage
         *_, main = program.usage.schedules
         self._ir, unaligned = main.ir, unaligned_streams(program.usage)
         streams = (key for key in program.arguments if isinstance(key, Stream))
@@ -44,7 +39,8 @@ class Trust:
             return
         seen = {stream: _refined(old, stream, inputs[stream]) for stream, old in self._seen.items()}
         if self.holds is None or seen != self._seen:
-            self.holds = self._ir._journal.edits == self._edits and self._proves(seen)
+            is_unedited = self._ir._journal.edits == self._usage.edits  # or it is another program
+            self.holds = is_unedited and self._proves(seen)
             self._seen = seen
 
     def _proves(self, seen: Mapping[Stream, Labels]) -> bool:
