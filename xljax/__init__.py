@@ -1,6 +1,7 @@
 """The PopXL programming model on JAX."""
 
-from xljax import device, errors, ops, report, testing, transforms, trees
+from xljax import device, errors, ops, parallel, report, testing, transforms, trees
+from xljax.dataflow.custom_ops import custom_op
 from xljax.ir import dtypes
 from xljax.ir.building.context import (
     execution_context,
@@ -54,7 +55,6 @@ from xljax.ir.storage.remote_variables import (
 from xljax.ir.storage.streams import DeviceToHostStream, HostToDeviceStream, d2h_stream, h2d_stream
 from xljax.ir.storage.variables import Constant, Variable, constant, variable
 from xljax.ir.tensor import Tensor, TensorByRef
-from xljax.ops.custom import custom_op
 from xljax.ops.sharded_variables import replica_sharded_variable
 from xljax.runtime.checkpoints import LoadResult
 from xljax.runtime.session import Session
@@ -124,6 +124,7 @@ __all__ = [
     "ipu",
     "name_scope",
     "ops",
+    "parallel",
     "remote_buffer",
     "remote_replica_sharded_variable",
     "remote_variable",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 
 def equations_in(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[JaxprEqn]:
@@ -45,3 +45,16 @@ def map_inside(edit: Callable[[JaxprEqn], JaxprEqn], equation: JaxprEqn) -> Jaxp
 def with_params(equation: JaxprEqn, **params: Any) -> JaxprEqn:
     """Return an equation with some of its parameters replaced."""
     return equation.replace(params=equation.params | params)
+
+
+def part_of(closed: ClosedJaxpr, inputs: slice, outputs: slice) -> ClosedJaxpr:
+    """Return the function from some inputs to some outputs, with all equations that it can run."""
+    jaxpr, equations = closed.jaxpr, []
+    missing = set(jaxpr.invars) - set(jaxpr.invars[inputs])
+    for equation in jaxpr.eqns:
+        if missing and any(isinstance(v, Var) and v in missing for v in equation.invars):
+            missing.update(equation.outvars)
+        else:
+            equations.append(equation)
+    own = {"invars": jaxpr.invars[inputs], "outvars": jaxpr.outvars[outputs], "eqns": equations}
+    return ClosedJaxpr(jaxpr.replace(**own), closed.consts)

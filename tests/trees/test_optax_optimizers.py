@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import xljax
-from helpers import floats
+from helpers import floats, on_purpose
 from xljax import custom_op, ops, trees
 
 PARAMS = {"w": floats(3, 2), "b": floats(2, seed=1)}
@@ -101,7 +101,9 @@ def test_each_group_of_replicas_trains_its_own_variables(each_layout):
     assert_close((trained.params, trained.state), expected)
 
 
-@pytest.mark.parametrize(("reduction", "total"), [("mean", 2), ("add", 4), (None, 1)])
+@pytest.mark.parametrize(
+    ("reduction", "total"), [("mean", 2), ("add", 4), pytest.param(None, 1, marks=on_purpose)]
+)
 def test_gradients_are_reduced_over_the_replicas_that_share_a_variable(reduction, total):
     def build(x):
         each = xljax.gir().replica_grouping(group_size=1)
@@ -153,8 +155,7 @@ def test_the_state_is_named_by_key_path(ir):
         (lambda: PARAMS, TypeError, "no floating-point variable"),
         (lambda: -xljax.variable(1.0), TypeError, "trains variables"),
         (lambda: [xljax.variable(1.0)] * 2, ValueError, "twice"),
-        (lambda: xljax.replica_sharded_variable(floats(4))[0], ValueError, "remote or a shard"),
-        (lambda: xljax.replica_sharded_variable(floats(4))[1], ValueError, "remote or a shard"),
+        (lambda: xljax.replica_sharded_variable(floats(4)), ValueError, "twice"),
     ],
 )
 def test_what_cannot_be_trained_is_refused(params, error, fragment):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from xljax.ir.source import user_source
-from xljax_launcher.instances import this_instance
+from xljax_launcher.instances import Instance, this_instance
 
 ReplicaLayout: TypeAlias = Literal["auto", "spread", "packed"]
 
@@ -67,9 +67,9 @@ class Options:
         super().__setattr__(name, value)
 
 
-def share_replicas(options: Options) -> None:
+def share_replicas(options: Options, instance: Instance | None = None) -> None:
     """Give a program this instance's share of the replicas that `xljax run` was asked for."""
-    instance = this_instance()
+    instance = instance or this_instance()
     options.replica_count, options.replicated = instance.replicas, instance.replicas > 1
     options.distributed = instance.total > 1
     options.global_replica_count = instance.all_replicas

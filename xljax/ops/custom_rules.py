@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,28 +16,29 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun, primitives
 
 from xljax.ir.building.pytrees import is_key
 from xljax.jaxprs import map_equations, map_inside
+from xljax.primitives import REPLICA_AXIS
 
 
-def traced(function: Callable[..., Any], types: Sequence[Any]) -> ClosedJaxpr:
+def traced(function: Callable[..., Any], types: Sequence[Any], replicas: int) -> ClosedJaxpr:
     """Return a function's jaxpr, with its own copy of each constant, on the host."""
-    jaxpr = jax.make_jaxpr(function)(*types)
+    jaxpr = jax.make_jaxpr(function, axis_env=[(REPLICA_AXIS, replicas)])(*types)
     return ClosedJaxpr(jaxpr.jaxpr, [c if is_key(c) else np.array(c) for c in jaxpr.consts])
 
 
-def with_rules_traced(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+def with_rules_traced(jaxpr: ClosedJaxpr, replicas: int) -> ClosedJaxpr:
     """Return a jaxpr whose rules no longer depend on Python state."""
-    return map_equations(_settled, jaxpr)
+    return map_equations(functools.partial(_settled, replicas), jaxpr)
 
 
-def _settled(equation: JaxprEqn) -> JaxprEqn:
+def _settled(replicas: int, equation: JaxprEqn) -> JaxprEqn:
     if equation.primitive not in (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p):
-        return map_inside(_settled, equation)
+        return map_inside(functools.partial(_settled, replicas), equation)
     with contextlib.suppress(Exception):  # which `autodiff` reports, if it needs the rule
-        return _with_own_rule(equation)
+        return _with_own_rule(equation, replicas)
     return equation
 
 
-def _with_own_rule(equation: JaxprEqn) -> JaxprEqn:
+def _with_own_rule(equation: JaxprEqn, replicas: int) -> JaxprEqn:
     primitive, params = equation.primitive, equation.params
     inputs, outputs = [v.aval for v in equation.invars], [v.aval for v in equation.outvars]
     captured, given = params["num_consts"], _inexact(outputs)
@@ -52,11 +54,11 @@ def _with_own_rule(equation: JaxprEqn) -> JaxprEqn:
 
         return jax.vjp(of_varied, {index: xs[index] for index in wrt}, has_aux=True)
 
-    forward = jaxpr_as_fun(traced(lambda xs: linearised(xs)[2], [inputs]))
+    forward = jaxpr_as_fun(traced(lambda xs: linearised(xs)[2], [inputs], replicas))
     if primitive is primitives.custom_jvp_call_p:
         return equation  # JAX keeps this kind of rule once it has been traced
     types = [inputs, [outputs[index] for index in given]]
-    backward = jaxpr_as_fun(traced(lambda xs, dys: linearised(xs)[1](dys), types))
+    backward = jaxpr_as_fun(traced(lambda xs, dys: linearised(xs)[1](dys), types, replicas))
 
     def run_forward(*primals: CustomVJPPrimal) -> tuple[list[Array], list[Array]]:
         if any(primal.perturbed for primal in primals[:captured]):
@@ -72,7 +74,7 @@ def _with_own_rule(equation: JaxprEqn) -> JaxprEqn:
 
     settled = jax.custom_vjp(call)
     settled.defvjp(run_forward, pull_back, symbolic_zeros=True)
-    (new,) = jax.make_jaxpr(settled)(*inputs).eqns
+    (new,) = traced(settled, inputs, replicas).eqns
     return equation.replace(params=new.params)
 
 

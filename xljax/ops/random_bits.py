@@ -11,12 +11,14 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from xljax import primitives
 from xljax.ir.spec import Shape
 
 # The counter's second word keeps a seed's numbers apart from its children.
@@ -46,7 +48,7 @@ def _counters(shape: Shape) -> Array:
     return lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
 
 
-def _threefry(key: Array, counters: Array, purpose: int) -> tuple[Array, Array]:
+def _threefry(key: Any, counters: Array, purpose: Array | int) -> tuple[Array, Array]:
     """Return two independent arrays of random uint32."""
     k0, k1 = key
     keys = (k0, k1, k0 ^ k1 ^ _PARITY)
@@ -75,3 +77,12 @@ def survivors(seed: Array, shape: Shape, p: float) -> Array:
     """Return booleans, each of which is false with probability `p`, which is below 1."""
     drawn, _ = _threefry(_key(seed), _counters(shape), _NUMBERS)
     return lax.optimization_barrier(drawn >= jnp.uint32(int(p * 2**32)))
+
+
+def _jax_bits(k0: Array, k1: Array, positions: Array) -> Array:
+    first, second = _threefry((k0, k1), jnp.zeros_like(positions), positions)
+    return lax.optimization_barrier(first ^ second)
+
+
+jax_bits_p = primitives.define("threefry_bits", _jax_bits, lambda k0, k1, positions: positions)
+"""Gives the elements at some flat positions of `jax.random.bits`, from the two words of its key."""

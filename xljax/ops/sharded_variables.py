@@ -58,4 +58,5 @@ def replica_sharded_variable(
             shard = remote_load(buffer, 0, f"{name or 't'}_shard")
         with execution_context(ExecutionContext.WeightsToHostFragment):
             remote_store(buffer, 0, shard)
+    whole._shard = shard
     return whole, shard

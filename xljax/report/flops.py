@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 
 import jax
 
+from xljax.dataflow.parts import Part
 from xljax.errors import ProgramError
 from xljax.ir.building.inference import describe_use
 from xljax.ir.op import Op
@@ -48,6 +49,9 @@ class FlopCounter:
 
     def count(self, op: Op) -> int:
         """Return the operations of an op that calls no graph."""
+        part = op.operator
+        if isinstance(part, Part) and part.original and not part.has_product:
+            return round(self.count(part.original) * part.share)
         inputs = tuple(None if t is None else t.spec for t in op.inputs)
         flops = _by_rule(op.operator, inputs, [t.spec for t in op.results])
         if flops is not None:

@@ -64,8 +64,14 @@ class Session:
         if not isinstance(ir, Ir):
             raise TypeError(f"A Session ({user_source()}) takes an Ir, but got {ir!r}.")
         self._ir, self._copies = ir, ir._host_copies
+        self._handles = ir._handles
+        self._originals = {own: original for original, own in ir._handles.items()}
         self._device = device_for(ir, device_desc)
         target = self._device.target
+        if isinstance(watch, list | tuple):
+            watch = [*map(self._own, watch)]
+        if isinstance(check_replicas, list | tuple):
+            check_replicas = [*map(self._own, check_replicas)]
         self._engine = Engine(
             compile(
                 ir,
@@ -108,7 +114,7 @@ class Session:
         either leading axis if its size would be 1. If a conditional can skip the tensor, it is a
         masked array.
         """
-        return self._engine.watched
+        return _rekeyed(self._engine.watched, self._originals)
 
     def __enter__(self) -> Self:
         if added := self._ir.main_graph.ops_after(self._last_op_id):
@@ -151,11 +157,11 @@ class Session:
 
     def expected_inputs(self) -> set[HostToDeviceStream]:
         """Return the streams that each run needs data for."""
-        return set(self._engine.executable.inputs)
+        return {self._originals.get(stream, stream) for stream in self._engine.executable.inputs}
 
     def create_host_outputs(self) -> dict[DeviceToHostStream, np.ndarray]:
         """Return a fresh array of zeros for each output stream, for `run_with_outputs`."""
-        return self._engine._io.new_outputs()
+        return _rekeyed(self._engine._io.new_outputs(), self._originals)
 
     def run(
         self,
@@ -172,7 +178,9 @@ class Session:
             inputs: The data for each input stream, in the stream's dtype.
             downcast_inputs: Whether 64-bit data is converted for 32-bit streams.
         """
-        return self._loaded_engine().run(inputs, downcast_inputs=downcast_inputs)
+        inputs = _rekeyed(inputs, self._handles)
+        outputs = self._loaded_engine().run(inputs, downcast_inputs=downcast_inputs)
+        return _rekeyed(outputs, self._originals)
 
     def run_with_outputs(
         self,
@@ -181,7 +189,8 @@ class Session:
         downcast_inputs: bool = True,
     ) -> None:
         """Execute the main graph once, and put the output streams into the caller's arrays."""
-        outputs = {} if outputs is None else outputs
+        inputs = _rekeyed(inputs, self._handles)
+        outputs = {} if outputs is None else _rekeyed(outputs, self._handles)
         self._loaded_engine().run(inputs, outputs, downcast_inputs=downcast_inputs)
 
     def weights_from_host(self) -> None:
@@ -209,13 +218,14 @@ class Session:
         self, tensors: Iterable[Variable | Constant]
     ) -> dict[Variable | Constant, np.ndarray]:
         """Return the current values of several tensors, with at most one download."""
-        tensors = list(tensors)
+        asked = list(tensors)
+        tensors = [*map(self._own, asked)]
         for tensor in tensors:
             variable_data.check_holder(self._ir, tensor, DataTensor)
         with self._copies.lock:
             own = self._refresh() if any(isinstance(t, Variable) for t in tensors) else {}
             drift.warn_of_reading(self._ir, (t for t in tensors if t not in own))
-            return {tensor: variable_data.read(tensor, own.get(tensor)) for tensor in tensors}
+            return {key: variable_data.read(t, own.get(t)) for key, t in zip(asked, tensors)}
 
     def write_variable_data(self, tensor: Variable, data: HostTensor) -> None:
         """Give a variable a new value, which must have its shape on the host and fit its dtype."""
@@ -224,7 +234,7 @@ class Session:
     def write_variables_data(self, tensors: Mapping[Variable, HostTensor]) -> None:
         """Give several variables new values. If one value does not fit, no variable changes."""
         values = {}
-        for variable, data in tensors.items():
+        for variable, data in _rekeyed(tensors, self._handles).items():
             variable_data.check_holder(self._ir, variable, Variable)
             values[variable] = variable_data.checked_value(variable, data)
         self._write(values)
@@ -285,6 +295,10 @@ class Session:
         self._write(values)
         return result
 
+    def _own(self, tensor: Any) -> Any:
+        """Return this program's variable for one of the program that it was partitioned from."""
+        return self._handles.get(tensor, tensor) if isinstance(tensor, Tensor) else tensor
+
     def _together(self, what: str) -> AbstractContextManager[bool]:
         return self._engine.executable.replicas.together(what)
 
@@ -332,3 +346,9 @@ class Session:
         self._discarded_runs = self._engine._has_unsaved_runs
         self._device.detach()
         self._engine.unload()
+
+
+def _rekeyed(arrays: Any, keys: Mapping[Any, Any]) -> Any:
+    if not keys or not isinstance(arrays, Mapping):
+        return arrays
+    return {keys.get(key, key): array for key, array in arrays.items()}

@@ -14,6 +14,7 @@ from jax import lax
 from jax.interpreters import batching, mlir
 
 from xljax import primitives
+from xljax.dataflow.parts import Part
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator, View
 from xljax.ir.tensor import Tensor
@@ -52,7 +53,8 @@ def kept_in_memory(ops: Sequence[Op]) -> Iterator[Tensor]:
                 lengths[t] = length
 
 
-_OWN_KERNEL = (Product, Reduction, Exchange, Init)
+_OWN_KERNEL = (Product, Reduction, Exchange, Init, Part)
+"""The lines of a custom op are left to XLA, as the whole of it would be."""
 
 
 def _may_keep(t: Tensor) -> bool:
@@ -61,6 +63,8 @@ def _may_keep(t: Tensor) -> bool:
 
 
 def _forward(operator: Operator) -> Operator:
+    if isinstance(operator, Part) and operator.original:
+        operator = operator.original.operator
     return operator.forward if isinstance(operator, Grad) else operator
 
 

@@ -21,6 +21,7 @@ from xljax.jax_config import neutral_arithmetic
 from xljax.ops.collectives.across_ipus import AllReduce
 from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.copies import Move
+from xljax.ops.custom import OpenedCall
 from xljax.primitives import DEFINITIONS, REPLICA_AXIS
 from xljax.transforms.gradients.operators import Grad
 from xljax.transforms.gradients.rules import differentiable_inputs, gradient_operator
@@ -51,6 +52,8 @@ class Plain(Operator):
         op, operator = self.op, self.op.operator
         if isinstance(operator, ReplicaCollective | Grad) and operator.collective:
             return _collective(operator, op.graph.ir.replication_factor, xs)
+        if isinstance(operator, OpenedCall):
+            return _collective(operator.custom, op.graph.ir.replication_factor, xs)
         if isinstance(operator, Move):
             return xs
         if isinstance(operator, AllReduce):

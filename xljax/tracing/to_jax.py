@@ -27,6 +27,7 @@ from xljax.ir.source import user_source
 from xljax.ir.tensor import Tensor
 from xljax.jax_config import neutral_arithmetic
 from xljax.ops.control_flow.operators import Call, Calling
+from xljax.ops.custom import OpenedCall
 from xljax.primitives import REPLICA_AXIS
 from xljax.tracing.interpreter import Frame, ProgramTracer
 from xljax.tracing.plain_jax import Plain
@@ -156,10 +157,10 @@ def _all_ops(schedules: Mapping[Graph, Sequence[Op]]) -> Iterator[Op]:
 def _as_plain(op: Op) -> Op:
     """Return a copy of an op that needs none of the state of a run."""
     operator = op.operator
-    if isinstance(operator, Call):
-        operator = dataclasses.replace(operator, isolated=False)
-    elif not isinstance(operator, Calling):
+    if isinstance(operator, OpenedCall) or not isinstance(operator, Calling):
         operator = Plain(op)
+    elif isinstance(operator, Call):
+        operator = dataclasses.replace(operator, isolated=False)
     plain = Op(op.graph, op.id, operator, op.settings)
     plain.inputs, plain.outputs = op.inputs, op.outputs
     return plain

@@ -70,7 +70,8 @@ def _named(tensors: Collection[Tensor], name: str) -> Tensor:
 
 
 def _wraps_a_loop(graph: Graph) -> bool:
-    return any(isinstance(site.operator, Repeat) for site in graph.call_sites)
+    is_body = any(isinstance(site.operator, Repeat) for site in graph.call_sites)
+    return is_body and all(op.operator.callees for op in graph._ops.values())
 
 
 def _check_watchable(ir: Ir, t: Any, reachable: Collection[Tensor]) -> None:

@@ -1,6 +1,7 @@
 """Transforms: functions and blocks that rewrite graphs or derive new ones."""
 
 from xljax.analysis.shard_groups import Ports, ShardGroup, ShardTracer
+from xljax.dataflow.opening import open_custom_ops
 from xljax.transforms.gradients.autodiff import autodiff
 from xljax.transforms.gradients.decompose import decompose_sum
 from xljax.transforms.gradients.info import (
@@ -29,6 +30,7 @@ __all__ = [
     "decompose_sum",
     "io_tile_exchange",
     "merge_exchange",
+    "open_custom_ops",
     "pattern_names",
     "pipeline",
     "recompute",

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
@@ -10,17 +12,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from xljax import ops
+from xljax.dataflow.custom_ops import trace_op
+from xljax.dataflow.opening import runnable
 from xljax.ir import dtypes
 from xljax.ir.building import pytrees
 from xljax.ir.building.builder import check_operand
-from xljax.ir.building.context import get_current_context
+from xljax.ir.building.context import get_current_context, in_sequence, in_transaction, ipu
 from xljax.ir.building.pytrees import is_inexact_tensor
 from xljax.ir.grouping import ReplicaGrouping
-from xljax.ir.storage.variables import Variable
+from xljax.ir.placement import placement_of
+from xljax.ir.settings import Placement
+from xljax.ir.spec import TensorSpec
+from xljax.ir.storage.variables import Placeholder, Variable, variable
+from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import require_choice
-from xljax.ops.custom import custom_op
-from xljax.trees.storage import assign_, counterparts, on_host, variables
+from xljax.trees.homes import Home, mesh_of
+from xljax.trees.steps import add_divided, warn_of_drift
+from xljax.trees.storage import Remote, assign_, counterparts, on_host, whole_variables
 
 Reduction: TypeAlias = Literal["mean", "add"]
 
@@ -30,8 +38,9 @@ class _Rule(NamedTuple):
 
     transformation: Any
     reduction: Reduction | None
-    groupings: tuple[ReplicaGrouping | None, ...]
-    """For each parameter. None stands for all replicas, however many there will be."""
+    homes: tuple[Home, ...]
+    """For each parameter, and then for each tensor of the state."""
+    mesh: tuple[tuple[str, int], ...]
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -40,11 +49,16 @@ class Optimizer:
 
     Make it in the main graph. It is a pytree, so `trees.create_graph` passes it to a loop's body.
 
+    The variables may be split, sharded or remote, and on any IPUs. A step is then still optax's on
+    the whole model, with the collectives that its norms need. State that has the shape of its
+    variable lives as that does.
+
     Args:
         transformation: Any `optax.GradientTransformation`.
         params: A pytree whose floating-point variables are trained. Optax sees None for all other
-            leaves. If some variables have several replica groups, each group has its own state.
-            Remote and sharded variables are refused.
+            leaves. For a `replica_sharded_variable`, give either the variable or its shard. A
+            variable with several replica groups that is not split is another one in each group,
+            and then each group has its own state.
         name: The start of the names of the state's variables.
         reduction: How each gradient is first combined over the replicas that share its variable.
             With None it is used as it is.
@@ -55,6 +69,7 @@ class Optimizer:
     state: Any
     """Optax's state, with a variable for each array."""
 
+    @in_transaction
     def __init__(
         self,
         transformation: Any,
@@ -70,95 +85,215 @@ class Optimizer:
             )
         if reduction is not None:
             require_choice("reduction", reduction, Reduction)
-        trained = _trained(params, where)
+        homes = [*map(Home.of, _trained(params, where))]
+        mesh = mesh_of(homes, where)
         self.params = params
         with on_host():
-            state, grouping = self._initial_state(transformation, trained)
-        self._rule = _Rule(transformation, reduction, tuple(t._grouping for t in trained))
-        self.state = variables(state, name, downcast=False, replica_grouping=grouping)
+            self.state = self._initial_state(transformation, homes, name)
+        homes += map(Home.of, pytrees.leaves_of(self.state))
+        self._rule = _Rule(transformation, reduction, tuple(homes), tuple(mesh.items()))
 
+    @in_transaction
     def update_(self, grads: Any, /, **extra_args: Any) -> None:
         """Add one step to the current graph. It overwrites the parameters and the state.
 
+        There is a warning if the update of a variable depends on a value that differs between the
+        replicas which share it.
+
         Args:
             grads: A pytree like `params`, or a flat sequence, with each parameter's gradient.
-                For `optax.lookahead`, it is like `params.fast`.
+                For `optax.lookahead`, it is like `params.fast`. That of a sharded variable is
+                whole, or is a shard of a gradient that has been reduced over the shards' group.
             extra_args: Further arguments of the transformation's `update`: tensors or any others.
         """
-        transformation, reduction, groupings = self._rule
-        params = self._as_params(pytrees.leaves_of(self.params, is_inexact_tensor))
-        is_lookahead = type(params).__name__ == "LookaheadParams"
-        varied = self.params.fast if is_lookahead else self.params
-        grads = counterparts(varied, is_inexact_tensor, grads, "grads")
-        graph = get_current_context().graph
+        homes, context = self._rule.homes, get_current_context()
+        trained = pytrees.leaves_of(self.params, is_inexact_tensor)
+        held = [_on_device(t) for t in (*trained, *pytrees.leaves_of(self.state))]
+        home_of = dict(zip(trained, homes))
+        graded = [home_of[t] for t in pytrees.leaves_of(self._varied(), is_inexact_tensor)]
+        shapes = {t: (h.variable.shape, h.variable._home.spec.shape) for t, h in home_of.items()}
+        for t, home in zip(held, homes):
+            if not home.is_remote:
+                check_operand(context.graph, "The target", t)
+        grads = [*counterparts(self._varied(), is_inexact_tensor, grads, "grads", shapes)]
 
-        @custom_op
-        def optimizer_step(params: Any, state: Any, grads: Any, extra_args: Any) -> Any:
+        known: dict[Tensor, Placement] = {}
+        own = {h: placement_of(t, known) for h, t in zip(homes, held[: len(trained)])}
+        own |= {h: p for h, t in zip(graded, grads) if not own[h] and (p := placement_of(t, known))}
+        is_spread = len({placement.ipu for placement in own.values() if placement}) > 1
+        owners = {**self._owners(homes), **{home: home for home in own}}
+        placements = [own[owners[h]] if is_spread and h in owners else None for h in homes]
+        ipus = {h: (p or context.settings().placement).ipu for h, p in zip(homes, placements)}
+
+        for index, home in enumerate(graded):
+            with ipu(ipus[home]):
+                grads[index] = home.reduced(grads[index], self._rule.reduction)
+        with in_sequence():
+            for index, home in enumerate(homes):
+                if home.is_remote:
+                    with ipu(ipus[home]):
+                        held[index] = home.load()
+            placements += (own[home] if is_spread else None for home in graded)
+            results = self._add_step([*held, *grads], [*homes, *graded], placements, extra_args)
+            by_ipu = defaultdict(list)
+            for home, old, new in zip(homes, held, results):
+                if home.is_remote:
+                    with ipu(ipus[home]):
+                        home.store(new)
+                else:
+                    by_ipu[ipus[home]].append((old, new))
+            for number, pairs in by_ipu.items():
+                with ipu(number):
+                    assign_(*zip(*pairs))
+
+    def _add_step(
+        self,
+        operands: list[Tensor],
+        homes: Sequence[Home],
+        placements: Sequence[Placement | None],
+        extra_args: Any,
+    ) -> Sequence[Tensor]:
+        """Return the new parameters and state, given those and then the gradients."""
+        context, transformation = get_current_context(), self._rule.transformation
+        count, kept = len(pytrees.leaves_of(self.params, is_inexact_tensor)), len(self._rule.homes)
+        like_state = pytrees.with_leaves(self.state, [np.zeros(())] * (kept - count))
+        varied, is_array = self._varied(), pytrees.is_array
+
+        def optimizer_step(held: Sequence[Any], extra_args: Any) -> list[Any]:
+            whole = [home.whole(x) for home, x in zip(homes, held)]
+            params = pytrees.only_leaves(self.params, whole, is_inexact_tensor)
+            state = pytrees.wrap_keys(pytrees.with_leaves(like_state, whole[count:], is_array))
+            grads = pytrees.only_leaves(varied, whole[kept:], is_inexact_tensor)
             updates, new_state = transformation.update(grads, state, params, **extra_args)
             stepped = jax.tree.map(lambda p, u: p if u is None else p + u, params, updates)
-            return jax.tree.map(_like, (params, state), (stepped, new_state))
+            new = pytrees.unwrap_keys(jax.tree.map(_like, (params, state), (stepped, new_state)))
+            return [home.held(x) for home, x in zip(homes, pytrees.leaves_of(new, is_array))]
 
-        with graph.ir.transaction():
-            if reduction is not None and graph.ir.replication_factor > 1:
-                grads = [
-                    ops.collectives.replicated_all_reduce(grad, reduction, grouping)
-                    for grad, grouping in zip(grads, groupings)
-                ]
-            grads = pytrees.only_leaves(varied, grads, is_inexact_tensor)
-            assign_((params, self.state), optimizer_step(params, self.state, grads, extra_args))
-
-    def _as_params(self, leaves: Sequence[Any]) -> Any:
-        return pytrees.only_leaves(self.params, leaves, is_inexact_tensor)
-
-    def _initial_state(
-        self, transformation: Any, trained: Sequence[Variable]
-    ) -> tuple[Any, ReplicaGrouping | None]:
-        """Return the state's arrays and, if they have an axis for groups, the grouping."""
-
-        def on_replica(replica: int) -> Any:
-            values = [jnp.asarray(_initial_value(t, replica)) for t in trained]
-            state = transformation.init(self._as_params(values))
-            state = jax.tree.map(
-                lambda x: jnp.asarray(x) if isinstance(x, numbers.Number) else x, state
+        joined = [
+            Tensor._create(t.graph, t.id, TensorSpec(home.held_shape, t.dtype), t.source)
+            if home.is_part
+            else t
+            for home, t in zip(homes, operands)
+        ]
+        step, _, _ = trace_op(optimizer_step, (joined, extra_args), {})
+        variables = [home.variable for home in homes]
+        warn_of_drift(step, variables[:count], kept - count, variables[kept:])
+        extras, mesh = pytrees.leaves_of(extra_args), dict(self._rule.mesh)
+        if not any(placements) and not any(home.is_part for home in homes):
+            return (
+                runnable(step, context.graph.ir, context.settings())
+                .emit(*operands, *extras)
+                .results
             )
-            return pytrees.unwrap_keys(state)
+        specs = [*(home.spec(mesh) for home in homes), *[()] * len(extras)]
+        placements = [*placements, *map(placement_of, extras)]
+        return add_divided(step, [*operands, *extras], specs, placements, mesh)
 
-        groupings = [t.replica_grouping for t in trained if t.replica_grouping.num_groups > 1]
+    def _varied(self) -> Any:
+        """Return the part of the parameters that has gradients."""
+        return self.params.fast if type(self.params).__name__ == "LookaheadParams" else self.params
+
+    def _owners(self, homes: Sequence[Home]) -> dict[Home, Home]:
+        """Return the parameter that each tensor of the state belongs to, if it belongs to one."""
+        places = pytrees.by_place(self.state)
+        by_path = self._by_path(homes)
+        found = zip(homes[len(homes) - len(places) :], (_owner(by_path, place) for place in places))
+        return {home: owner for home, owner in found if owner and home.whole_shape}
+
+    def _by_path(self, homes: Sequence[Home]) -> dict[tuple[Any, ...], Home]:
+        home_of = dict(zip(pytrees.leaves_of(self.params, is_inexact_tensor), homes))
+        places = pytrees.by_place(self._varied(), is_inexact_tensor)
+        return {place.steps: home_of[t] for place, t in places.items()}
+
+    def _initial_state(self, transformation: Any, homes: Sequence[Home], name: str) -> Any:
+        """Return optax's first state, with a new variable for each array."""
+
+        def initial(values: Sequence[Any]) -> Any:
+            state = transformation.init(pytrees.only_leaves(self.params, values, is_inexact_tensor))
+            return pytrees.unwrap_keys(
+                jax.tree.map(
+                    lambda x: jnp.asarray(x) if isinstance(x, numbers.Number) else x, state
+                )
+            )
+
+        @functools.cache
+        def on_replica(replica: int) -> tuple[Any, list[Any]]:
+            values = [home.initial_value(replica) for home in homes]
+            if any(isinstance(value, Placeholder) for value in values):
+                like = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in values]
+                state = jax.tree.map(Placeholder.like, jax.eval_shape(initial, like))
+            else:
+                state = initial([*map(jnp.asarray, values)])
+            return state, pytrees.leaves_of(state, pytrees.is_array)
+
+        def by_group(index: int, grouping: ReplicaGrouping | None) -> Any:
+            rows = [
+                on_replica(group[0])[1][index] for group in (grouping.groups if grouping else [[0]])
+            ]
+            return np.stack(rows) if rows[1:] else rows[0]
+
+        trained = [home.variable for home in homes]
+        groupings = [t.replica_grouping for t in trained if t._values_on_host > 1]
+        common = next(iter(groupings), None)
+        if common and any(other != common for other in groupings):
+            common = common.ir.replica_grouping(group_size=1)
+        by_path, made = self._by_path(homes), []
         with jax.enable_x64(any(t.dtype in (dtypes.float64, dtypes.complex128) for t in trained)):
-            if not groupings:
-                return on_replica(0), None
-            grouping = groupings[0]
-            if any(other != grouping for other in groupings):
-                grouping = grouping.ir.replica_grouping(group_size=1)
-            states = [on_replica(grouping.assignment.index(g)) for g in range(grouping.num_groups)]
-        return jax.tree.map(lambda *xs: np.stack(xs), *states), grouping
+            state, _ = on_replica(0)
+            for index, (place, array) in enumerate(
+                pytrees.by_place(state, pytrees.is_array).items()
+            ):
+                owner, path = _owner(by_path, place), place.name(name)
+                t: Any = owner and owner.variable
+                if owner and array.shape == owner.whole_shape and (t._split or t.remote_slot):
+                    made.append(
+                        owner.companion(by_group(index, None if t._split else t._grouping), path)
+                    )
+                else:
+                    data = by_group(index, common)
+                    made.append(variable(data, name=path, downcast=False, replica_grouping=common))
+        return pytrees.with_leaves(state, made, pytrees.is_array)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], _Rule]:
         """Return the children and the static data, for JAX."""
-        key = jax.tree_util.GetAttrKey
-        return [(key("params"), self.params), (key("state"), self.state)], self._rule
+
+        def passed(leaf: Any) -> Any:
+            t = _on_device(leaf)
+            return Remote(t) if isinstance(t, Variable) and t.remote_slot else t
+
+        key, (params, state) = (
+            jax.tree_util.GetAttrKey,
+            jax.tree.map(passed, (self.params, self.state)),
+        )
+        return [(key("params"), params), (key("state"), state)], self._rule
 
     @classmethod
     def tree_unflatten(cls, rule: _Rule, children: Sequence[Any]) -> Self:
         """Undo `tree_flatten_with_keys`, for JAX."""
         self = object.__new__(cls)
+        if any(home.is_remote for home in rule.homes):
+            children = jax.tree.map(lambda x: x.variable if isinstance(x, Remote) else x, children)
         self._rule, (self.params, self.state) = rule, children
         return self
 
 
+def _owner(by_path: dict[tuple[Any, ...], Home], place: pytrees.Place) -> Home | None:
+    """Return the parameter whose key path is the longest ending of that of some state."""
+    endings = (place.steps[start:] for start in range(len(place.steps) + 1))
+    return next(filter(None, map(by_path.get, endings)), None)
+
+
+def _on_device(leaf: Any) -> Any:
+    return leaf._shard if isinstance(leaf, Variable) and leaf._shard is not None else leaf
+
+
 def _trained(params: Any, where: str) -> list[Variable]:
-    trained, seen = pytrees.leaves_of(params, is_inexact_tensor), set()
+    trained, seen = whole_variables(pytrees.leaves_of(params, is_inexact_tensor)), set()
     if not trained:
         raise TypeError(
             f"{where} is given no floating-point variable. Make them with `trees.variables`."
         )
     for t in trained:
-        if t.meta_shape or getattr(t, "remote_slot", None) is not None:
-            raise ValueError(
-                f"{where} cannot train {t.describe()}, which is remote or a shard: optax's norms "
-                "and factors need whole tensors. Load it and its state, and update them with "
-                "`ops.var_updates` or a `custom_op`."
-            )
         if not isinstance(t, Variable):
             raise TypeError(
                 f"{where} trains variables, which {t.describe()} is not. Make the Optimizer in "
@@ -169,11 +304,6 @@ def _trained(params: Any, where: str) -> list[Variable]:
         check_operand(get_current_context().graph, "The parameter", t)
         seen.add(t)
     return trained
-
-
-def _initial_value(t: Variable, replica: int) -> np.ndarray:
-    grouping = t.replica_grouping
-    return t.host_data[grouping.assignment[replica]] if grouping.num_groups > 1 else t.host_data
 
 
 def _like(old: Any, new: Any) -> Any:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import difflib
 import fnmatch
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -19,10 +20,18 @@ from xljax.ir.building.builder import check_operand
 from xljax.ir.building.context import get_current_context, in_sequence, in_transaction
 from xljax.ir.building.promotion import fitted
 from xljax.ir.host.data import to_device_type
-from xljax.ir.storage.variables import variable
+from xljax.ir.spec import Shape
+from xljax.ir.storage.variables import Variable, variable
 from xljax.ir.tensor import Tensor
 from xljax.ops.var_updates.copy import CopyVarUpdate
 from xljax.runtime.session import Session
+
+
+@dataclass(frozen=True)
+class Remote:
+    """A leaf that hides a remote variable, which cannot be the input of a graph."""
+
+    variable: Variable
 
 
 @in_transaction
@@ -87,11 +96,23 @@ def read(session: Session, tree: Any) -> Any:
     """
     if not isinstance(session, Session):
         raise TypeError(f"`read` takes a Session and then a pytree, but got {session!r:.60} first.")
-    tensors = pytrees.leaves_of(tree)
+
+    def is_held(leaf: Any) -> bool:
+        return isinstance(leaf, Tensor | Remote)
+
+    leaves = pytrees.leaves_of(tree, is_held)
+    tensors = whole_variables([x.variable if isinstance(x, Remote) else x for x in leaves])
     data = session.get_tensors_data(tensors)
     with on_host(), jax.enable_x64(True):  # or JAX would narrow float64
         arrays = [jax.device_put(to_device_type(np.array(data[t]), t.dtype)) for t in tensors]
-        return pytrees.wrap_keys(pytrees.with_leaves(tree, arrays))
+        return pytrees.wrap_keys(pytrees.with_leaves(tree, arrays, is_held))
+
+
+def whole_variables(tensors: Sequence[Tensor]) -> list[Any]:
+    """Return tensors with each shard of a `replica_sharded_variable` replaced by that variable."""
+    irs = {t.ir for t in tensors if t.meta_shape}
+    wholes = {v._shard: v for ir in irs for v in ir.main_graph.variables}
+    return [wholes.get(t, t) for t in tensors]
 
 
 @contextlib.contextmanager
@@ -148,15 +169,26 @@ def assign_(tree: Any, values: Any) -> None:
 
 
 def counterparts(
-    tree: Any, wanted: Callable[[Any], bool], other: Any, parameter: str
+    tree: Any,
+    wanted: Callable[[Any], bool],
+    other: Any,
+    parameter: str,
+    shapes: Mapping[Tensor, Collection[Shape]] | None = None,
 ) -> Sequence[Tensor]:
-    """Return the tensor of `other` for each wanted leaf, once both are known to fit the graph."""
+    """Return the tensor of `other` for each wanted leaf, once both are known to fit the graph.
+
+    With `shapes`, those are what each leaf's counterpart may have, and the leaf may be anywhere.
+    """
     context = get_current_context()
     where = f"`{parameter}` ({context.source()})"
-    own, found = pytrees.by_place(tree, wanted), pytrees.by_place(other)
+    own = pytrees.by_place(tree, wanted)
     is_flat = type(other) in (list, tuple) and all(map(pytrees.is_tensor, other))
     if is_flat and len(other) == len(own):
         found = dict(zip(own, other))
+    elif isinstance(other, Mapping) and other and all(map(pytrees.is_tensor, other)):
+        found = {place: other[t] for place, t in own.items() if t in other}  # as a pipeline gives
+    else:
+        found = pytrees.by_place(other)
     expected = own | pytrees.by_place(tree)
     for place in found:
         if place not in expected:
@@ -167,9 +199,10 @@ def counterparts(
     for place, t in own.items():
         if place not in found:
             raise ValueError(f"{where} has no tensor at `{place.name()}`, for {t.describe()}.")
-        check_operand(context.graph, "The target", t)
+        if shapes is None:
+            check_operand(context.graph, "The target", t)
         check_operand(context.graph, parameter, found[place])
-        if found[place].shape != t.shape:
+        if found[place].shape not in (shapes[t] if shapes else [t.shape]):
             raise ValueError(
                 f"{where} has {found[place].describe()} for {t.describe()}, of another shape."
             )

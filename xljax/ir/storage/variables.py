@@ -34,6 +34,15 @@ class RemoteSlot(NamedTuple):
     sharded: bool
 
 
+class Placeholder(np.ndarray):
+    """Read-only zeros that take no memory, for a program that is only to be estimated."""
+
+    @classmethod
+    def like(cls, array: Any) -> Placeholder:
+        """Return one with the shape and dtype of anything that has those."""
+        return np.broadcast_to(np.zeros((), array.dtype), array.shape).view(cls)
+
+
 class DataTensor(Tensor):
     """A tensor with data on the host."""
 
@@ -60,6 +69,8 @@ class Variable(DataTensor):
     """For `"all_replicas"`, each replica's value as it was last read back, if that is current."""
     _grouping: ReplicaGrouping | None = None
     _split: Split | None = None
+    _shard: Tensor | None = None
+    """For a variable from `replica_sharded_variable`, the tensor that holds a replica's shard."""
     _keeps_writes = True
 
     @property
@@ -163,8 +174,12 @@ def variable(
                 "A memmap with an irregular replica grouping is copied: its file will not change."
             )
             mapped = False
-        converted = cast(data, dtype, downcast, not mapped, log2_scale, nan_on_overflow)
-        array = warned(converted, f"It is in the variable `{name or 't'}`.")
+        array: np.ndarray
+        if isinstance(data, Placeholder):
+            array = data
+        else:
+            converted = cast(data, dtype, downcast, not mapped, log2_scale, nan_on_overflow)
+            array = warned(converted, f"It is in the variable `{name or 't'}`.")
         shape, split = held_by_group(array.shape, replica_grouping, split_axis)
         if split and retrieval_mode == "all_replicas":
             raise ValueError('A split variable is read whole, so not with "all_replicas".')

@@ -12,6 +12,7 @@ from xljax.ir.graph import Graph
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import require_choice
 from xljax.ops.control_flow.operators import Call
+from xljax.ops.custom import OpenedCall
 from xljax.transforms.gradients.backward import Backward
 from xljax.transforms.gradients.info import GradGraphInfo
 from xljax.transforms.gradients.modes import CollectiveGradients, warn_of_mixing
@@ -99,7 +100,7 @@ def derive(
         check_not_modifying(forward)
         # Loops and branches wait until a gradient reaches them, as PopXL leaves them alone.
         for op in forward.ops:
-            if isinstance(op.operator, Call):
+            if isinstance(op.operator, Call) and not isinstance(op.operator, OpenedCall):
                 info_of(op.operator.graph)
         return Backward(forward, info_of, collectives)
 

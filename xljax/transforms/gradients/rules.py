@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
+from xljax.dataflow.opening import runnable
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
 from xljax.ir.building.pytrees import is_inexact_tensor
@@ -18,7 +19,7 @@ from xljax.ops.collectives.reducing import ReplicatedAllReduce
 from xljax.ops.collectives.scattering import ReduceScatter
 from xljax.ops.control_flow.loops import add_loop_header
 from xljax.ops.control_flow.operators import LOOP_HEADER, Call, Conditional, Repeat
-from xljax.ops.custom import Custom
+from xljax.ops.custom import Custom, OpenedCall
 from xljax.transforms.gradients import reductions
 from xljax.transforms.gradients.info import GradGraphInfo
 from xljax.transforms.gradients.operators import Grad, Unstack
@@ -52,6 +53,8 @@ def differentiable_inputs(op: Op) -> list[int]:
 def pull_back(request: Request) -> dict[int, Tensor]:
     """Write an op's gradient, and return it for each input that gets one."""
     match request.op.operator:
+        case OpenedCall(custom=custom):
+            return _custom(request, custom)
         case Call():
             return _call(request, request.op.operator.callees[0], request.writer, lambda t: t)
         case Conditional():
@@ -120,7 +123,7 @@ def _custom(request: Request, custom: Custom) -> dict[int, Tensor]:
     dys = {i: dy for i, dy in request.dys.items() if is_inexact_tensor(op.results[i])}
     if not dys:
         return {}
-    operator = custom.gradient(op, wrt, list(dys))
+    operator = runnable(custom.gradient(op, wrt, list(dys)), op.graph.ir, request.writer.settings)
     terms = [request.writer.total([dy], op.results[i].spec) for i, dy in dys.items()]
     inputs = [*terms, *map(request.saved, op.operands)]
     names = [f"{op.operand(i).name}_grad" for i in wrt]

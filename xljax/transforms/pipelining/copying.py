@@ -20,6 +20,7 @@ from xljax.ops.collectives.across_ipus import AllReduce
 from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.control_flow.operators import Call
 from xljax.ops.copies import Move
+from xljax.ops.custom import OpenedCall
 from xljax.ops.exchange import MultiExchange
 
 
@@ -106,4 +107,5 @@ def _inline(
 
 
 def _is_plain(call: Call) -> bool:
-    return not call.isolated and call.graph.safe_to_differentiate
+    is_opaque = call.isolated or isinstance(call, OpenedCall)
+    return not is_opaque and call.graph.safe_to_differentiate

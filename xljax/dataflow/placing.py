@@ -1,0 +1,83 @@
+"""Spreading a block over several IPUs, so that only scalars travel between them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+from xljax.dataflow.nodes import Block, Node, Origin, Value, nodes_in
+from xljax.ir.settings import Placement, Settings
+from xljax.ops.collectives.base import ReplicaCollective
+from xljax.ops.copies import IpuCopy
+
+
+def place(block: Block, known: Mapping[Value, Placement], settings: Settings) -> None:
+    """Run each node where its arrays are, and anything else at `settings`, with copies between.
+
+    Arrays that meet in a node are kept together. `known` says where some inputs are, and where
+    some outputs have to be.
+    """
+    leaders: dict[Value, Value] = {}
+
+    def leader(v: Value) -> Value:
+        while (above := leaders.get(v, v)) is not v:
+            leaders[v] = leaders.get(above, above)
+            v = above
+        return v
+
+    def unite(*values: Value) -> None:
+        for v in (arrays := [v for v in values if v.type.shape and v.data is None]):
+            leaders[leader(v)] = leader(arrays[0])
+
+    nodes = [*nodes_in([block])]
+    for node in nodes:
+        if not node.blocks:
+            unite(*node.inputs, *node.outputs)
+        for inner in node.blocks:
+            for pair in (*zip(node.inputs, inner.inputs), *zip(node.outputs, inner.outputs)):
+                unite(*pair)
+    homes = {leader(v): placement for v, placement in known.items() if v.type.shape}
+    origins: dict[tuple[Origin, Placement], Origin] = {}
+
+    def home_of(v: Value) -> Placement:
+        return homes.get(leader(v), settings.placement)
+
+    def at(origin: Origin, placement: Placement) -> Origin:
+        moved = dataclasses.replace(origin, settings=origin.settings._replace(placement=placement))
+        return origins.setdefault((origin, placement), moved)
+
+    def spread(own: Block) -> None:
+        placed: list[Node] = []
+
+        def moved(v: Value, to: Placement) -> Value:
+            if v.data is not None or v.placement is None or v.placement.ipu == to.ipu:
+                return v
+            copy, origin = (
+                Value(v.type, placement=to),
+                Origin("", settings._replace(placement=v.placement)),
+            )
+            placed.append(Node(IpuCopy(v.placement, to), [v], [copy], origin))
+            return copy
+
+        for v in own.inputs:
+            v.placement = known.get(v) or home_of(v)
+        for node in own.nodes:
+            if not node.blocks:
+                largest = max(
+                    (*node.inputs, *node.outputs),
+                    key=lambda v: (v.data is None, len(v.type.shape) > 0),
+                )
+                node.origin = at(node.origin, here := home_of(largest))
+                node.inputs = [moved(v, here) for v in node.inputs]
+                if isinstance(node.action, ReplicaCollective):
+                    node.action = dataclasses.replace(node.action, ipu=here.ipu)
+            else:
+                node.inputs = [moved(v, home_of(v)) for v in node.inputs]
+            for v in node.outputs:
+                v.placement = home_of(v) if node.blocks else here
+            placed.append(node)
+        own.outputs = [moved(v, known.get(v) or home_of(v)) for v in own.outputs]
+        own.nodes = placed
+
+    for each in dict.fromkeys([block, *(inner for node in nodes for inner in node.blocks)]):
+        spread(each)

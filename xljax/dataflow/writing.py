@@ -1,0 +1,335 @@
+"""Writing blocks as graphs. An update overwrites its tensor as soon as the old value is dead."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from xljax.dataflow.nodes import Block, Node, Origin, Step, Value, work_of
+from xljax.dataflow.parts import Parts, is_held_as_is, spec_of
+from xljax.ir.graph import Graph
+from xljax.ir.host.data import to_host_type
+from xljax.ir.ir import Ir
+from xljax.ir.op import Op
+from xljax.ir.operator import Operator
+from xljax.ir.settings import ExecutionContext, Settings
+from xljax.ir.spec import TensorSpec
+from xljax.ir.storage.variables import Constant
+from xljax.ir.tensor import Tensor
+from xljax.ops.collectives.base import ReplicaCollective
+from xljax.ops.control_flow.loops import add_loop_header
+from xljax.ops.control_flow.operators import LOOP_HEADER, Call, Conditional, Repeat
+from xljax.ops.copies import Init, Move
+from xljax.ops.exchange import Exchange, MultiExchange, RemoteExchange
+from xljax.ops.var_updates.copy import CopyVarUpdate
+
+
+class ProgramWriter:
+    """Adds graphs to an Ir, one for each block.
+
+    Args:
+        ir: The program that gets them.
+        resources: Its stream or remote buffer for each that the nodes name, if they differ.
+    """
+
+    def __init__(self, ir: Ir, resources: Mapping[Any, Any] | None = None) -> None:
+        self.ir, self.resources, self.parts = ir, resources or {}, Parts()
+        self._graphs: dict[Block, Graph] = {}
+
+    def graph_of(
+        self,
+        block: Block,
+        settings: Settings,
+        is_loop: bool = False,
+        specs: Sequence[Sequence[TensorSpec]] = (),
+    ) -> Graph:
+        """Return the graph of a block, whose updates it makes by reference.
+
+        `specs` gives those of the inputs and the outputs, if the types are not to decide them.
+        """
+        if block not in self._graphs:
+            names = itertools.chain([block.name], (f"{block.name}_{n}" for n in itertools.count(2)))
+            graph = self.ir.add_graph(next(name for name in names if name not in self.ir._graphs))
+            settings, tensors = settings._replace(phase=ExecutionContext.Normal), {}
+            if is_loop:
+                tensors[block.inputs[-1]] = add_loop_header(graph, settings.source)
+            for index, v in enumerate(block.inputs[: len(block.inputs) - is_loop]):
+                spec = specs[0][index] if specs else spec_of(v.type)
+                tensors[v] = graph.add_input(v.name or "x", spec, settings.source)
+            writer = GraphWriter(self, graph, settings, tensors)
+            graph._by_ref_inputs.update(tensors[block.inputs[i]] for i in block.updates.values())
+            for t in writer.write(block, specs[1] if specs else ()):
+                graph.add_output(t)
+            self._graphs[block] = graph
+        return self._graphs[block]
+
+
+class GraphWriter:
+    """Adds the ops of one block to a graph, in sequence.
+
+    Args:
+        program: What the graphs of the Ir share.
+        graph: The graph.
+        settings: Those of the ops that no node gives any.
+        tensors: The tensor for each of the block's inputs.
+        results: Tensors without a producer that are to hold some values.
+    """
+
+    def __init__(
+        self,
+        program: ProgramWriter,
+        graph: Graph,
+        settings: Settings,
+        tensors: Mapping[Value, Tensor],
+        results: Mapping[Value, Tensor] | None = None,
+    ) -> None:
+        self._program, self._graph, self._settings = program, graph, settings
+        self._tensors, self._results = dict(tensors), dict(results or {})
+        self.ops: list[Op] = []
+        self._now = 0
+        self._last_use: dict[Value, int] = {}
+        self._homes: dict[Value, Tensor] = {}
+        """The input of the block that each value is held in, if any."""
+        self._occupants: dict[Tensor, Value] = {}
+        self._finals: dict[Tensor, Value] = {}
+        """The updates that are still to be made."""
+        self._waiting: dict[Value, list[Tensor]] = {}
+
+    def write(self, block: Block, specs: Sequence[TensorSpec] = ()) -> list[Tensor]:
+        """Add the ops, and return the tensors of those outputs that are not updates."""
+        units = [*_units(block.nodes)]
+        outputs = [v for index, v in enumerate(block.outputs) if index not in block.updates]
+        for now, unit in enumerate(units):
+            self._last_use.update((v, now) for node in unit for v in node.inputs)
+        self._last_use |= dict.fromkeys(block.outputs, len(units))
+        for v in block.inputs:
+            self._hold(v, self._tensors[v])
+        for output, index in block.updates.items():
+            if (final := block.outputs[output]) is not block.inputs[index]:
+                self._finals[home := self._tensors[block.inputs[index]]] = final
+                self._waiting.setdefault(final, []).append(home)
+
+        for self._now, unit in enumerate(units):
+            self._settings = unit[0].origin.settings
+            freed = [self._homes[v] for node in unit for v in node.inputs if v in self._homes]
+            self._add_unit(unit)
+            ready = [t for node in unit for v in node.outputs for t in self._waiting.get(v, ())]
+            for home in (*freed, *ready):
+                if self._finals.get(home) in self._tensors and self._is_dead(self._occupants[home]):
+                    self._update(home)
+        for v in dict.fromkeys((*outputs, *self._finals.values())):
+            if self._finals.get(self._homes.get(v), v) is not v:  # type: ignore[arg-type]
+                self._tensors[v] = self.copy(v)
+                del self._homes[v]
+        for home in list(self._finals):
+            self._update(home)
+        return [*map(self._tensor, outputs, specs or (spec_of(v.type) for v in outputs))]
+
+    def copy(self, v: Value, spec: TensorSpec | None = None, into: Tensor | None = None) -> Tensor:
+        """Return a new tensor with a value, of any spec that has the same type on the device."""
+        inputs = [v] * (not _is_literal(v))
+        part = self._program.parts.get("identity", [], inputs, [v])
+        part = dataclasses.replace(part, output_specs=(spec or spec_of(v.type),))
+        op = self._add(part, [*map(self._tensor, inputs)], self._settings_for(v))
+        return self._result(op, v.name, part.output_specs[0], into)
+
+    def _settings_for(self, v: Value) -> Settings:
+        return self._settings._replace(placement=v.placement or self._settings.placement)
+
+    def _hold(self, v: Value, home: Tensor) -> None:
+        self._homes[v], self._occupants[home] = home, v
+        if self._finals.get(home) is v:
+            del self._finals[home]
+
+    def _is_dead(self, v: Value) -> bool:
+        return self._last_use.get(v, -1) <= self._now
+
+    def _update(self, home: Tensor) -> None:
+        v = self._finals[home]
+        settings = self._settings_for(self._occupants[home])
+        op = self._add(CopyVarUpdate(in_place=True), [home, self._tensor(v, home.spec)], settings)
+        self._graph.infer(op)
+        if v in self._homes or v.data is not None:
+            del self._finals[home]
+        else:
+            self._tensors[v] = home  # so that the copy that was just made dies
+            self._hold(v, home)
+
+    def _tensor(self, v: Value, spec: TensorSpec | None = None) -> Tensor:
+        if v not in self._tensors:
+            assert v.data is not None
+            if is_held_as_is(v.type.dtype):
+                self._tensors[v] = self._constant(v.name, v.data, spec_of(v.type))
+            else:
+                part = self._program.parts.get("constant", [], [], [v])
+                self._tensors[v] = self._result(self._add(part, []), v.name, spec_of(v.type))
+        t = self._tensors[v]
+        return t if spec is None or t.spec == spec else self.copy(v, spec)
+
+    def _constant(self, name: str | None, data: np.ndarray, spec: TensorSpec) -> Constant:
+        tensor_id = self._graph.fresh_tensor_id(name or "constant")
+        t = self._graph.add_tensor(Constant, tensor_id, spec, self._settings.source)
+        t.host_data = to_host_type(data, spec.dtype)
+        return t
+
+    def _add(
+        self, operator: Operator, inputs: Sequence[Tensor | None], settings: Settings | None = None
+    ) -> Op:
+        settings = settings or self._settings
+        if not self._graph.is_main:
+            settings = settings._replace(phase=ExecutionContext.Normal)
+        op = self._graph.add_op(operator, settings, inputs)
+        if self.ops:
+            self._graph.order(self.ops[-1], op)
+        self.ops.append(op)
+        return op
+
+    def _result(
+        self, op: Op, name: str | None, spec: TensorSpec, into: Tensor | None = None
+    ) -> Tensor:
+        graph = self._graph
+        if into is None:
+            # A call's results would take the names of values inside, which a user may watch.
+            default = Operator.output_name if op.operator.callees else type(op.operator).output_name
+            own = name or default(op.operator, len(op.outputs), op.inputs)
+            tensor_id = graph.fresh_tensor_id(own, () if name else op.scope)
+            into = graph.add_tensor(Tensor, tensor_id, spec, op.source)
+        graph.connect_output(op, len(op.outputs), into)
+        return into
+
+    def _give(self, op: Op, values: Iterable[Value], specs: Iterable[TensorSpec]) -> None:
+        for v, spec in zip(values, specs):
+            self._tensors[v] = self._result(op, v.name, spec, self._results.pop(v, None))
+
+    def _add_unit(self, unit: Sequence[Node]) -> None:
+        action, node = unit[0].action, unit[0]
+        if isinstance(action, Step):
+            self._add_part(unit)
+        elif isinstance(action, Exchange):
+            self._add_exchange(node, action)
+        elif node.blocks:
+            self._add_call(node)
+        else:
+            op = self._add(action, [*map(self._tensor, node.inputs)])
+            self._give(op, node.outputs, (spec_of(v.type) for v in node.outputs))
+
+    def _add_part(self, unit: Sequence[Node]) -> None:
+        made, origin = dict.fromkeys(v for node in unit for v in node.outputs), unit[0].origin
+        operands = (v for node in unit for v in node.inputs if v not in made and not _is_literal(v))
+        inputs = [*dict.fromkeys(operands)]
+        outputs = [v for v in made if v.is_wanted or not self._is_dead(v)]
+        part = self._program.parts.get(origin.title, unit, inputs, outputs)
+        overwrites = {
+            k: inputs.index(old)
+            for k, v in enumerate(outputs)
+            for home in self._waiting.get(v, ())[:1]
+            if (old := self._occupants[home]) in inputs and self._is_dead(old)
+            if home.spec == part.output_specs[k]
+        }
+        if overwrites or origin.op:
+            work = sum(work_of(node.action) for node in unit if isinstance(node.action, Step))
+            share = Fraction(work, origin.work or 1)
+            part = dataclasses.replace(
+                part, overwrites=(*overwrites.items(),), original=origin.op, share=share
+            )
+        self._give(self._add(part, [*map(self._tensor, inputs)]), outputs, part.output_specs)
+        for k, index in overwrites.items():
+            self._hold(outputs[k], self._homes[inputs[index]])
+
+    def _add_exchange(self, node: Node, exchange: Exchange) -> None:
+        is_merged, operands = isinstance(exchange, MultiExchange), iter(node.inputs)
+        members = exchange.members if isinstance(exchange, MultiExchange) else ()
+        operators, inputs, loaded = [], list[Tensor](), []
+        for index, old in enumerate([m.operator for m in members] if is_merged else [exchange]):
+            if not old.resources:
+                return  # a hint about code, which may be that of a graph that is gone
+            resource = self._program.resources.get(old.resources[0], old.resources[0])
+            operators.append(type(old)(resource))  # type: ignore[call-arg]
+            if old.loads:
+                placement = members[index].placement if is_merged else self._settings.placement
+                init = self._add(
+                    Init(resource.spec), [], self._settings._replace(placement=placement)
+                )
+                inputs.append(self._result(init, "init", resource.spec))
+                loaded.append(resource.spec)
+            else:
+                inputs.append(self._tensor(next(operands), resource.spec))
+            if isinstance(old, RemoteExchange):
+                inputs.append(self._tensor(next(operands)))
+        merged = tuple(m._replace(operator=o) for m, o in zip(members, operators))
+        op = self._add(MultiExchange(merged) if is_merged else operators[0], inputs)
+        self._give(op, node.outputs, loaded)
+
+    def _add_call(self, node: Node) -> None:
+        action, updates = node.action, node.blocks[0].updates
+        is_loop, count = isinstance(action, Repeat), len(node.inputs)
+        graphs = [self._program.graph_of(b, self._settings, is_loop) for b in node.blocks]
+        inputs: list[Any] = [self._tensor(v, spec_of(v.type)) for v in node.inputs]
+        for index in updates.values():
+            if not self._may_overwrite(v := node.inputs[index], node.inputs):
+                inputs[index] = self.copy(v)
+            elif inputs[index] is self._tensors[v] and v in self._homes:
+                output = next(k for k, i in updates.items() if i == index)
+                self._hold(node.outputs[output], self._homes[v])
+        self._tensors.update((node.outputs[k], inputs[index]) for k, index in updates.items())
+
+        modified = tuple(updates.values())
+        operator: Operator
+        if isinstance(action, Conditional):
+            modified = tuple(first + index for first in (1, count) for index in modified)
+            operator = Conditional(graphs[0], graphs[1], count - 1, modified=modified)
+            inputs = [inputs[-1], *inputs[:-1], *inputs[:-1]]
+        elif isinstance(action, Repeat):
+            # A pipeline's loop holds only its passes. With anything else, they just run in turn.
+            is_of_calls = all(isinstance(op.operator, Call) for op in graphs[0].ops)
+            kind = type(action) if is_of_calls else Repeat
+            modified = tuple(LOOP_HEADER + index for index in modified)
+            operator = kind(graphs[0], action.count, action.carried, modified=modified)
+            inputs = [*[None] * LOOP_HEADER, *inputs]
+        else:
+            operator = dataclasses.replace(action, graph=graphs[0], modified=modified)  # type: ignore
+        results = [v for index, v in enumerate(node.outputs) if index not in updates]
+        self._give(self._add(operator, inputs), results, (spec_of(v.type) for v in results))
+
+    def _may_overwrite(self, v: Value, operands: Collection[Value]) -> bool:
+        is_free = v not in self._homes or self._homes[v] in self._finals
+        is_own = v.data is None and sum(other is v for other in operands) == 1
+        return is_free and is_own and self._is_dead(v)
+
+
+def _is_literal(v: Value) -> bool:
+    return v.data is not None and not v.type.shape
+
+
+def _units(nodes: Sequence[Node]) -> Iterator[Sequence[Node]]:
+    """Yield the nodes of each op: a run of steps of one origin, or any other node by itself.
+
+    A move of one of the run's operands does not end it, but goes first.
+    """
+    run: list[Node] = []
+    made: set[Value] = set()
+    origin: Origin | None = None
+    for node in nodes:
+        is_step = isinstance(node.action, Step)
+        if is_step and node.origin is origin:
+            run.append(node)
+            made.update(node.outputs)
+            continue
+        is_move = isinstance(node.action, ReplicaCollective | Move)
+        if is_move and made.isdisjoint(node.inputs) and not any(n.has_effects for n in run):
+            yield [node]
+            continue
+        if run:
+            yield run
+        run, made, origin = (
+            ([node], set(node.outputs), node.origin) if is_step else ([], set(), None)
+        )
+        if not is_step:
+            yield [node]
+    if run:
+        yield run

@@ -1,0 +1,118 @@
+"""What one replica computes for a step whose arrays are split."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from xljax.dataflow.nodes import Step
+from xljax.dataflow.parts import evaluate
+from xljax.ir.spec import Shape
+from xljax.ir.storage.splits import Cut
+from xljax.transforms.partitioning.layouts import Axis
+from xljax.transforms.partitioning.ways import Way
+
+
+def _slice(p: Any, shapes: Sequence[Shape], whole: Shape) -> dict[str, Any]:
+    limits = zip(p["limit_indices"], shapes[0], whole)
+    return {"limit_indices": tuple(limit if own == size else own for limit, own, size in limits)}
+
+
+def _conv(p: Any, shapes: Sequence[Shape], whole: Shape) -> dict[str, Any]:
+    lhs, rhs, out = ([s[d] for d in spec] for s, spec in zip(shapes, p["dimension_numbers"]))
+    return {"feature_group_count": lhs[1] // rhs[1], "batch_group_count": lhs[0] // out[0]}
+
+
+_SIZES: dict[str, Callable[[Any, Sequence[Shape], Shape], dict[str, Any]]] = {
+    "broadcast_in_dim": lambda p, shapes, _: {"shape": shapes[-1]},
+    "iota": lambda p, shapes, _: {"shape": shapes[-1]},
+    "reshape": lambda p, shapes, _: {"new_sizes": shapes[-1]},
+    "dynamic_slice": lambda p, shapes, _: {"slice_sizes": shapes[-1]},
+    "gather": lambda p, shapes, _: {"slice_sizes": tuple(map(min, p["slice_sizes"], shapes[0]))},
+    "split": lambda p, shapes, _: {"sizes": tuple(shape[p["axis"]] for shape in shapes[1:])},
+    "slice": _slice,
+    "conv_general_dilated": _conv,
+}
+"""The parameters that hold sizes, given the local shapes and the first operand's whole one."""
+
+
+def local_params(step: Step, shapes: Sequence[Shape]) -> dict[str, Any]:
+    """Return a step's parameters for the local shapes of its operands and results."""
+    resize, whole = _SIZES.get(step.name), step.inputs[0].shape if step.inputs else ()
+    return {**step.params, **(resize(step.params, shapes, whole) if resize else {})}
+
+
+def by_rank(step: Step, way: Way, axis: Axis) -> tuple[Callable[..., Any], Cut] | None:
+    """If positions along a split dimension matter, return the function to apply, and the cut.
+
+    The function takes the step at its local sizes, the cut, the replica's rank and the operands.
+    """
+    if step.name == "iota" and way.outputs[0].dim == step.params["dimension"]:
+        return _iota, axis.cut(way.outputs[0])
+    is_indexed = step.name.startswith(("gather", "scatter"))
+    if is_indexed and way.inputs[0].dim in step.params["dimension_numbers"][2]:
+        return _gather if step.name == "gather" else _scatter, axis.cut(way.inputs[0])
+    return None
+
+
+def _iota(step: Step, cut: Cut, rank: Array) -> Array:
+    (shape, dtype), length = step.outputs[0], step.outputs[0].shape[cut.axis] // cut.outer
+    own = lax.iota(jnp.int32, shape[cut.axis])
+    stretch = 0 if cut.outer == 1 else own // length * (length * (cut.blocks - 1))
+    return lax.broadcast_in_dim((own + stretch + rank * length).astype(dtype), shape, [cut.axis])
+
+
+def _own_indices(step: Step, cut: Cut, rank: Array, indices: Array) -> tuple[Array, Array]:
+    """Return indices into this replica's block, or else -1, and where they are in the whole."""
+    numbers, shape = step.params["dimension_numbers"], step.inputs[0].shape
+    windows = step.params.get("slice_sizes") or _windows(step)
+    last = jnp.array([cut.whole(shape)[d] - windows[d] for d in numbers[2]], jnp.int32)
+    if jnp.issubdtype(indices.dtype, jnp.unsignedinteger) and indices.dtype.itemsize > 2:
+        indices = jnp.minimum(indices, 2**31 - 1)
+    indices = indices.astype(jnp.int32)
+    is_dropped = step.params["mode"] is lax.GatherScatterMode.FILL_OR_DROP
+    if not is_dropped and (step.name == "gather" or step.params["mode"].name == "CLIP"):
+        indices = jnp.clip(indices, 0, last)
+    is_inside = ((indices >= 0) & (indices <= last)).all(-1)
+    length = shape[cut.axis] // cut.outer
+    block, offset = jnp.divmod(indices, length)
+    own = jnp.where(block % cut.blocks == rank, block // cut.blocks * length + offset, -1)
+    return jnp.where(jnp.array([d == cut.axis for d in numbers[2]]), own, indices), is_inside
+
+
+def _windows(scatter: Step) -> list[int]:
+    window_dims, inserted, _, batch, _ = scatter.params["dimension_numbers"]
+    sizes = (scatter.inputs[2].shape[d] for d in window_dims)
+    return [
+        1 if d in (*inserted, *batch) else next(sizes) for d in range(len(scatter.inputs[0][0]))
+    ]
+
+
+_DROPPING = {
+    "mode": lax.GatherScatterMode.FILL_OR_DROP,
+    "unique_indices": False,
+    "indices_are_sorted": False,
+}
+
+
+def _gather(step: Step, cut: Cut, rank: Array, rows: Array, indices: Array) -> Array:
+    """Give zeros for other replicas' rows, so that the sum is the whole result."""
+    own, is_inside = _own_indices(step, cut, rank, indices)
+    (found,) = evaluate(step, rows, own, **_DROPPING, fill_value=0)
+    if step.params["mode"] is not lax.GatherScatterMode.FILL_OR_DROP:
+        return found
+    dims = [d for d in range(found.ndim) if d not in step.params["dimension_numbers"][0]]
+    is_filled = lax.broadcast_in_dim(~is_inside & (rank == 0), found.shape, dims)
+    return jnp.where(is_filled, jnp.array(step.params["fill_value"], found.dtype), found)
+
+
+def _scatter(step: Step, cut: Cut, rank: Array, rows: Array, indices: Array, new: Array) -> Array:
+    return evaluate(step, rows, _own_indices(step, cut, rank, indices)[0], new, **_DROPPING)[0]
+
+
+def once(rank: Array, x: Array) -> Array:
+    """Return a whole value as a partial sum."""
+    return jnp.where(rank == 0, x, jnp.zeros((), x.dtype))

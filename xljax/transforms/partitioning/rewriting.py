@@ -1,0 +1,223 @@
+"""Carrying out a plan: nodes get their local shapes, and collectives change the layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from xljax.dataflow.building import Builder, Reader
+from xljax.dataflow.collectives import reshaped
+from xljax.dataflow.nodes import Block, Node, Origin, Step, Type, Value
+from xljax.ir.settings import Settings
+from xljax.ops.collectives.exchanging import ReplicatedAllToAll
+from xljax.ops.collectives.gathering import TiledAllGather, TiledSlice
+from xljax.ops.collectives.ranks import ReplicaIndex
+from xljax.ops.collectives.reducing import ReplicatedAllReduce
+from xljax.ops.collectives.scattering import TiledReduceScatter
+from xljax.ops.control_flow.operators import Repeat
+from xljax.ops.exchange import Exchange
+from xljax.transforms.partitioning import local
+from xljax.transforms.partitioning.layouts import PARTIAL, SAME, Layout, needs_whole
+from xljax.transforms.partitioning.planning import Kind, Layouts, Plan, Planner
+from xljax.transforms.partitioning.ways import Way
+
+_LARGE = 2**18
+"""In bytes. There is a warning if as much is gathered for lack of a rule."""
+
+
+class Rewriter:
+    """Makes the blocks of one replica along an axis, from the plans of the whole ones."""
+
+    def __init__(self, reader: Reader, planner: Planner, settings: Settings) -> None:
+        self.reader, self.planner, self.axis = reader, planner, planner.axis
+        self.settings = settings
+        """For collectives whose cause has no line."""
+        self.warnings: dict[Any, str] = {}
+        """By the line that they are about."""
+        self._blocks: dict[Hashable, Block] = {}
+
+    def block(self, plan: Plan, given: Layouts) -> Block:
+        """Return the local block of a plan, for inputs of these layouts."""
+        if (key := (plan, given)) not in self._blocks:
+            self._blocks[key] = _Local(self, plan, given).block()
+        return self._blocks[key]
+
+
+class _Local:
+    """The local values of one block, in each layout that has been asked for."""
+
+    def __init__(self, rewriter: Rewriter, plan: Plan, given: Layouts) -> None:
+        self._rewriter, self._plan, self._axis, self._given = rewriter, plan, rewriter.axis, given
+        self._builder = Builder(rewriter.reader)
+        self._forms: dict[Value, dict[Layout, Value]] = {}
+        """The first of each is the one that the value was made in."""
+        self._makers: dict[Value, Origin] = {}
+        self._ranks: dict[Any, Value] = {}
+        self._zeros: set[Value] = set()
+        self._last_weight: Value | None = None
+
+    def block(self) -> Block:
+        old, plan = self._plan.block, self._plan
+        inputs = []
+        for v, layout in zip(old.inputs, self._given):
+            inputs.append(Value(self._axis.local(v.type, layout), v.name, placement=v.placement))
+            self._forms[v] = {layout: inputs[-1]}
+        for node, way in zip(old.nodes, plan.ways):
+            self._add(node, way)
+        outputs = [self._get(v, layout, None) for v, layout in zip(old.outputs, plan.outputs)]
+        updates = {k: i for k, i in old.updates.items() if plan.outputs[k] == self._given[i]}
+        return Block(old.name, inputs, self._builder.nodes, outputs, updates)
+
+    def _add(self, node: Node, way: Way) -> None:
+        action, axis, builder = node.action, self._axis, self._builder
+        inputs = [self._get(v, layout, node) for v, layout in zip(node.inputs, way.inputs)]
+        types = [axis.local(v.type, layout) for v, layout in zip(node.outputs, way.outputs)]
+        if isinstance(action, Step):
+            results = self._step(action, way, inputs, types, node.origin)
+        else:
+            given = (*way.inputs, SAME) if isinstance(action, Repeat) else way.inputs
+            blocks = (self._rewriter.block(p, given[: len(p.inputs)]) for p in way.plans)
+            results = builder.add(action, inputs, types, node.origin, *blocks)
+        for v, new, layout in zip(node.outputs, results, way.outputs):
+            self._makers[v] = node.origin
+            if way.reduction:
+                reason = (
+                    f"{node.origin.describe()} reduces an axis that is split over `{axis.name}`"
+                )
+                fields = {"op": way.reduction, "reason": reason}
+                new = self._collective(
+                    ReplicatedAllReduce, new, new.type, node.origin.settings, **fields
+                )
+            if new.data is None and new.name is None:
+                new.name, new.placement, new.is_wanted = v.name, v.placement, v.is_wanted
+            self._forms[v] = {layout: new}
+        for v, layout in zip(node.outputs, way.outputs):
+            # A sum is reduced at once, as a block of it takes less room.
+            if layout == PARTIAL and (needs := self._plan.needs.get(v)) and PARTIAL not in needs:
+                self._get(v, SAME if len(needs) > 1 else next(iter(needs)), None)
+
+    def _step(
+        self, step: Step, way: Way, inputs: list[Value], types: Sequence[Type], origin: Origin
+    ) -> Sequence[Value]:
+        builder, axis = self._builder, self._axis
+        if step.name == "constrain" and max(axis.later.values(), default=1) == 1:
+            return inputs
+        if way.is_divided:
+            operands = [v.type for v in inputs]
+            params = local.local_params(step, [t.shape for t in (*operands, *types)])
+            special = local.by_rank(step, way, axis)
+            step = builder.reader.steps.get(step.primitive, params, operands, types)
+            if special:
+                function, cut = special
+                return builder.apply(function, [self._rank(origin), *inputs], origin, step, cut)
+        results = builder.add(step, inputs, types, origin)
+        if step.name in ("broadcast_in_dim", "convert_element_type") and self._is_zero(*inputs):
+            self._zeros.update(results)
+        return results
+
+    def _is_zero(self, v: Value) -> bool:
+        return v in self._zeros or (v.data is not None and not v.data.any())
+
+    def _rank(self, origin: Origin) -> Value:
+        if (placement := origin.settings.placement) not in self._ranks:
+            rank = self._ranks[placement] = Value(Type((), np.dtype(np.int32)))
+            operator = ReplicaIndex(self._axis.group, ipu=placement.ipu)
+            self._builder.nodes.insert(0, Node(operator, [], [rank], Origin("", origin.settings)))
+        return self._ranks[placement]
+
+    def _get(self, v: Value, need: Layout, user: Node | None) -> Value:
+        """Return a value in a layout. Of split weights, only the last to be gathered is kept."""
+        if (forms := self._forms.get(v)) is None:
+            forms = self._forms[v] = {SAME: v}
+        if need in forms:
+            return forms[need]
+        layout, needs = next(iter(forms)), self._plan.needs.get(v, {})
+        is_weight = layout.is_split and self._plan.kinds[v] is Kind.WEIGHT
+        if need != SAME and needs_whole(layout, [need] if is_weight else {need, *needs}):
+            self._get(v, SAME, user)
+        if need == SAME and is_weight:
+            if self._last_weight is not None:
+                del self._forms[self._last_weight][SAME]
+            self._last_weight = v
+        layout = SAME if SAME in forms else layout
+        forms[need] = self._convert(v, forms[layout], layout, need, user)
+        return forms[need]
+
+    def _convert(
+        self, v: Value, x: Value, layout: Layout, need: Layout, node: Node | None
+    ) -> Value:
+        axis, maker = self._axis, self._makers.get(v)
+        is_direct = node is not None and not node.blocks
+        user = None if is_direct else self._plan.user_of(v, need)
+        user = user or (node.origin if node else None)
+        settings = (user or maker or Origin("", self._rewriter.settings)).settings
+        placement = v.placement or (maker.settings.placement if maker else settings.placement)
+        settings = settings._replace(placement=placement)
+        origin = Origin("reshape", settings)
+        if need == PARTIAL:
+            if self._is_zero(x):
+                return x
+            origin.title = "once"
+            return self._builder.apply(local.once, [self._rank(origin), x], origin)[0]
+
+        reason = self._reason(v, layout, need, user)
+        if node and is_direct and layout.is_split and v.type.nbytes >= _LARGE:
+            self._warn_if_without_rule(node, reason)
+        # A layout of several stretches is a plain one, once those have a dimension of their own.
+        stretched = sorted({x for x in (layout, need) if x.outer > 1})
+        dims = [x.dim + sum(other.dim <= x.dim for other in stretched) for x in (layout, need)]
+        result = axis.local(v.type, need)
+        x = reshaped(self._builder, x, _unfolded(x.type.shape, stretched), origin)
+        unfolded = Type(_unfolded(result.shape, stretched), result.dtype)
+        kind: Any
+        if need == SAME:
+            kind, fields = (TiledAllGather, {"axis": dims[0]}) if layout.is_split else _ALL_REDUCE
+        elif layout.is_split:
+            kind, fields = ReplicatedAllToAll, {"concat_axis": dims[0], "split_axis": dims[1]}
+        else:
+            kind, fields = TiledSlice if layout == SAME else TiledReduceScatter, {"axis": dims[1]}
+        y = self._collective(kind, x, unfolded, settings, reason=reason, **fields)
+        y = reshaped(self._builder, y, result.shape, origin)
+        y.placement = v.placement
+        return y
+
+    def _collective(
+        self, kind: Any, x: Value, result: Type, settings: Settings, **fields: Any
+    ) -> Value:
+        operator = kind(self._axis.group, ipu=settings.placement.ipu, **fields)
+        return self._builder.add(operator, [x], [result], Origin(operator.name, settings))[0]
+
+    def _reason(self, v: Value, layout: Layout, need: Layout, user: Origin | None) -> str:
+        maker, over, block = self._makers.get(v), f"over `{self._axis.name}`", self._plan.block
+        name = (
+            f"`{v.name}`" if v.name else f"a result of {maker.describe()}" if maker else "a value"
+        )
+        states = {SAME: f"the same {over}", PARTIAL: f"a partial sum {over}"}
+        state = states.get(layout, f"split along axis {layout.dim} {over}")
+        form = "whole" if need == SAME else f"split along axis {need.dim}"
+        if user:
+            return f"{name} is {state}, and {user.describe()} needs it {form}"
+        kept = (block.inputs[i].name for k, i in block.updates.items() if block.outputs[k] is v)
+        if variable := next(kept, None):
+            return f"{name} is {state}, and `{variable}` is kept {form}"
+        return f"{name} is {state}, and the caller of `{block.name}` needs it {form}"
+
+    def _warn_if_without_rule(self, node: Node, reason: str) -> None:
+        action = node.action
+        is_for_host = isinstance(action, Exchange) or action.has_effects
+        if not is_for_host and self._rewriter.planner.ways(node).rule is None:
+            self._rewriter.warnings[node.origin.settings.source] = (
+                f"A large tensor is gathered only because there is no rule to divide "
+                f"`{action.name}`: {reason}."
+            )
+
+
+_ALL_REDUCE: tuple[Any, dict[str, Any]] = ReplicatedAllReduce, {"op": "add"}
+
+
+def _unfolded(shape: tuple[int, ...], layouts: Sequence[Layout]) -> tuple[int, ...]:
+    for dim, outer in reversed(layouts):
+        shape = (*shape[:dim], outer, shape[dim] // outer, *shape[dim + 1 :])
+    return shape

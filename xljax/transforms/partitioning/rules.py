@@ -1,0 +1,301 @@
+"""How each primitive can work on blocks of its arrays, in the notation of an Einstein sum.
+
+A rule labels the dimensions of a node's operands and results. If all dimensions with one label
+are split, each replica can apply the primitive to its own blocks. A result without that label is
+then a partial sum. A dimension whose label is None has to be whole, and one that is a list is the
+product of several factors, each with a label and a size.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from xljax.dataflow.nodes import Node, Step
+from xljax.ir.operator import Operator
+from xljax.ir.spec import Shape
+from xljax.ops.collectives.across_ipus import AllReduce
+from xljax.ops.collectives.exchanging import ReplicatedAllToAll
+from xljax.ops.collectives.gathering import TiledAllGather, TiledSlice
+from xljax.ops.collectives.reducing import ReplicatedAllReduce
+from xljax.ops.collectives.scattering import TiledReduceScatter
+from xljax.ops.copies import Move
+
+Dim: TypeAlias = Hashable | list[tuple[Hashable, int]]
+Labels: TypeAlias = Sequence[Sequence[Dim]]
+"""Those of each operand, and then of each result."""
+Params: TypeAlias = Any
+Labelling: TypeAlias = Callable[[Params, Sequence[Shape]], Labels | None]
+
+
+def _elementwise(_: Params, shapes: Sequence[Shape]) -> Labels:
+    return [[d if size == shapes[-1][d] else None for d, size in enumerate(s)] for s in shapes]
+
+
+def _but(whole: Callable[[Params, Sequence[Shape]], Iterable[int]]) -> Labelling:
+    """Label the dimensions by their positions, apart from some."""
+
+    def labelling(params: Params, shapes: Sequence[Shape]) -> Labels:
+        fixed = set(whole(params, shapes))
+        return [[None if d in fixed else d for d in range(len(shape))] for shape in shapes]
+
+    return labelling
+
+
+def _leading(count: Callable[[Params, Sequence[Shape]], int]) -> Labelling:
+    return _but(lambda p, shapes: range(count(p, shapes), max(map(len, shapes))))
+
+
+def _resized(_: Params, shapes: Sequence[Shape]) -> Iterable[int]:
+    arrays = [shape for shape in shapes if shape]
+    return (d for d, sizes in enumerate(zip(*arrays)) if len(set(sizes)) > 1)
+
+
+def _windowed(params: Params, shapes: Sequence[Shape]) -> Iterable[int]:
+    ones = [1] * len(shapes[0])
+    keys = ("window_dimensions", "window_strides", "base_dilation", "window_dilation")
+    columns = zip(params["padding"], *(params.get(key) or ones for key in keys))
+    return (d for d, (padding, *sizes) in enumerate(columns) if any(padding) or max(sizes) > 1)
+
+
+def _reduce(params: Params, shapes: Sequence[Shape]) -> Labels:
+    dims = range(len(shapes[0]))
+    return [dims, [d for d in dims if d not in params["axes"]]]
+
+
+def _fold(params: Params, shapes: Sequence[Shape]) -> Labels:
+    """A reduction by any function, of several operands, each with a value to start from."""
+    dims, count = range(len(shapes[0])), len(shapes) // 3
+    operand = [None if d in params["dimensions"] else d for d in dims]
+    return [operand] * count + [[]] * count + [[d for d in operand if d is not None]] * count
+
+
+def _broadcast(params: Params, shapes: Sequence[Shape]) -> Labels:
+    operand, result = shapes
+    pairs = zip(params["broadcast_dimensions"], operand)
+    return [[d if size == result[d] else None for d, size in pairs], range(len(result))]
+
+
+def _reshape(params: Params, shapes: Sequence[Shape]) -> Labels | None:
+    """Walk both shapes from the front, and share each factor that they have in the same place."""
+    if ("new_sizes" in params and params["dimensions"] is not None) or 0 in shapes[0]:
+        return None
+    factors: list[list[list[tuple[Hashable, int]]]] = [[[] for _ in shape] for shape in shapes]
+    left, at, passed = [list(shape) for shape in shapes], [0, 0], [1, 1]
+
+    def take(side: int, label: Hashable, size: int) -> None:
+        factors[side][at[side]].append((label, size))
+        left[side][at[side]] //= size
+        passed[side] *= size
+
+    while min(passed) < math.prod(shapes[0]):
+        for side in (0, 1):
+            while at[side] < len(left[side]) - 1 and left[side][at[side]] == 1:
+                at[side] += 1
+        sizes = [left[side][at[side]] for side in (0, 1)]
+        if passed[0] == passed[1] and (common := math.gcd(*sizes)) > 1:
+            take(0, passed[1], common)
+            take(1, passed[1], common)
+        else:
+            behind = int(passed[1] < passed[0])
+            take(behind, None, sizes[behind])
+    return factors
+
+
+def _joined(axis_key: str) -> Labelling:
+    """Equal pieces are the stretches of the whole, so that axis can be split too."""
+
+    def labelling(params: Params, shapes: Sequence[Shape]) -> Labels:
+        axis, longest = params[axis_key], max(shape[params[axis_key]] for shape in shapes)
+        piece = longest // (len(shapes) - 1)
+        labels: list[list[Dim]] = [[*range(len(shape))] for shape in shapes]
+        is_even = piece and all(shape[axis] in (piece, longest) for shape in shapes)
+        for own, shape in zip(labels, shapes):
+            own[axis] = [(None, shape[axis] // piece), (axis, piece)] if is_even else None
+        return labels
+
+    return labelling
+
+
+def _stacked(params: Params, shapes: Sequence[Shape]) -> Labels:
+    dims, axis = [*range(min(map(len, shapes)))], params["axis"]
+    return [dims if len(s) == len(dims) else [*dims[:axis], None, *dims[axis:]] for s in shapes]
+
+
+def _tile(params: Params, shapes: Sequence[Shape]) -> Labels:
+    pairs = enumerate(zip(params["reps"], shapes[0]))
+    return [range(len(shapes[0])), [[(None, count), (d, size)] for d, (count, size) in pairs]]
+
+
+def _dot(params: Params, shapes: Sequence[Shape]) -> Labels:
+    contracted, batch = params["dimension_numbers"]
+    operands: list[list[Dim]] = [[(i, d) for d in range(len(shapes[i]))] for i in (0, 1)]
+    for side, own in enumerate(operands):
+        for kind, dims in (("batch", batch[side]), ("sum", contracted[side])):
+            for k, d in enumerate(dims):
+                own[d] = kind, k
+    free = [x for side in (0, 1) for d, x in enumerate(operands[side]) if x == (side, d)]
+    return [*operands, [*(("batch", k) for k in range(len(batch[0]))), *free]]
+
+
+def _conv(params: Params, shapes: Sequence[Shape]) -> Labels:
+    specs = params["dimension_numbers"]
+    (batch, _), (outputs, inputs) = ([shapes[i][d] for d in specs[i][:2]] for i in (0, 1))
+    by_feature, by_batch = params["feature_group_count"], params["batch_group_count"]
+    features = [("group", by_feature * by_batch), ("out", outputs // (by_feature * by_batch))]
+    rows = [("group", by_batch)] * (by_batch > 1) + [("batch", batch // by_batch)]
+    columns = [("group", by_feature)] * (by_feature > 1) + [("in", inputs)]
+    labels: list[list[Dim]] = [[None] * len(shape) for shape in shapes]
+    for own, spec, dims in zip(
+        labels, specs, [(rows, columns), (features, "in"), ("batch", features)]
+    ):
+        own[spec[0]], own[spec[1]] = dims
+    return labels
+
+
+def _indexed(numbers: Any, shapes: Sequence[Shape]) -> list[list[Dim]]:
+    """Return the labels of a gather's or a scatter's array, its indices and the windows."""
+    window_dims, dropped, indexed, array_batch, index_batch = numbers
+    array, indices, windows = shapes
+    rows: list[Dim] = [("row", d) for d in range(len(indices) - 1)]
+    kept = [d for d in range(len(array)) if d not in (*dropped, *array_batch)]
+    sizes = dict(zip(kept, (windows[d] for d in window_dims)))
+    own: list[Dim] = [None] * len(array)
+    for d, size in enumerate(array):
+        if d in array_batch:
+            own[d] = rows[index_batch[array_batch.index(d)]]
+        elif sizes.get(d, 1) == (1 if d in indexed else size):
+            own[d] = d
+    inside, outside = (None if d in indexed else own[d] for d in kept), iter(rows)
+    return [
+        own,
+        [*rows, None],
+        [next(inside if d in window_dims else outside) for d in range(len(windows))],
+    ]
+
+
+def _scatter(name: str) -> Labelling:
+    def labelling(params: Params, shapes: Sequence[Shape]) -> Labels:
+        labels = _indexed(params["dimension_numbers"], shapes[:3])
+        if name not in LINEAR:  # only a sum can be left partial
+            labels[1:] = ([x if x in labels[0] else None for x in own] for own in labels[1:])
+        return [*labels, labels[0]]
+
+    return labelling
+
+
+def _has_threefry_keys(step: Step) -> bool:
+    """Other generators use only the first key of an array."""
+    types = (t.dtype for t in (*step.inputs, *step.outputs))
+    return all(str(t) == "key<fry>" for t in types if jnp.issubdtype(t, jax.dtypes.prng_key))
+
+
+_ELEMENTWISE = """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
+    clamp clz complex conj constrain convert_element_type cos cosh digamma div eq eq_to erf erf_inv
+    erfc exp exp2 expm1 floor ge gt igamma igamma_grad_a igammac imag integer_pow iota is_finite le
+    le_to lgamma log log1p logistic lt lt_to max min mul name ne neg nextafter not
+    optimization_barrier or polygamma population_count pow random_fold_in random_seed real
+    reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stage_boundary sub tan tanh
+    threefry2x32 threefry_bits xor zeta
+"""
+_ROWS: dict[str, Labelling] = {
+    _ELEMENTWISE: _elementwise,
+    "bitcast_convert_type random_bits random_split random_unwrap random_wrap": _leading(
+        lambda _, shapes: min(map(len, shapes))
+    ),
+    "cholesky eigh lu qr svd triangular_solve": _leading(lambda _, shapes: len(shapes[0]) - 2),
+    "fft": _leading(lambda p, shapes: len(shapes[0]) - len(p["fft_lengths"])),
+    "cumlogsumexp cummax cummin cumprod cumsum": _but(lambda p, _: [p["axis"]]),
+    "sort": _but(lambda p, _: [p["dimension"]]),
+    "top_k": _but(lambda p, shapes: [p.get("axis", -1) % len(shapes[0])]),
+    "rev": _but(lambda p, _: p["dimensions"]),
+    "pad": _but(lambda p, _: (d for d, sizes in enumerate(p["padding_config"]) if any(sizes))),
+    "slice dynamic_slice dynamic_update_slice": _but(_resized),
+    """reduce_window reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add
+    select_and_scatter_add""": _but(_windowed),
+    "reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum": _reduce,
+    "reduce": _fold,
+    "transpose": lambda p, shapes: [range(len(shapes[0])), p["permutation"]],
+    "broadcast_in_dim": _broadcast,
+    "reshape squeeze": _reshape,
+    "concatenate": _joined("dimension"),
+    "split": _joined("axis"),
+    "stack unstack": _stacked,
+    "tile": _tile,
+    "dot_general": _dot,
+    "conv_general_dilated": _conv,
+    "gather": lambda p, shapes: _indexed(p["dimension_numbers"], shapes),
+} | {
+    f"scatter{end}": _scatter(f"scatter{end}")
+    for end in ("", "-add", "-sub", "-mul", "-min", "-max")
+}
+LABELLINGS = {name: labelling for names, labelling in _ROWS.items() for name in names.split()}
+
+_FIRST, _SECOND, _ALL = slice(1), slice(1, 2), slice(None)
+_LINEAR_ROWS: dict[str, tuple[slice, ...]] = {
+    """broadcast_in_dim cumsum dynamic_slice neg optimization_barrier reduce_sum reshape rev slice
+    split squeeze stage_boundary tile transpose unstack convert_element_type div""": (_FIRST,),
+    "add add_any concatenate pad stack sub": (_ALL,),
+    "mul dot_general": (_FIRST, _SECOND),
+    "select_n": (slice(1, None),),
+    "dynamic_update_slice": (slice(2),),
+    "scatter-add scatter-sub": (slice(0, 3, 2),),
+}
+LINEAR = {name: sets for names, sets in _LINEAR_ROWS.items() for name in names.split()}
+"""The sets of operands that a primitive is linear in, so that they may be partial sums."""
+
+_COMBINED = {"max": "max", "min": "min", "and": "and", "or": "or", "prod": "mul"}
+
+
+class Rule(NamedTuple):
+    """How a node can be divided."""
+
+    labels: Labels
+    linear: tuple[slice, ...] = ()
+    reduction: Any = "add"
+    """What combines the replicas' results if a label that they lack is split."""
+    addend: int | None = None
+    """An operand that is a term of that sum, and so must not count once for each replica."""
+
+
+def rule_of(node: Node) -> Rule | None:
+    """Return the rule of a node that calls no block, if there is one."""
+    shapes = [v.type.shape for v in (*node.inputs, *node.outputs)]
+    if not isinstance(step := node.action, Step):
+        return _of_operator(step, shapes)
+    name = step.name
+    if name not in LABELLINGS or not _has_threefry_keys(step):
+        return None
+    if (labels := LABELLINGS[name](step.params, shapes)) is None:
+        return None
+    is_inexact = all(jnp.issubdtype(t.dtype, jnp.inexact) for t in (*step.inputs, *step.outputs))
+    is_linear = is_inexact or name not in ("convert_element_type", "div")
+    reduction = _COMBINED.get(name.removeprefix("reduce_"), "add")
+    addend = 0 if name.startswith("scatter") else None
+    return Rule(labels, LINEAR.get(name, ()) * is_linear, reduction, addend)
+
+
+def _of_operator(operator: Operator, shapes: Sequence[Shape]) -> Rule | None:
+    match operator:
+        case Move() | ReplicatedAllReduce(op="add"):
+            return Rule(_elementwise(None, shapes), (_FIRST,))
+        case AllReduce() | ReplicatedAllReduce():
+            return Rule(_elementwise(None, shapes))
+        case TiledAllGather() | TiledSlice() | TiledReduceScatter() | ReplicatedAllToAll():
+            # Along another axis of the mesh, a block is one stretch of the whole.
+            blocks = [*map(min, *shapes)]
+            labels: Any = [
+                [
+                    [(None, size // (own or 1)), (d, own)]
+                    for d, (size, own) in enumerate(zip(s, blocks))
+                ]
+                for s in shapes
+            ]
+            return Rule(labels, (_FIRST,))
+    return None

@@ -1,0 +1,110 @@
+"""The ways in which the replicas along one axis can share a node, read from its rule."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from xljax.dataflow.nodes import Node, Step, Type
+from xljax.dataflow.parts import is_held_as_is
+from xljax.transforms.partitioning.layouts import PARTIAL, SAME, Axis, Layout
+from xljax.transforms.partitioning.rules import rule_of
+
+
+class Way(NamedTuple):
+    """The layouts that a node takes and gives."""
+
+    inputs: tuple[Layout, ...]
+    outputs: tuple[Layout, ...]
+    reduction: Any = None
+    """If set, the all-reduce that completes the results, as no maximum can be left partial."""
+    plans: tuple[Any, ...] = ()
+    """For a node with blocks, the plan of each."""
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether each replica does only a part of the work."""
+        return any(layout.is_split for layout in (*self.inputs, *self.outputs))
+
+
+class _Factor(NamedTuple):
+    dim: int
+    before: int
+    """The product of the dimension's earlier factors."""
+    size: int
+
+
+class Ways:
+    """All ways for one step or operator."""
+
+    def __init__(self, node: Node, axis: Axis) -> None:
+        self.inputs, self.outputs = ([v.type for v in vs] for vs in (node.inputs, node.outputs))
+        self.is_product = isinstance(node.action, Step) and node.action.is_product
+        self.rule, self._size = rule_of(node), axis.size
+        self.whole = Way((SAME,) * len(self.inputs), (SAME,) * len(self.outputs))
+        self._factors: dict[Hashable, dict[int, _Factor]] = {}
+        types = [*self.inputs, *self.outputs]
+        for position, dims in enumerate(self.rule.labels if self.rule else ()):
+            for d, dim in enumerate(dims):
+                before = 1
+                for label, size in dim if isinstance(dim, list) else [(dim, types[position][0][d])]:
+                    if label is not None and before:
+                        self._factors.setdefault(label, {})[position] = _Factor(d, before, size)
+                    before *= size
+        self.divided = [*filter(None, (self._splitting(label, 1) for label in self._factors))]
+        """One way for each factor that can be split."""
+        self._open: set[int] | None = None
+        if isinstance(node.action, Step) and node.action.name == "constrain":
+            self._constrain(node.action.params["spec"], axis)
+
+    def _constrain(self, spec: Any, axis: Axis) -> None:
+        layout = axis.layout_of(spec)
+        self.whole = Way((layout,), (layout,))
+        self._open = set() if layout.is_split else {d for d, x in enumerate(spec) if x is None}
+        self.divided = [way for way in self.divided if way.inputs[0].dim in self._open]
+
+    def keeping(self, position: int, layout: Layout) -> Way | None:
+        """Return the way in which an operand, or a result counted after those, is split so."""
+        if self._open is None or layout.dim in self._open:
+            for label, places in self._factors.items():
+                if (factor := places.get(position)) and factor.dim == layout.dim:
+                    outer, rest = divmod(layout.outer, factor.before)
+                    if outer and not rest and (way := self._splitting(label, outer)):
+                        return way
+        return None
+
+    def linear(self, layouts: Sequence[Layout]) -> Way | None:
+        """Return the way that passes on the partial sums among some operands, if there is one."""
+        partial = {index for index, layout in enumerate(layouts) if layout == PARTIAL}
+        for chosen in self.rule.linear if self.rule and all(map(_adds_up, self.outputs)) else ():
+            if partial <= (terms := set(range(len(layouts))[chosen])):
+                inputs = (PARTIAL if index in terms else SAME for index in range(len(layouts)))
+                return Way(tuple(inputs), (PARTIAL,) * len(self.outputs))
+        return None
+
+    def _splitting(self, label: Hashable, outer: int) -> Way | None:
+        assert self.rule is not None
+        places, count, reduction = self._factors[label], len(self.inputs), self.rule.reduction
+        if any(not f.size or f.size % (outer * self._size) for f in places.values()):
+            return None
+        layouts = [SAME] * (count + len(self.outputs))
+        for position, factor in places.items():
+            layouts[position] = Layout(factor.dim, factor.before * outer)
+        inputs, outputs = layouts[:count], tuple(layouts[count:])
+        if SAME not in outputs:
+            return Way(tuple(inputs), outputs)
+        if not all(_adds_up(t) or (t.dtype == bool and reduction != "add") for t in self.outputs):
+            return None
+        if reduction != "add":
+            return Way(tuple(inputs), outputs, reduction)
+        if self.rule.addend is not None:
+            inputs[self.rule.addend] = PARTIAL
+        return Way(tuple(inputs), (PARTIAL,) * len(outputs))
+
+
+def _adds_up(t: Type) -> bool:
+    """Return whether an all-reduce can finish a sum of this type."""
+    is_float8 = jnp.issubdtype(t.dtype, jnp.floating) and t.dtype.itemsize == 1
+    return is_held_as_is(t.dtype) and t.dtype != bool and not is_float8
