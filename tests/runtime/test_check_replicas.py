@@ -6,11 +6,12 @@ import sys
 
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec
 from numpy.testing import assert_array_equal
 
 import xljax
 from helpers import store
-from xljax import ops, tracing, trees
+from xljax import ops, parallel, tracing, trees
 from xljax.errors import ProgramWarning, RunError
 from xljax.ops import collectives
 from xljax.tracing.state import Signal
@@ -434,6 +435,17 @@ def test_the_cache_keeps_checked_programs_apart_and_explains_without_tracing(tmp
         if check:
             monkeypatch.setattr(tracing, "trace_phases", None)
     assert messages[1] == messages[2]
+
+
+def test_a_partitioned_program_takes_the_originals_variables_and_needs_no_comparison():
+    with program(1) as ir:
+        xs, x = load("x", (4,))
+        ops.add_(w := xljax.variable(0.0), ops.sum(x))
+    wide = parallel.partition(ir, {"data": 2}, {xs: PartitionSpec("data")})
+    with checked(wide, [w]) as session:
+        session.run({xs: [1.0, 2.0, 3.0, 4.0]})
+        assert session.get_tensor_data(w) == 10
+        assert not session._engine._main.may_fault
 
 
 def test_only_variables_of_the_program_can_be_listed():

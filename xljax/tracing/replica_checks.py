@@ -44,6 +44,7 @@ def resolve(ir: Ir, wanted: Any) -> tuple[Variable, ...] | None:
         return tuple(ir.main_graph.variables) if wanted else None
     is_single = isinstance(wanted, Tensor | str) or not isinstance(wanted, Iterable)
     variables = [wanted] if is_single else list(wanted)
+    variables = [ir._handles.get(t, t) if isinstance(t, Tensor) else t for t in variables]
     for variable in variables:
         if not isinstance(variable, Variable):
             given = variable.describe() if isinstance(variable, Tensor) else f"{variable!r:.60}"
