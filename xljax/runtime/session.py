@@ -70,8 +70,6 @@ class Session:
         target = self._device.target
         if isinstance(watch, list | tuple):
             watch = [*map(self._own, watch)]
-        if isinstance(check_replicas, list | tuple):
-            check_replicas = [*map(self._own, check_replicas)]
         self._engine = Engine(
             compile(
                 ir,
