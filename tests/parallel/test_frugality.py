@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import models
 import xljax
-from helpers import floats, gradients, store
+from helpers import floats, gradients, op_names, store
 from meshes import check_partition, exchanged
 from models import WIDTH, bytes_of, training
 from xljax import ops, parallel, transforms, trees
@@ -119,7 +119,7 @@ def test_native_ops_in_called_graphs_cost_what_they_do_by_hand():
     wide = check_partition(ir, {"tensor": 4}, dict(zip(weights, [COLUMNS, ROWS] * 2)))
     assert exchanged(wide).total() == exchanged(by_hand).total()
     assert estimate(wide).flops == pytest.approx(estimate(by_hand).flops, rel=0.02)
-    assert len(wide.graphs) == len(by_hand.graphs)
+    assert op_names(wide.main_graph).count("call") == 2
 
 
 def test_batch_norm_exchanges_only_its_statistics():

@@ -21,6 +21,7 @@ from xljax.ir.operator import Operator
 from xljax.ir.settings import Settings
 from xljax.jax_config import neutral_config
 from xljax.ops.control_flow.operators import Call, Conditional, Repeat
+from xljax.ops.copies import Detach
 
 NO_GRAPH: Any = None
 """Stands for a graph in the operator of a node, which has blocks instead."""
@@ -48,6 +49,8 @@ class Reader:
         self, replicas: int = 1, keeps_rules: bool = False, keeps_names: bool = True
     ) -> None:
         self.replicas, self.keeps_rules, self.keeps_names = replicas, keeps_rules, keeps_names
+        self.opens_control_flow = True
+        """Whether `scan` and `cond` become loops and conditionals, or stay steps."""
         self.steps = Steps()
         self._constants: dict[Hashable, Value] = {}
         self._jaxprs: dict[Hashable, ClosedJaxpr] = {}
@@ -181,6 +184,9 @@ class Builder:
         is_transparent = not reader.keeps_rules
         if name in _HINTS and is_transparent:
             return inputs
+        if name == "stop_gradient" and jnp.issubdtype(step.inputs[0].dtype, jnp.inexact):
+            # As an op of its own, it keeps `autodiff` from asking for the gradients of its users.
+            return self.add(Detach(), inputs, step.outputs, origins(line or Line(), name))
         if name in _CALLS or (name in _WITH_RULES and is_transparent):
             inner = next(params[key] for key in ("jaxpr", "call_jaxpr") if key in params)
             if not (params.get("differentiated") and params["prevent_cse"]):
@@ -195,9 +201,9 @@ class Builder:
         if line and key in self._computed:
             return self._computed[key]
         origin = origins(line or Line(), name)
-        if name == "scan" and params["length"]:
+        if name == "scan" and params["length"] and reader.opens_control_flow:
             results = self._scan(step, inputs, origins, line)
-        elif name == "cond" and len(params["branches"]) > 1:
+        elif name == "cond" and len(params["branches"]) > 1 and reader.opens_control_flow:
             blocks = [self._block("branch", b, origins, line) for b in params["branches"]]
             results = self._switch(blocks, 0, [*inputs[1:], inputs[0]], origin)
         elif name in COLLECTIVES:

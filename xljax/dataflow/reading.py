@@ -42,9 +42,14 @@ def type_of_tensor(t: Tensor | TensorSpec) -> Type:
 
 
 class ProgramReader(Reader):
-    """Reads the graphs of an Ir, each once for each way in which it is called."""
+    """Reads the graphs of an Ir, each once for each way in which it is called.
 
-    def __init__(self, ir: Ir) -> None:
+    Args:
+        ir: The program.
+        inlines_calls: Whether all plain calls are written out, and not just those that must be.
+    """
+
+    def __init__(self, ir: Ir, inlines_calls: bool = False) -> None:
         super().__init__(ir.replication_factor)
         self.schedules, self.aliases = validate(ir), Aliases()
         self._placed: dict[Tensor, Placement] | None = {} if len(ir._placements) > 1 else None
@@ -53,7 +58,8 @@ class ProgramReader(Reader):
         customs = (_custom_of(op) for ops in self.schedules.values() for op in ops)
         gradients = [custom for custom in customs if custom and custom.forward]
         self._repeated = {id(gradient.forward): gradient.repeated for gradient in gradients}
-        self.inlined = self._holding({*self._repeated, *map(id, gradients)})
+        paired = {*self._repeated, *map(id, gradients)}
+        self.inlined = set(self.schedules) if inlines_calls else self._holding(paired)
         """The graphs whose calls are written out, so that a gradient can reuse forward values."""
 
     def _holding(self, paired: Collection[int]) -> set[Graph]:

@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import gc
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,9 @@ def partition(ir: Ir, mesh: Mapping[str, int], specs: Mapping[Any, PartitionSpec
         ProgramError: If the program could not be compiled as it is.
     """
     with without_collecting():
-        return Partitioner(ir, mesh, specs).program()
+        partitioner = Partitioner(ir, mesh, specs)
+        partitioner.divide()
+        return partitioner.write()
 
 
 @contextlib.contextmanager
@@ -76,9 +78,15 @@ def without_collecting() -> Iterator[None]:
 
 
 class Partitioner:
-    """Reads a program and checks the specs, for `program` to divide it."""
+    """The steps of `partition`, between which the `blocks` can be edited. Making it reads them."""
 
-    def __init__(self, ir: Ir, mesh: Mapping[str, int], specs: Mapping[Any, PartitionSpec]) -> None:
+    def __init__(
+        self,
+        ir: Ir,
+        mesh: Mapping[str, int],
+        specs: Mapping[Any, PartitionSpec],
+        inlines_calls: bool = False,
+    ) -> None:
         if not isinstance(ir, Ir):
             raise TypeError(f"`partition` ({user_source()}) takes an Ir, but got {ir!r:.60}.")
         if ir.replication_factor > 1:
@@ -90,7 +98,7 @@ class Partitioner:
         self._wide = _empty_like(ir, math.prod(self.mesh.values()))
         self._specs = self._checked(specs)
         self.settings = Settings(Placement(), ExecutionContext.Normal, (), user_source())
-        self.reader = reader = ProgramReader(ir)
+        self.reader = reader = ProgramReader(ir, inlines_calls)
         phases = by_phase(reader.schedules[ir.main_graph])
         lasting = {
             root: None
@@ -105,18 +113,21 @@ class Partitioner:
         self._phases = [*phases]
         self.blocks: Sequence[Block] = [reader.block_of(ops, self.state) for ops in phases.values()]
 
-    def program(self, always_gathers_weights: bool = False) -> Ir:
-        """Return the program for the mesh."""
+    def divide(self, sharding_axes: Collection[str] = ()) -> None:
+        """Make the blocks those of one replica. `partition_blocks` explains the argument."""
         self._prepare_nodes()
         arguments = self.reader, self.blocks, self.state, self.mesh, self._specs, self.settings
-        blocks, cuts = partition_blocks(*arguments, always_gathers_weights=always_gathers_weights)
+        self.blocks, cuts = partition_blocks(*arguments, sharding_axes=sharding_axes)
         self._declare(cuts)
+
+    def write(self) -> Ir:
+        """Return the program that runs the divided blocks."""
         wide = self._wide
         writer, main = ProgramWriter(wide, wide._handles), wide.main_graph
         homes = [
             wide._handles[t] if isinstance(t, Variable) else self._lasting(t) for t in self.state
         ]
-        for phase, block in zip(self._phases, blocks):
+        for phase, block in zip(self._phases, self.blocks):
             settings = self.settings._replace(phase=phase)
             GraphWriter(writer, main, settings, dict(zip(block.inputs, homes))).write(block)
         return wide

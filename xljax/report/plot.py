@@ -1,8 +1,9 @@
-"""The plot of live memory. Importing this module imports Matplotlib, but never pyplot."""
+"""The plots of reports. Importing this module imports Matplotlib, but never pyplot."""
 
 from __future__ import annotations
 
 import io
+from collections.abc import Mapping, Sequence
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -59,4 +60,26 @@ def plot_memory(report: Estimate) -> NotebookFigure:
     figure.legend(
         loc="outside right upper", frameon=False, labelcolor=NEUTRAL, ncols=columns, fontsize=9
     )
+    return figure
+
+
+def plot_bars(
+    names: Sequence[str], panels: Mapping[str, Sequence[int]], capacity: int
+) -> NotebookFigure:
+    """Return a panel of bars for each list of sizes. The first shows a capacity within reach."""
+    size = (7.5, 0.9 + 0.32 * len(names))
+    figure = NotebookFigure(figsize=size, layout="constrained", facecolor="none")
+    for index, (title, sizes) in enumerate(panels.items()):
+        axes = figure.add_subplot(1, len(panels), index + 1, facecolor="none")
+        bars = axes.barh(range(len(names)), [*map(float, sizes)], 0.65, color=colour_of(index))
+        axes.bar_label(bars, [*map(format_bytes, sizes)], padding=3, color=NEUTRAL, fontsize=9)
+        if not index and capacity < 1.3 * max(sizes):
+            axes.axvline(capacity, color=NEUTRAL, linestyle="--")
+            title += " (dashed: capacity)"
+        axes.set(xlim=(0, 1.35 * max(*sizes, 1)), ylim=(len(names) - 0.4, -0.6), xticks=[])
+        axes.set_yticks(range(len(names)), [""] * len(names) if index else names, parse_math=False)
+        axes.set_title(title, color=NEUTRAL, fontsize=10, loc="left")
+        axes.tick_params(colors=NEUTRAL, length=0)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+        axes.spines["left"].set_color(NEUTRAL)
     return figure

@@ -17,7 +17,9 @@ _CAVEAT = "An estimate from the graph: it knows nothing of tiles, code or exchan
 _MOST_ROWS = 64
 
 
-class _Table(NamedTuple):
+class Table(NamedTuple):
+    """Rows of text."""
+
     title: str
     columns: Sequence[str]
     """Each starts with `<` or `>`, for its alignment."""
@@ -26,32 +28,45 @@ class _Table(NamedTuple):
 
 def as_text(report: Estimate) -> str:
     """Return the tables with their columns lined up."""
-    blocks = [f"{_heading(report)}\n{_CAVEAT}"]
-    for title, columns, rows in _tables(report):
-        cells = [[column[1:] for column in columns], *([*map(one_line, row)] for row in rows)]
-        formats = [f"{c[0]}{max(map(len, each))}" for c, each in zip(columns, zip(*cells))]
-        lines = ("  " + "  ".join(map(format, row, formats)).rstrip() for row in cells)
-        blocks.append("\n".join([title, *lines]))
-    return "\n\n".join(blocks)
+    return "\n\n".join([f"{_heading(report)}\n{_CAVEAT}", *map(table_as_text, _tables(report))])
+
+
+def table_as_text(table: Table) -> str:
+    """Return one table below its title."""
+    title, columns, rows = table
+    cells = [[column[1:] for column in columns], *([*map(one_line, row)] for row in rows)]
+    formats = [f"{c[0]}{max(map(len, each))}" for c, each in zip(columns, zip(*cells))]
+    lines = ("  " + "  ".join(map(format, row, formats)).rstrip() for row in cells)
+    return "\n".join([title, *lines])
 
 
 def as_html(report: Estimate, figure: Any) -> str:
     """Return the tables and a Matplotlib figure. They set no colours, and so take the page's."""
-    ipus, *others = map(_html_table, _tables(report))
+    ipus, *others = map(table_as_html, _tables(report))
+    heading = f"<p><b>{_heading(report)}</b><br>{_CAVEAT}</p>"
+    return as_section(
+        heading, ipus, figure_as_html(figure, "Live memory along the schedule"), *others
+    )
+
+
+def as_section(*parts: str) -> str:
+    """Join pieces of HTML. The classes keep MathJax from reading a name as a formula."""
+    return "\n".join(['<div class="tex2jax_ignore mathjax_ignore">', *parts, "</div>"])
+
+
+def figure_as_html(figure: Any, description: str) -> str:
+    """Return an image of a Matplotlib figure."""
     file = io.BytesIO()
     figure.savefig(file, format="png", dpi=192)
-    plot = (
-        f'<img alt="Live memory along the schedule" width="{figure.get_figwidth() * 96:.0f}" '
+    return (
+        f'<img alt="{description}" width="{figure.get_figwidth() * 96:.0f}" '
         f'style="max-width:100%" src="data:image/png;base64,'
         f'{base64.b64encode(file.getvalue()).decode()}">'
     )
-    heading = f"<p><b>{_heading(report)}</b><br>{_CAVEAT}</p>"
-    # The classes keep MathJax from reading a name between dollar signs as a formula.
-    parts = ['<div class="tex2jax_ignore mathjax_ignore">', heading, ipus, plot, *others, "</div>"]
-    return "\n".join(parts)
 
 
-def _html_table(table: _Table) -> str:
+def table_as_html(table: Table) -> str:
+    """Return one table below its title."""
     sides = ["left" if column[0] == "<" else "right" for column in table.columns]
 
     def row(tag: str, cells: Sequence[str]) -> str:
@@ -76,22 +91,22 @@ def _heading(report: Estimate) -> str:
     return f"One run on {replicas}, with {capacity} on each {report.target.architecture}"
 
 
-def _tables(report: Estimate) -> Iterator[_Table]:
+def _tables(report: Estimate) -> Iterator[Table]:
     for title, columns, rows in _full_tables(report):
         if len(rows) > _MOST_ROWS:
             more = [f"{len(rows) - _MOST_ROWS:,} more", *[""] * (len(columns) - 1)]
             rows = [*rows[:_MOST_ROWS], more]
         if rows:
-            yield _Table(title, columns, rows)
+            yield Table(title, columns, rows)
 
 
-def _full_tables(report: Estimate) -> Iterator[_Table]:
-    yield _Table(
+def _full_tables(report: Estimate) -> Iterator[Table]:
+    yield Table(
         f"IPUs: {_format_count(report.flops)} FLOPs",
         (">IPU", ">variables", ">constants", ">peak", ">of capacity", ">FLOPs", "<peak at"),
         [*map(_ipu_row, report.ipus)],
     )
-    yield _Table(
+    yield Table(
         f"Remote memory: {format_bytes(report.remote_bytes)}",
         ("<buffer", ">entries", ">size", "<variables"),
         [
@@ -100,7 +115,7 @@ def _full_tables(report: Estimate) -> Iterator[_Table]:
         ],
     )
     explained = any(t.reason for t in report.traffic)
-    yield _Table(
+    yield Table(
         f"Traffic: {format_bytes(sum(t.bytes for t in report.traffic))}",
         ("<kind", "<name", "<route", ">transfers", ">moved", *["<reason"] * explained),
         [
@@ -115,7 +130,7 @@ def _full_tables(report: Estimate) -> Iterator[_Table]:
             for t in report.traffic
         ],
     )
-    yield _Table(
+    yield Table(
         "Sharding groups",
         ("<whole", "<shard", ">tensors", "<variables", "<collectives"),
         [

@@ -288,8 +288,17 @@ class Session:
             CheckpointError: A file is damaged or does not fit. No variable has changed.
             OSError: A file cannot be opened.
         """
+        return self._load(path, {}, strict, names)
+
+    def _load(
+        self,
+        path: str | os.PathLike[str],
+        optional: Mapping[str, Any],
+        strict: bool = True,
+        names: checkpoints.Names | None = None,
+    ) -> checkpoints.LoadResult:
         with self._together("loads a checkpoint"):
-            values, result = checkpoints.read(self._ir, Path(path), strict, names)
+            values, result = checkpoints.read(self._ir, Path(path), strict, names, optional)
         self._write(values)
         return result
 

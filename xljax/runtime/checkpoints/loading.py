@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,19 +18,29 @@ from xljax.runtime.checkpoints import files, format, matching
 
 
 def read(
-    ir: Ir, path: Path, strict: bool, names: matching.Names | None
+    ir: Ir, path: Path, strict: bool, names: matching.Names | None, optional: Mapping[str, Any]
 ) -> tuple[dict[Variable, np.ndarray], matching.LoadResult]:
-    """Return the values in a file, once all are known to fit, and what was not matched."""
+    """Return the values in a file, once all are known to fit, and what was not matched.
+
+    Either side may lack the `optional` names. A variable then gets the value that those give.
+    """
     variables = format.by_name(ir)
     sought = matching.names_in_file(variables, names)
     try:
         with files.open_arrays(path) as arrays:
-            match = matching.Matching(variables, sought, arrays)
+            absent = {
+                name: variables.pop(name)
+                for name in optional.keys() & variables.keys() - arrays.keys()
+            }
+            sought = {name: theirs for name, theirs in sought.items() if name not in absent}
+            used = {k: array for k, array in arrays.items() if k in variables or k not in optional}
+            match = matching.Matching(variables, sought, used)
             match.check(strict)
             values = {variable: _value(variable, array) for variable, array in match.pairs.items()}
     except ValueError as error:
         message = f"Nothing was loaded from {str(path)!r} ({user_source()}). {error}"
         raise CheckpointError(message) from None
+    values |= {t: variable_data.checked_value(t, optional[name]) for name, t in absent.items()}
     match.warn_if_misnamed(str(path))
     return values, match.result
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,7 +41,7 @@ def partition_blocks(
     settings: Settings,
     *,
     kind: Kind = Kind.WEIGHT,
-    always_gathers_weights: bool = False,
+    sharding_axes: Collection[str] = (),
 ) -> Partitioned:
     """Divide some blocks along each axis of a mesh.
 
@@ -54,13 +54,13 @@ def partition_blocks(
             uses need that, and is otherwise whole.
         settings: Those of the collectives whose cause has no line.
         kind: What the inputs are.
-        always_gathers_weights: Whether split weights go to the data, even if that costs more.
+        sharding_axes: Those along which split weights go to the data, even if that costs more.
     """
     cuts: dict[Any, dict[Axis, Cut]] = defaultdict(dict)
     for axis in axes_of(mesh):
         given = {key: axis.layout_of(spec) for key, spec in specs.items()}
         options = [_Settled(axis, blocks, state, given, kind, moves_weights=True)]
-        if options[0].planner.has_moved_weights and not always_gathers_weights:
+        if options[0].planner.has_moved_weights and axis.name not in sharding_axes:
             options.append(_Settled(axis, blocks, state, given, kind, moves_weights=False))
         best = min(options, key=lambda option: sum(plan.cost for plan in option.plans))
         rewriter, entry = Rewriter(reader, best.planner, settings), best.entry()

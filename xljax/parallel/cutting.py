@@ -1,0 +1,182 @@
+"""Cutting a loss into consecutive segments: the stages of a pipeline, or what is recomputed."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from jax.extend.core import jaxprs_in_params
+
+from xljax.dataflow.nodes import Block, Node, Step, Value
+from xljax.dataflow.scheduling import needs_first, producers
+from xljax.parallel.plan import misfit
+from xljax.report.jaxpr_flops import count_flops
+
+_WIDTH_PENALTY = 0.15
+"""A cut that is as wide as most counts as much as one that is this part of a stage off balance."""
+_PRODUCTS_RECOMPUTED = range(2, 9)
+"""How many a recomputed segment has: enough to save memory, and no more than a layer."""
+
+
+class Segment(NamedTuple):
+    """A part of the loss. Its block's inputs and outputs are values of the whole."""
+
+    block: Block
+    received: Sequence[Value]
+    """What earlier segments have made, and this one or a later one needs."""
+    updated: Mapping[Value, Value]
+    """The new value of each array of the state that it changes."""
+
+
+class Cutter:
+    """Finds the places at which a loss can be cut.
+
+    Only activations cross a cut. What follows from the batch alone, or cheaply from weights alone,
+    is computed again by each segment that needs it.
+
+    Args:
+        whole: The loss.
+        weights: Its inputs from the model and the state.
+        updates: For the state's inputs that change, the outputs with their new values.
+    """
+
+    def __init__(
+        self, whole: Block, weights: Collection[Value], updates: Mapping[Value, Value]
+    ) -> None:
+        self._whole, self._updates, self._made_by = whole, updates, producers(whole.nodes)
+        self._roots: dict[Value, frozenset[Value]] = {v: frozenset([v]) for v in whole.inputs}
+        """The inputs behind each value that is no activation."""
+        self._nodes: list[Node] = []
+        for node in whole.nodes:
+            roots = frozenset().union(*(self._roots.get(v, ()) for v in node.inputs))
+            is_mixed = len({v in weights for v in roots}) > 1
+            follows = any(v.data is None and v not in self._roots for v in node.inputs)
+            if follows or is_mixed or node.has_effects or _is_heavy(node):
+                self._nodes.append(node)
+            else:
+                self._roots |= dict.fromkeys(node.outputs, roots)
+        self._results = whole.outputs[: len(whole.outputs) - len(updates)]
+        self._made = {v: i for i, node in enumerate(self._nodes) for v in node.outputs}
+        self._last_use: dict[Value, int] = {}
+        self._uses: dict[Value, list[int]] = {v: [] for v in updates}
+        """Where each array of the state is read or made anew."""
+        for index, inputs in enumerate([*(node.inputs for node in self._nodes), self._results]):
+            for v in inputs:
+                self._last_use[v] = index
+                for root in self._uses.keys() & self._roots.get(v, ()):
+                    self._uses[root].append(min(index, len(self._nodes) - 1))
+        for old, new in updates.items():
+            self._uses[old] += [self._made[new]] if new in self._made else []
+        for old, new in updates.items():  # one that is made from others shares their segment
+            for root in self._uses.keys() & self._roots.get(new, ()):
+                self._uses[old] = self._uses[root] = self._uses[old] + self._uses[root] or [0]
+
+    def roots_of(self, v: Value) -> Collection[Value] | None:
+        """Return the inputs that a value follows from, unless it is an activation."""
+        return None if v in self._made else self._roots.get(v, ())
+
+    def into_stages(self, count: int) -> list[Segment]:
+        """Cut where the stages cost about the same, and little travels between them."""
+        widths, free = self._widths(), self._free_places()
+        marks = [i + 1 for i, node in enumerate(self._nodes) if _is_mark(node)]
+        places = [place for place in marks if place in free] if marks else [*free]
+        if len(places) < count - 1:
+            what = "calls of `stage_boundary`" if marks else "places between its ops"
+            state = " at which no array of its state is in use on both sides" * bool(self._updates)
+            raise misfit("stages", f"is {count}, but the loss has only {len(places)} {what}{state}")
+        costs = [0, *itertools.accumulate(map(_cost, self._nodes))]
+        share, usual = costs[-1] / count or 1, statistics.median(widths) or 1
+        cuts: list[int] = []
+        for k in range(1, count):
+            rest = [place for place in places if place > max(cuts, default=0)]
+            scores = {
+                place: abs(costs[place] / share - k) + _WIDTH_PENALTY * widths[place] / usual
+                for place in rest[: len(rest) - (count - 1 - k)]
+            }
+            cuts.append(min(scores, key=scores.__getitem__))
+        return self.at(cuts)
+
+    def into_layers(self) -> list[Segment]:
+        """Cut after every few products, where the fewest bytes are alive."""
+        widths, cuts = self._widths(), [0]
+        heavy = [index for index, node in enumerate(self._nodes) if _is_heavy(node)]
+        while (
+            len(heavy := [index for index in heavy if index >= cuts[-1]]) > _PRODUCTS_RECOMPUTED[0]
+        ):
+            first, last = (
+                heavy[_PRODUCTS_RECOMPUTED[0] - 1],
+                heavy[: _PRODUCTS_RECOMPUTED[-1] + 1][-1],
+            )
+            cuts.append(min(range(first + 1, last + 1), key=widths.__getitem__))
+        return self.at(cuts[1:], shares_state=True)
+
+    def at(self, cuts: Sequence[int], shares_state: bool = False) -> list[Segment]:
+        """Return the segments between some cuts, each of which is before the node of its index."""
+        segments, alive = list[Segment](), list[Value]()
+        for start, end in itertools.pairwise([0, *cuts, len(self._nodes) + 1]):
+            own, is_last = self._nodes[start:end], end > len(self._nodes)
+            updated = {
+                old: new
+                for old, new in self._updates.items()
+                if start
+                <= (self._made.get(new, 0) if shares_state else max(self._uses[old], default=0))
+                < end
+            }
+            sent = [v for node in own for v in node.outputs if self._last_use.get(v, -1) >= end]
+            outputs = [*dict.fromkeys([*(self._results if is_last else sent), *updated.values()])]
+            roots = [*own, *(self._made_by[v] for v in outputs if self._is_repeated(v))]
+            nodes = [*needs_first(roots, self._repeated_for, set())]
+            made = producers(nodes)
+            used = (*(v for node in nodes for v in node.inputs), *outputs)
+            inputs = [v for v in dict.fromkeys(used) if v.data is None and v not in made]
+            block = Block(f"{self._whole.name}_{len(segments)}", inputs, nodes, outputs)
+            segments.append(Segment(block, alive, updated))
+            alive = [v for v in (*alive, *sent) if self._last_use[v] >= end]
+        return segments
+
+    def _is_repeated(self, v: Value) -> bool:
+        return v in self._roots and v in self._made_by
+
+    def _repeated_for(self, node: Node) -> list[Node]:
+        return [self._made_by[v] for v in node.inputs if self._is_repeated(v)]
+
+    def _widths(self) -> list[int]:
+        """Return the bytes that would cross a cut before each node."""
+        changes = [0] * (len(self._nodes) + 2)
+        for v, index in self._made.items():
+            changes[index + 1] += v.type.nbytes
+            changes[self._last_use.get(v, index) + 1] -= v.type.nbytes
+        return [*itertools.accumulate(changes)]
+
+    def _free_places(self) -> dict[int, None]:
+        """Return the places at which each array of the state is used on one side only."""
+        spans = (range(min(uses) + 1, max(uses) + 1) for uses in self._uses.values() if uses)
+        taken = set(itertools.chain.from_iterable(spans))
+        return dict.fromkeys(place for place in range(1, len(self._nodes)) if place not in taken)
+
+
+def _is_mark(node: Node) -> bool:
+    step = node.action
+    return isinstance(step, Step) and step.name == "stage_boundary" and step.params["is_last"]
+
+
+def _is_heavy(node: Node) -> bool:
+    step = node.action
+    return isinstance(step, Step) and (step.is_product or step.name in ("scan", "while", "remat2"))
+
+
+def _cost(node: Node) -> int:
+    """Return about as much as a node's arithmetic."""
+    if not isinstance(step := node.action, Step):
+        return 0
+    if step.name == "dot_general":
+        (summed, _), _ = step.params["dimension_numbers"]
+        return 2 * step.outputs[0].size * math.prod(step.inputs[0].shape[d] for d in summed)
+    if step.is_product:
+        features = step.inputs[1].shape[step.params["dimension_numbers"].rhs_spec[0]]
+        return 2 * step.outputs[0].size * step.inputs[1].size // max(features, 1)
+    inner = sum(map(count_flops, jaxprs_in_params(step.params)))
+    return max(inner * step.params.get("length", 1), sum(t.size for t in step.outputs))

@@ -1,0 +1,210 @@
+"""A user's loss function, traced once for one micro-batch."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr
+
+from xljax.dataflow.building import Reader, is_wide
+from xljax.dataflow.nodes import Type
+from xljax.ir.building import pytrees
+from xljax.ir.source import user_source
+from xljax.ir.storage.variables import Placeholder
+from xljax.ops.custom_rules import traced
+from xljax.parallel.plan import Loss, Plan, misfit
+
+
+class Traced(NamedTuple):
+    """The loss, from the arrays of the model, the batch, the state and the key, in that order.
+
+    It gives the value, the weight, the arrays of the new state, and those of the metrics.
+    """
+
+    jaxpr: ClosedJaxpr
+    metrics: Any
+    """Their pytree."""
+
+
+@dataclass
+class Objective:
+    """What is to be trained, whatever the plan. Its pytrees hold NumPy arrays, and keys as such."""
+
+    loss: Callable[..., Any]
+    model: Any
+    batch: Any
+    state: Any
+    key: Any
+    is_trained: list[bool]
+    """For each array of the model."""
+    reader: Reader = field(default_factory=lambda: Reader(keeps_rules=True))
+    _traced: dict[Any, Traced] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        loss: Any,
+        model: Any,
+        batch: Any,
+        state: Any,
+        key: Any,
+        trainable: Any,
+        is_abstract: bool,
+    ) -> Objective:
+        """Check a user's arguments. If `is_abstract`, keep only the types of their arrays."""
+        if not callable(loss):
+            raise TypeError(f"`loss` ({user_source()}) must be a function, not {loss!r:.60}.")
+        if not is_abstract and pytrees.leaves_of((model, state, key), _is_struct):
+            raise TypeError(
+                f"A Trainer ({user_source()}) needs the values of a model and its state. To size "
+                "plans from `jax.ShapeDtypeStruct`s, use `parallel.compare`."
+            )
+        model = jax.tree.map(lambda x: _placeholder(x) if _is_struct(x) else x, model)
+        flags = _trained(model, trainable)
+        kept = (on_host(x, is_abstract) for x in (model, with_arrays(state), key))
+        own, state, key = kept
+        self = cls(loss, own, on_host(with_arrays(batch), True), state, key, flags)
+        self.reader.opens_control_flow = False  # JAX's gradient of `scan` is the cheaper
+        return self
+
+    def forget_values(self) -> None:
+        """Keep only the types of the arrays."""
+        self.model, self.state, self.key = on_host((self.model, self.state, self.key), True)
+
+    def rows(self, plan: Plan) -> list[Type]:
+        """Return the type of each of the batch's arrays in one micro-batch."""
+        types = []
+        for place, array in pytrees.by_place(self.batch, pytrees.is_array).items():
+            if array.shape and array.shape[0] % plan.micro_batches:
+                raise misfit(
+                    "micro_batches",
+                    f"is {plan.micro_batches}, which does not divide the {array.shape[0]} rows of "
+                    f"`{place.name('batch')}`",
+                )
+            first = [size // plan.micro_batches for size in array.shape[:1]]
+            types.append(Type((*first, *array.shape[1:]), array.dtype))
+        return types
+
+    def trace(self, plan: Plan) -> Traced:
+        """Return the loss for a plan's micro-batches, with the model and those in its dtype."""
+        model = [Type(x.shape, x.dtype) for x in arrays_of(self.model)]
+        types = [Type(t.shape, computed_in(plan, t.dtype)) for t in (*model, *self.rows(plan))]
+        types += (Type(x.shape, x.dtype) for x in arrays_of((self.state, self.key)))
+        if (key := tuple(types)) not in self._traced:
+            metrics: list[Any] = []
+            like = [jax.ShapeDtypeStruct(*t) for t in types]
+            with jax.enable_x64(any(map(is_wide, types))), jax.set_mesh(None):
+                jaxpr = traced(functools.partial(self._flat, metrics), like, replicas=1)
+            self._traced[key] = Traced(jaxpr, *metrics)
+        return self._traced[key]
+
+    def _flat(self, found: list[Any], *arrays: Array) -> list[Array]:
+        trees = self.model, self.batch, self.state, self.key
+        model, batch, state, key = pytrees.wrap_keys(
+            pytrees.with_leaves(trees, arrays, pytrees.is_array)
+        )
+        given = {name: x for name, x in (("state", state), ("key", key)) if x is not None}
+        result = self.loss(model, batch, **given)
+        result = result if isinstance(result, Loss) else Loss(result)
+        where = f"The loss `{pytrees.name_of(self.loss)}` ({user_source(1)})"
+        for name, x in (("value", result.value), ("weight", result.weight)):
+            if not isinstance(x, numbers.Real) and not (pytrees.is_array(x) and x.ndim == 0):
+                raise TypeError(
+                    f"{where} must give one number as its {name}, but gives {x!r:.100}. For more "
+                    "results, return a `parallel.Loss`."
+                )
+        new = pytrees.unwrap_keys(with_arrays(state if result.state is None else result.state))
+        old, now = (
+            {place: x.shape for place, x in pytrees.by_place(tree, pytrees.is_array).items()}
+            for tree in (self.state, new)
+        )
+        if old != now:
+            name = next(p for p in (*old, *now) if old.get(p) != now.get(p)).name("state")
+            raise ValueError(
+                f"{where} must give a state with the structure and the shapes of the Trainer's "
+                f"`state`, but they differ at `{name}`."
+            )
+        found.append(on_host(metrics := with_arrays(result.metrics), True))
+        means = [*map(_as_float, (result.value, result.weight, *arrays_of(metrics)))]
+        kept = (x.astype(like.dtype) for x, like in zip(arrays_of(new), arrays_of(self.state)))
+        return [*means[:2], *kept, *means[2:]]
+
+
+def computed_in(plan: Plan, dtype: Any) -> Any:
+    """Return the dtype in which the loss gets an array of the model or the batch."""
+    return plan.dtype.as_jax() if plan.dtype and jnp.issubdtype(dtype, jnp.floating) else dtype
+
+
+def arrays_of(tree: Any) -> list[Any]:
+    """Return the arrays among the leaves of a pytree."""
+    return pytrees.leaves_of(tree, pytrees.is_array)
+
+
+def with_arrays(tree: Any) -> Any:
+    """Return a pytree with an array for each Python number, as `jax.jit` would see it."""
+    return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, numbers.Number) else x, tree)
+
+
+def on_host(tree: Any, is_abstract: bool) -> Any:
+    """Return a pytree with NumPy arrays of JAX's dtypes, or with only placeholders for them."""
+
+    def converted(x: Any) -> Any:
+        if not (pytrees.is_array(x) or _is_struct(x)):
+            return x
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+        if is_abstract:
+            return Placeholder.like(jax.ShapeDtypeStruct(x.shape, dtype))
+        return np.asarray(x, dtype)
+
+    keyed = jax.tree.map(lambda x: _placeholder(x) if _is_struct(x) else x, tree)
+    return jax.tree.map(converted, pytrees.for_jax(pytrees.unwrap_keys(keyed)))
+
+
+def _is_struct(leaf: Any) -> bool:
+    return isinstance(leaf, jax.ShapeDtypeStruct)
+
+
+def _placeholder(like: jax.ShapeDtypeStruct) -> Any:
+    is_key = jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
+    return jnp.zeros(like.shape, like.dtype) if is_key else Placeholder.like(like)
+
+
+def _as_float(x: Any) -> Array:
+    x = jnp.asarray(x)
+    return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
+
+
+def _trained(model: Any, trainable: Any) -> list[bool]:
+    """Return whether each array of a model is trained."""
+    flags: list[bool] = []
+
+    def note(choice: Any, subtree: Any) -> None:
+        for x in arrays_of(subtree):
+            is_float = not pytrees.is_key(x) and jnp.issubdtype(
+                pytrees.for_jax(x).dtype, jnp.inexact
+            )
+            flags.append(is_float and bool(choice(x) if callable(choice) else choice))
+
+    where = f"`trainable` ({user_source()})"
+    try:
+        jax.tree.map(
+            note, True if trainable is None else trainable, model, is_leaf=lambda x: x is None
+        )
+    except ValueError as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(
+            f"{where} must be a function of a leaf, or booleans in the model's structure. "
+            f"{reason:.200}"
+        ) from None
+    if not any(flags):
+        cause = f"The model ({user_source()}) has" if trainable is None else f"{where} chooses"
+        raise ValueError(f"{cause} no floating-point array to train.")
+    return flags

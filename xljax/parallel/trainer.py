@@ -1,0 +1,228 @@
+"""Training a JAX model under a plan."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from xljax import trees
+from xljax.ir.building import pytrees
+from xljax.ir.ir import Ir
+from xljax.ir.source import user_source
+from xljax.parallel import scaling
+from xljax.parallel.objective import Objective, on_host, with_arrays
+from xljax.parallel.plan import Plan
+from xljax.parallel.step import Program, build
+from xljax.runtime.checkpoints.format import by_name
+from xljax.runtime.session import Session
+
+
+class Trainer:
+    """Trains any JAX model with any optax optimiser, spread over replicas and IPUs as a plan says.
+
+    It builds an ordinary program, which is compiled for the first step. The arrays that it is given
+    are never changed.
+
+    Args:
+        loss: A JAX function `loss(model, batch)` that returns a mean over the batch, or a `Loss`.
+            If there is a `state` or a `key`, it also gets those, by keyword.
+        model: Any pytree, such as an Equinox or Flax model. A weight is tied by using one leaf
+            twice. One array at two leaves is two parameters.
+        optimizer: Any `optax.GradientTransformation`.
+        batch: Any pytree with the shapes and dtypes of each whole batch.
+        plan: How the work is spread. By default there is one replica.
+        state: Any pytree that the loss updates without a gradient, such as batch statistics. It
+            passes from one micro-batch to the next.
+        key: A random key, from which each micro-batch of each step gets its own.
+        trainable: Which floating-point arrays of the model are trained: a function of a leaf, or
+            booleans in the model's structure. By default all are.
+        session_options: Further arguments of `Session`, such as `debug_nans` or `platform`.
+
+    Raises:
+        ValueError: If the plan cannot work for this model or batch. The message names its field.
+    """
+
+    def __init__(
+        self,
+        loss: Callable[..., Any],
+        model: Any,
+        optimizer: Any,
+        batch: Any,
+        plan: Plan | None = None,
+        state: Any = None,
+        key: Any = None,
+        trainable: Any = None,
+        **session_options: Any,
+    ) -> None:
+        self._plan, self._options = checked_plan(Plan() if plan is None else plan), session_options
+        inspect.signature(Session).bind(None, **session_options)
+        self._objective = Objective.of(loss, model, batch, state, key, trainable, is_abstract=False)
+        self._program = build(self._objective, self._plan, checked_optimizer(optimizer))
+        # An evaluation gets its values from the step's variables, so none is kept twice.
+        self._objective.forget_values()
+        self._metrics: Any = None
+        self._evaluation_is_stale = True
+
+    @property
+    def plan(self) -> Plan:
+        """How the work is spread."""
+        return self._plan
+
+    @property
+    def ir(self) -> Ir:
+        """The program of one step. It can be printed, drawn and estimated without compiling."""
+        return self._program.ir
+
+    @functools.cached_property
+    def session(self) -> Session:
+        """The session that runs the steps. It is compiled when it is first needed."""
+        return Session(self.ir, "ipu_model", **self._options).__enter__()
+
+    @property
+    def model(self) -> Any:
+        """The model as it is now, with whole JAX arrays in the user's own classes."""
+        return trees.read(self.session, self._program.model)
+
+    @property
+    def state(self) -> Any:
+        """The state after the last step, or None if there is none."""
+        return trees.read(self.session, self._program.state)
+
+    @property
+    def optimizer_state(self) -> Any:
+        """Optax's state after the last step, with whole arrays."""
+        return trees.read(self.session, self._program.optimizer_state)
+
+    @property
+    def metrics(self) -> Any:
+        """The `metrics` of the last step or evaluation, averaged over its micro-batches."""
+        return self._metrics
+
+    @property
+    def loss_scale(self) -> float | None:
+        """What the next step multiplies the loss by, or None without loss scaling."""
+        scale: Any = self._plan.loss_scale
+        if scale == "dynamic":
+            scale = self.session.get_tensor_data(self._program.scale[0])
+        return None if scale is None else float(scale)
+
+    def step(self, batch: Any) -> np.floating:
+        """Update the model once, and return the loss that it had before.
+
+        Args:
+            batch: The whole batch, with the structure, shapes and dtypes of the first.
+
+        Raises:
+            ValueError: If the batch is of another shape, as a short last one is. Nothing changes.
+        """
+        inputs = self.inputs(batch)
+        self._evaluation_is_stale = True
+        return self._results(self._program, self.session.run(inputs))
+
+    def evaluate(self, batch: Any) -> np.floating:
+        """Return the loss on a batch, which is as for `step`, without changing anything.
+
+        The loss gets the state and the keys that the next step would. This runs a second program,
+        into which the weights are copied whenever they have changed.
+        """
+        arrays = self._arrays(batch)
+        program, session = self._evaluation
+        if self._evaluation_is_stale:
+            own, theirs = by_name(program.ir), by_name(self.ir)
+            values = self.session.get_tensors_data(theirs[name] for name in own)
+            session.write_variables_data(dict(zip(own.values(), values.values())))
+            self._evaluation_is_stale = False
+        return self._results(program, session.run(dict(zip(program.batch, arrays))))
+
+    def inputs(self, batch: Any) -> dict[Any, np.ndarray]:
+        """Return what a Session of `ir` takes for a batch, as when some tensors are watched."""
+        return dict(zip(self._program.batch, self._arrays(batch)))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write all that training goes on from to a safetensors file, which any plan can load.
+
+        The arrays are whole, and named by their key paths after `model`, `optimizer` or `state`.
+        """
+        self.session.save(path)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Go on from a file that `save` has written, under this plan or any other.
+
+        Only a plan with a dynamic loss scale reads a saved one, and without one it starts afresh.
+
+        Raises:
+            CheckpointError: The file is damaged or does not fit. Nothing has changed.
+        """
+        first = dict(zip(scaling.NAMES, scaling.FIRST))
+        self.session._load(path, optional=first)
+        self._evaluation_is_stale = True
+
+    @functools.cached_property
+    def _evaluation(self) -> tuple[Program, Session]:
+        program = build(self._objective, self._plan, None)
+        for t in program.ir.main_graph.variables:
+            t.host_data = np.zeros(t.host_data.shape, t.host_data.dtype)
+        options = {k: v for k, v in self._options.items() if k in ("debug_nans", "platform")}
+        return program, Session(program.ir, "ipu_model", **options).__enter__()
+
+    def _results(self, program: Program, outputs: dict[Any, Any]) -> np.floating:
+        value, *metrics = (outputs[stream][()] for stream in program.results)
+        self._metrics = pytrees.with_leaves(program.metrics, metrics, pytrees.is_array)
+        return value
+
+    def _arrays(self, batch: Any) -> list[np.ndarray]:
+        """Return each array of a batch with a row for each micro-batch."""
+        first, given = self._objective.batch, on_host(with_arrays(batch), False)
+        leaves, structure = jax.tree.flatten(given)
+        expected: Any = jax.tree.structure(first)
+        if expected != structure:
+            raise ValueError(
+                f"The batch ({user_source()}) must have the structure of the Trainer's first, "
+                f"{expected}, but has {structure}."
+            )
+        arrays, count = [], self._plan.micro_batches
+        for (place, like), x in zip(pytrees.by_place(first, lambda _: True).items(), leaves):
+            if (problem := _difference(like, x)) is not None:
+                raise ValueError(f"`{place.name('batch')}` ({user_source()}) {problem}")
+            if pytrees.is_array(x):
+                rows = (x.shape[0] // count, *x.shape[1:]) if x.ndim else None
+                arrays.append(np.full(count, x) if rows is None else x.reshape(count, *rows))
+        return arrays
+
+
+def _difference(like: Any, x: Any) -> str | None:
+    if not (pytrees.is_array(like) and pytrees.is_array(x)):
+        is_same = not pytrees.is_array(like) and not pytrees.is_array(x) and like == x
+        return None if is_same else f"is {x!r:.60}, but the program was built for {like!r:.60}."
+    if x.dtype != like.dtype:
+        return f"is of type {x.dtype}, but the program was built for {like.dtype}."
+    if x.shape == like.shape:
+        return None
+    is_short = x.ndim == like.ndim and x.shape[1:] == like.shape[1:] and len(x) < len(like)
+    cure = (
+        " Drop a short last batch, or pad it and give its padding no weight in a `parallel.Loss`."
+    )
+    return f"has the shape {x.shape}, but the program was built for {like.shape}.{cure * is_short}"
+
+
+def checked_plan(plan: Any) -> Plan:
+    """Return a user's plan, once it is known to be one."""
+    if not isinstance(plan, Plan):
+        raise TypeError(f"A plan ({user_source()}) is a `parallel.Plan`, not {plan!r:.60}.")
+    return plan
+
+
+def checked_optimizer(optimizer: Any) -> Any:
+    """Return a user's optimiser, once it is known to be one of optax's."""
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            f"`optimizer` ({user_source()}) must be a transformation such as `optax.adam(1e-3)`, "
+            f"not {optimizer!r:.60}."
+        )
+    return optimizer
