@@ -262,4 +262,4 @@ def test_a_short_batch_is_refused_before_anything_compiles():
     trainer = trainer_for(Plan())
     with pytest.raises(ValueError, match=r"`batch.mask`.*\(12, 5\).*short last batch"):
         trainer.step(jax.tree.map(lambda x: x[:12] if np.ndim(x) else x, batch_of(0)))
-    assert "session" not in vars(trainer)
+    assert trainer._session is None

@@ -66,6 +66,7 @@ class Trainer:
         self._program = build(self._objective, self._plan, checked_optimizer(optimizer))
         # An evaluation gets its values from the step's variables, so none is kept twice.
         self._objective.forget_values()
+        self._session: Session | None = None
         self._metrics: Any = None
         self._evaluation_is_stale = True
 
@@ -79,10 +80,12 @@ class Trainer:
         """The program of one step. It can be printed, drawn and estimated without compiling."""
         return self._program.ir
 
-    @functools.cached_property
+    @property
     def session(self) -> Session:
         """The session that runs the steps. It is compiled when it is first needed."""
-        return Session(self.ir, "ipu_model", **self._options).__enter__()
+        if self._session is None:
+            self._session = Session(self.ir, "ipu_model", **self._options).__enter__()
+        return self._session
 
     @property
     def model(self) -> Any:
