@@ -16,6 +16,7 @@ from benchmarks import (
     importing,
     memory,
     pipelines,
+    plans,
     processes,
     remote_entries,
     reuse,
@@ -26,6 +27,7 @@ from benchmarks.reporting import machine, print_table
 
 TABLES = (
     training,
+    plans,
     processes,
     collectives,
     float16_matmul,
