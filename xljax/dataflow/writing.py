@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from xljax.dataflow.nodes import Block, Node, Origin, Step, Value, work_of
+from xljax.dataflow.nodes import Block, Node, Step, Value, work_of
 from xljax.dataflow.parts import Parts, is_held_as_is, spec_of
 from xljax.ir.graph import Graph
 from xljax.ir.host.data import to_host_type
@@ -27,6 +27,8 @@ from xljax.ops.control_flow.operators import LOOP_HEADER, Call, Conditional, Rep
 from xljax.ops.copies import Init, Move
 from xljax.ops.exchange import Exchange, MultiExchange, RemoteExchange
 from xljax.ops.var_updates.copy import CopyVarUpdate
+
+_MOVES = ReplicaCollective, Move
 
 
 class ProgramWriter:
@@ -313,23 +315,16 @@ def _units(nodes: Sequence[Node]) -> Iterator[Sequence[Node]]:
     """
     run: list[Node] = []
     made: set[Value] = set()
-    origin: Origin | None = None
     for node in nodes:
-        is_step = isinstance(node.action, Step)
-        if is_step and node.origin is origin:
+        is_step, is_move = isinstance(node.action, Step), isinstance(node.action, _MOVES)
+        goes_on = is_step and run and node.origin is run[-1].origin
+        if run and not goes_on and not (is_move and made.isdisjoint(node.inputs)):
+            yield run
+            run, made = [], set()
+        if is_step:
             run.append(node)
             made.update(node.outputs)
-            continue
-        is_move = isinstance(node.action, ReplicaCollective | Move)
-        if is_move and made.isdisjoint(node.inputs) and not any(n.has_effects for n in run):
-            yield [node]
-            continue
-        if run:
-            yield run
-        run, made, origin = (
-            ([node], set(node.outputs), node.origin) if is_step else ([], set(), None)
-        )
-        if not is_step:
+        else:
             yield [node]
     if run:
         yield run
