@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from byte_tokenizer import write_byte_tokenizer
+
 VOCABULARY, CONTEXT, WIDTH, HEADS, LAYERS = 257, 48, 16, 4, 4
 
 
@@ -22,20 +24,7 @@ def tiny_gpt2(tmp_path_factory):
         "eos_token_id": VOCABULARY - 1,
     }
     (folder / "config.json").write_text(json.dumps(config))
-
-    # Written as a file, because versions of `tokenizers` build one in different ways.
-    letters = map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])
-    vocabulary = {token: i for i, token in enumerate([*letters, "<|endoftext|>"])}
-    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-    tokenizer = {
-        "version": "1.0",
-        "added_tokens": [{"id": 256, "content": "<|endoftext|>", "special": True, **flags}],
-        "pre_tokenizer": byte_level,
-        "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
-    }
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    write_byte_tokenizer(folder)
 
     block = {
         "ln_1": (WIDTH,),
