@@ -50,6 +50,7 @@ nav:
       - reports.md
       - checkpoints.md
       - gpt2.md
+      - llama.md
   - PopXL:
       - porting.md
       - popart.md
