@@ -11,7 +11,10 @@ import jax
 @contextlib.contextmanager
 def neutral_config(float64: bool, precision: str | None = None) -> Iterator[None]:
     """Shut out the JAX settings of the user's own code, which would change or break a program."""
-    with jax.set_mesh(None), neutral_arithmetic(float64, precision):
+    # While a program is traced, there is no mesh and none can be set.
+    has_mesh = not jax.sharding.get_abstract_mesh().empty
+    no_mesh = jax.set_mesh(None) if has_mesh else contextlib.nullcontext()
+    with no_mesh, neutral_arithmetic(float64, precision):
         yield
 
 

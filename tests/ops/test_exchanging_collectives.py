@@ -1,5 +1,7 @@
 """The all-to-all, the permute, ranks and the tiled operators, against a NumPy model."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -140,8 +142,7 @@ def test_text_pictures_and_reports_show_collectives_with_their_reasons():
         store(TiledAllGather(Groups(4, 1, 4), 1, reason="a <b> needs it")(x))
         store(cc.replicated_permute(cc.replicated_all_to_all(x, 0, 1), [(0, 1)]))
         store(cc.replica_index())
-    assert str(ir).count("reason") == 1
-    assert "reason='a <b> needs it'" in str(ir)
+    assert re.search(r"group=all, axis=1\)  # test_\w+.py:\d+: a <b> needs it\n", str(ir))
     assert "a &lt;b&gt; needs it" in xljax.report.draw(ir).dot
     report = xljax.report.estimate(ir)
     assert [(t.name, t.bytes, t.reason) for t in report.traffic if t.kind == "collective"] == [

@@ -64,7 +64,6 @@ def _function(code: CodeType) -> str:
 def _scopes(name_stack: Any) -> tuple[tuple[str, ...], bool]:
     """Return the user's scopes, and whether JAX has noted a transposition among them."""
     names = [(type(entry).__name__, entry.name) for entry in name_stack.stack]
-    return tuple(name for kind, name in names if kind == "Scope"), (
-        "Transform",
-        "transpose",
-    ) in names
+    # `einsum` makes a scope of its subscripts.
+    scopes = tuple(name for kind, name in names if kind == "Scope" and "->" not in name)
+    return scopes, ("Transform", "transpose") in names

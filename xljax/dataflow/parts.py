@@ -44,7 +44,7 @@ class Part(Custom):
     def needs_float64(self) -> bool:
         return self.is_wide
 
-    @property
+    @functools.cached_property
     def aliases(self) -> Mapping[int, int]:
         return dict(self.overwrites)
 

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun, primitives
+from jax.extend.source_info_util import user_context
 
 from xljax.ir.building.pytrees import is_key
 from xljax.jaxprs import map_equations, map_inside
@@ -58,7 +59,8 @@ def _with_own_rule(equation: JaxprEqn, replicas: int) -> JaxprEqn:
     if primitive is primitives.custom_jvp_call_p:
         return equation  # JAX keeps this kind of rule once it has been traced
     types = [inputs, [outputs[index] for index in given]]
-    backward = jaxpr_as_fun(traced(lambda xs, dys: linearised(xs)[1](dys), types, replicas))
+    with user_context(equation.source_info.traceback):  # JAX gives a rule the line of its call
+        backward = jaxpr_as_fun(traced(lambda xs, dys: linearised(xs)[1](dys), types, replicas))
 
     def run_forward(*primals: CustomVJPPrimal) -> tuple[list[Array], list[Array]]:
         if any(primal.perturbed for primal in primals[:captured]):

@@ -16,6 +16,7 @@ from xljax.ir.schedule import Schedules, reachable_graphs, schedule
 from xljax.ir.source import user_source
 from xljax.ir.storage.remote import RemoteBuffer
 from xljax.report.memory import Memory
+from xljax.report.pairing import Pairing
 from xljax.report.results import Estimate, IpuUsage, RemoteUsage, ShardingGroup
 from xljax.report.tables import as_html, as_text
 from xljax.report.text import buffer_name, implied_ops
@@ -67,16 +68,17 @@ def estimate(ir: Ir, target: Target | str | None = None) -> Report:
         system = "ipu2" if target is None else target
         target = Target.from_system(system, ipu_count * ir.replication_factor)
 
-    memory, totals = Memory(schedules, ipu_count), Totals(schedules)
+    pairing = Pairing(schedules)
+    memory, totals = Memory(schedules, ipu_count, pairing), Totals(schedules, pairing)
     ipus = []
-    for ipu, (peak, op) in enumerate(memory.peaks):
+    for ipu, (peak, place) in enumerate(memory.peaks):
         always = memory.variables[ipu] + memory.constants[ipu]
         usage = IpuUsage(
             ipu=ipu,
             variable_bytes=memory.variables[ipu],
             constant_bytes=memory.constants[ipu],
             peak_bytes=always + peak,
-            peak_op=None if op is None else f"{op.operator.name} ({op.source})",
+            peak_op=None if place is None else str(place),
             capacity_bytes=target.bytes_per_ipu,
             flops=totals.flops(ipu),
             live_bytes=tuple(always + stretch.live[ipu] for stretch in memory.stretches),

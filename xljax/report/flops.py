@@ -21,6 +21,7 @@ from xljax.ops.collectives.across_ipus import AllReduce
 from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.convolution import Conv, ConvTranspose
 from xljax.ops.copies import Init, Move
+from xljax.ops.custom import Custom
 from xljax.ops.dynamic import Windowed
 from xljax.ops.exchange import Exchange
 from xljax.ops.indexing import Gather, Onehot
@@ -34,6 +35,7 @@ from xljax.ops.var_updates.copy import CopyVarUpdate
 from xljax.ops.var_updates.sparse import SparseAccumulate
 from xljax.primitives import REPLICA_AXIS
 from xljax.report.jaxpr_flops import count_flops
+from xljax.report.pairing import custom_of
 from xljax.transforms.gradients.operators import AddN, Grad, Unstack
 
 _ARRANGING = (View, Init, Pad, Split, Stack, Subsample, BroadcastTo, Windowed, Gather, Unstack)
@@ -50,8 +52,13 @@ class FlopCounter:
     def count(self, op: Op) -> int:
         """Return the operations of an op that calls no graph."""
         part = op.operator
+        key: Hashable
         if isinstance(part, Part) and part.original and not part.has_product:
             return round(self.count(part.original) * part.share)
+        if isinstance(part, Custom):
+            if (key := id(part.jaxpr)) not in self._traced:
+                self._traced[key] = count_flops(part.jaxpr.jaxpr)
+            return self._traced[key]
         inputs = tuple(None if t is None else t.spec for t in op.inputs)
         flops = _by_rule(op.operator, inputs, [t.spec for t in op.results])
         if flops is not None:
@@ -63,6 +70,16 @@ class FlopCounter:
         if key not in self._traced:
             self._traced[key] = _by_tracing(op)
         return self._traced[key]
+
+    def repeated(self, op: Op) -> int:
+        """Return those operations of a custom op's gradient that the forward op has as well."""
+        custom = custom_of(op)
+        assert custom is not None and custom.repeated is not None
+        if custom not in self._traced:
+            own, forward = custom.jaxpr.jaxpr, custom.repeated.jaxpr
+            both = own.replace(outvars=[*own.outvars, *forward.outvars])
+            self._traced[custom] = count_flops(own) + count_flops(forward) - count_flops(both)
+        return self._traced[custom]
 
 
 def _by_rule(

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from xljax.dataflow import parts
 from xljax.ir.op import Op
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.storage.variables import Constant, Variable
@@ -14,6 +15,7 @@ from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.control_flow.operators import Conditional, Repeat
 from xljax.ops.copies import Identity, Init, Move
 from xljax.ops.exchange import HostExchange, MultiExchange, RemoteExchange, transfers_of
+from xljax.report.pairing import custom_of
 from xljax.report.parts import Entry, Output, Part, entries_through
 from xljax.report.text import buffer_name, is_literal, operand_text
 from xljax.report.words import listed
@@ -53,9 +55,11 @@ def label_of(part: Part) -> Label:
 
 
 def title_of(part: Part) -> str:
-    """Return the name of a scope, or of a called graph with the way in which it is called."""
+    """Return the name of a scope or a custom op, or of a called graph with how it is called."""
     if not isinstance(entry := part.item, Entry):
         return part.title
+    if custom := custom_of(entry.site):
+        return custom.name
     name, operator = entries_through(entry)[-1].callee.graph.id, entry.site.operator
     if isinstance(operator, Conditional):
         return f"{'then' if entry.callee == operator.callees[0] else 'else'} {name}"
@@ -91,6 +95,8 @@ def _of_op(op: Op, part: Part) -> Label:
             size = operator.groups_among(op.graph.ir.replication_factor).size
             details.append(_counted(size, "replica"))
         details.append(getattr(operator, "reason", ""))
+    elif isinstance(operator, parts.Part) and not operator.original:
+        details.append(str(op.source))  # all lines of a function have its name
     elif literals := [operand_text(t) for t in op.operands if is_literal(t)]:
         title += f" ({listed(literals, most=2)})"
     if op.phase is not ExecutionContext.Normal:
@@ -109,6 +115,8 @@ def _name_of(item: object) -> str:
     match item:
         case Op():
             return item.operator.name
+        case Entry() if custom := custom_of(item.site):
+            return custom.name
         case Entry():
             return entries_through(item)[-1].callee.graph.id
         case Tensor():

@@ -10,6 +10,7 @@ from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.tensor import Tensor
 from xljax.report.edges import Edge, shortest_first, struts, thinned
+from xljax.report.opened import OpenedOps
 from xljax.report.parts import Entry, Item, Output, Part, Parts, entries_through, joined
 
 _EDGES_PER_NODE = 3
@@ -19,12 +20,19 @@ _EDGES_PER_NODE = 3
 class Outline:
     """A graph, and any others beside it, opened from the largest part down while there is room.
 
-    A graph is opened at only one of its calls, so no op is drawn twice.
+    A graph is opened at only one of its calls, so no op is drawn twice. Custom ops count as
+    calls of the graphs that `opened` makes.
     """
 
-    def __init__(self, graph: Graph, beside: Sequence[Graph], max_nodes: int | None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        beside: Sequence[Graph],
+        max_nodes: int | None,
+        opened: OpenedOps | None = None,
+    ) -> None:
         self._outermost = dict.fromkeys([graph, *beside])
-        self._parts = Parts(self._outermost)
+        self._parts = Parts(self._outermost, opened)
         others = [joined(self._parts.standing_alone(other), other.id) for other in beside]
         children = [*self._parts.standing_alone(graph), *others]
         whole = joined(children)
@@ -98,7 +106,7 @@ class Outline:
             op = t.producer
             if op is None:
                 return t
-            return op if op in node_of or not op.operator.callees else _entries(op)[0]
+            return op if op in node_of else next(iter(self._parts.entries(op)), op)
 
         def behind(t: Tensor) -> Tensor | None:
             """Return what a tensor stands for on the other side of an opened call."""
@@ -129,15 +137,12 @@ def _sources(item: Item, node_of: dict[Item, int]) -> Sequence[Tensor | Entry | 
         case Entry(site, callee):
             return site.inputs[callee.first_input :][: len(callee.graph.inputs)]
         case Op() if item.operator.callees:  # a conditional, where its branches meet
-            branches = ([e] if e in node_of else e.callee.graph.outputs for e in _entries(item))
+            entries = (Entry(item, callee) for callee in item.operator.callees)
+            branches = ([e] if e in node_of else e.callee.graph.outputs for e in entries)
             return [item.input_at(0), *(source for each in branches for source in each)]
         case Op():
             return item.inputs
     return ()
-
-
-def _entries(op: Op) -> list[Entry]:
-    return [Entry(op, callee) for callee in op.operator.callees]
 
 
 def _in_stretches(parts: Sequence[Part], most: int) -> list[Part]:

@@ -22,6 +22,8 @@ from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.control_flow.operators import Call, Conditional, Repeat
 from xljax.ops.copies import Move
 from xljax.ops.exchange import Exchange
+from xljax.report.opened import OpenedOps
+from xljax.report.pairing import custom_of
 from xljax.report.text import in_program_order, is_literal
 
 # So few tensors, or repeated ops, in a row are not worth joining.
@@ -32,7 +34,7 @@ _LONGEST_PERIOD = 16
 
 
 class Entry(NamedTuple):
-    """One way from an op into a graph."""
+    """One way from an op into a graph, which for a custom op is one that stands for its inside."""
 
     site: Op
     callee: Callee
@@ -98,10 +100,21 @@ def entries_through(entry: Entry) -> list[Entry]:
 class Parts:
     """The parts of some graphs and of all that they call."""
 
-    def __init__(self, roots: Iterable[Graph]) -> None:
+    def __init__(self, roots: Iterable[Graph], opened: OpenedOps | None) -> None:
         self.inside: dict[Graph, list[Part]] = {}
         self._whole: dict[Graph, Part] = {}
-        for graph in (graph for root in roots for graph in reachable_despite_cycles(root)):
+        self._opened = opened
+        for root in roots:
+            self._add(root)
+
+    def entries(self, op: Op) -> list[Entry]:
+        """Return the ways from an op into the graphs that it calls, or into its own inside."""
+        if self._opened and (graph := self._opened.graph_of(op)):
+            return [Entry(op, Callee(graph))]
+        return [Entry(op, callee) for callee in op.operator.callees]
+
+    def _add(self, root: Graph) -> None:
+        for graph in reachable_despite_cycles(root):
             if graph not in self.inside:
                 parts = _by_scope(list(self._scoped(graph)), 0)
                 # One scope around all of a called graph is that of the code which built it.
@@ -128,12 +141,15 @@ class Parts:
                 yield (*phase, *filter(None, op.scope)), part
 
     def _op_parts(self, op: Op) -> Iterator[Part]:
-        for callee in op.operator.callees:
-            entry = Entry(op, callee)
+        for entry in (entries := self.entries(op)):
+            if not op.operator.callees:
+                self._add(entry.callee.graph)
             recursive = Part(Counter(["op"]), frozenset())
             body = self._whole.get(entries_through(entry)[-1].callee.graph, recursive)
-            yield Part(body.counts, body.ipus, entry)
-        if not op.operator.callees or isinstance(op.operator, Conditional):
+            # A gradient repeats the forward function, which is to be opened first.
+            is_gradient = (custom := custom_of(op)) and custom.forward and not op.operator.callees
+            yield Part(Counter(["op"]) if is_gradient else body.counts, body.ipus, entry)
+        if not entries or isinstance(op.operator, Conditional):
             counts: Counter[Counted] = Counter(["op"])
             if isinstance(op.operator, Exchange | Move):
                 counts["exchange"] = 1

@@ -13,6 +13,7 @@ from xljax.ir.ir import Ir
 from xljax.ir.schedule import reachable_despite_cycles
 from xljax.ir.source import user_source
 from xljax.ops.arguments import require_choice
+from xljax.report.opened import OpenedOps
 from xljax.report.outline import Outline
 
 Direction: TypeAlias = Literal["down", "right"]
@@ -80,9 +81,9 @@ def draw(
 
     Args:
         program: What to draw, as it is now.
-        max_nodes: Calls, name scopes and stretches of ops stay folded into one node each, as far
-            as is needed to keep to this number. None folds nothing, and Graphviz can then take
-            minutes for thousands of ops.
+        max_nodes: Calls, custom ops, name scopes and stretches of ops stay folded into one node
+            each, as far as is needed to keep to this number. None folds nothing, and Graphviz can
+            then take minutes for thousands of ops.
         direction: Whether the data flows `"down"` or `"right"`.
     """
     from xljax.report.dot import as_dot
@@ -95,7 +96,8 @@ def draw(
         )
     require_choice("direction", direction, Direction)
     graph = program.main_graph if isinstance(program, Ir) else program
-    return Picture(as_dot(Outline(graph, (), max_nodes), direction == "right").source, program)
+    outline = Outline(graph, (), max_nodes, OpenedOps(graph.ir.replication_factor))
+    return Picture(as_dot(outline, direction == "right").source, program)
 
 
 def write_checkpoint(ir: Ir, name: str, folder: str | os.PathLike[str] | None) -> None:

@@ -22,7 +22,10 @@ class IpuUsage:
     peak_bytes: int
     """The most that is live at once, variables and constants included."""
     peak_op: str | None
-    """The name and source line of the first op at the peak, unless nothing is ever added."""
+    """The name and source line of the first op at the peak, unless nothing is ever added.
+
+    For a custom op, those of the line inside it come first.
+    """
     capacity_bytes: int
     flops: int
     live_bytes: tuple[int, ...] = field(repr=False)

@@ -20,13 +20,17 @@ from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.storage.streams import Stream
 from xljax.ir.storage.variables import Constant, Variable
 from xljax.ir.tensor import Tensor
+from xljax.ops.collectives.across_ipus import AllReduce
+from xljax.ops.collectives.base import ReplicaCollective
+from xljax.ops.collectives.transport import Groups
 from xljax.ops.control_flow.operators import Calling
 from xljax.ops.copies import Init, Move
 from xljax.ops.exchange import Exchange, MultiExchange, Transfer, transfers_of
+from xljax.report.words import one_line
 from xljax.transforms.gradients.operators import AddN, Grad, Unstack
 
 _INDENT = "    "
-_IMPLIED = {"in_place", "modified", "carried", "then_count"}
+_IMPLIED = {"in_place", "modified", "carried", "then_count", "reason"}
 
 
 def format_ir(ir: Ir) -> str:
@@ -113,7 +117,9 @@ def _statement(op: Op) -> list[str]:
     if isinstance(operator, Calling):
         graphs = [callee.graph.id for callee in operator.callees]
         arguments, attributes = graphs + arguments, attributes[len(graphs) :]
-    return [_assignment(op.outputs, operator, arguments + attributes, str(op.source))]
+    reason = operator.reason if isinstance(operator, ReplicaCollective | AllReduce) else ""
+    comment = f"{op.source}: {one_line(reason)}" if reason else str(op.source)
+    return [_assignment(op.outputs, operator, arguments + attributes, comment)]
 
 
 def _transfer(op: Op, transfer: Transfer) -> str:
@@ -167,6 +173,9 @@ def _value(value: Any) -> str:
             return buffer_name(value)
         case Graph():
             return value.id
+        case Groups(replicas, stride, size):
+            apart = f" by {stride}" * (stride > 1 and size > 1)
+            return "all" if size == replicas else f"{size} of {replicas}{apart}"
         case dtypes.dtype():
             return value.name
         case TensorSpec():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple, get_args
 
@@ -17,6 +17,7 @@ from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.copies import IpuCopy
 from xljax.ops.exchange import HostExchange, RemoteExchange, transfers_of
 from xljax.report.flops import FlopCounter
+from xljax.report.pairing import Pairing
 from xljax.report.results import Traffic, TrafficKind
 from xljax.report.text import buffer_name
 
@@ -31,8 +32,13 @@ class _Channel(NamedTuple):
 class Totals:
     """The sums over one run. Each takes the branch of a conditional that is dearer for it."""
 
-    def __init__(self, schedules: Schedules) -> None:
+    def __init__(self, schedules: Schedules, pairing: Pairing) -> None:
         self._flops = FlopCounter()
+        self._merged: dict[Op, list[Op]] = defaultdict(list)
+        """The gradient ops, among those that an op is or calls, that reuse forward values."""
+        for pair in (pair for pairs in pairing.inside.values() for pair in pairs):
+            assert pair.end is not None
+            self._merged[pair.end.site].append(pair.gradient)
         self._placed: dict[Tensor, Placement] = {}
         runs = {graph: in_a_run(ops) for graph, ops in schedules.items()}
         *_, self._main = Tally(runs, self._count).of_graphs.values()
@@ -57,6 +63,9 @@ class Totals:
         totals = Counter[tuple[str, Any]](
             {("flops", op.placement.ipu): flops, ("flops", None): flops}
         )
+        for gradient in self._merged.get(op, ()):
+            spared = self._flops.repeated(gradient)
+            totals.subtract({("flops", gradient.placement.ipu): spared, ("flops", None): spared})
         for channel, size in (*_transfers(op), *_implied_copies(op, self._placed)):
             totals.update({("transfers", channel): 1, ("bytes", channel): size})
         return totals

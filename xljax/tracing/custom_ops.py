@@ -11,31 +11,49 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
+from xljax.dataflow.parts import Part
 from xljax.ir.building.inference import describe_use
 from xljax.ir.op import Op
 from xljax.jaxprs import equations_in, map_equations, map_inside, with_params
 from xljax.ops.custom import Custom
 from xljax.primitives import REPLICA_AXIS
 from xljax.tracing.callbacks import Mailbox, guarded
+from xljax.tracing.culprits import Culprits
+from xljax.tracing.non_finite import Suspects
 
 
-def evaluate(op: Op, operator: Custom, inputs: Sequence[Any], mailbox: Mailbox) -> list[Array]:
-    """Return a custom op's results, with the program's precision and its callbacks guarded."""
+def evaluate(
+    op: Op, operator: Custom, inputs: Sequence[Any], mailbox: Mailbox, suspects: Suspects | None
+) -> list[Array]:
+    """Return a custom op's results, with the program's precision and its callbacks guarded.
+
+    Any `suspects` are told which line inside to blame if the results are not finite.
+    """
     jaxpr = operator.jaxpr
     if (precision := jax.config.values["jax_default_matmul_precision"]) is not None:
         jaxpr = _with_precision(jaxpr, lax.Precision(precision))
     if operator.leaves_jax:
         jaxpr = guarded(jaxpr, mailbox, describe_use(operator, op.inputs, op.source))
 
-    def function(replica: Array | None, xs: Sequence[Array]) -> list[Array]:
-        return [*map(jnp.asarray, jaxpr_as_fun(jaxpr)(*xs))]
+    # A part is one line already.
+    has_lines = suspects is not None and not isinstance(operator, Part) and operator.can_be_opened
+    culprits = Culprits(operator.title, op.settings) if has_lines else None
+
+    def function(replica: Array | None, xs: Sequence[Array]) -> tuple[list[Array], Array | None]:
+        if culprits:
+            return culprits.evaluate(jaxpr, xs)
+        return [*map(jnp.asarray, jaxpr_as_fun(jaxpr)(*xs))], None
 
     if op.graph.ir.replication_factor == 1 or not (operator.leaves_jax or _has_rbg_keys(jaxpr)):
-        return function(None, inputs)
-    # Packed replicas take turns. Each has the effects, even if all have the same operands.
-    replica = lax.axis_index(REPLICA_AXIS) if operator.has_effects else None
-    in_turns: Callable[..., list[Array]] = sequential_vmap(function)
-    return in_turns(replica, inputs)
+        results, culprit = function(None, inputs)
+    else:
+        # Packed replicas take turns. Each has the effects, even if all have the same operands.
+        replica = lax.axis_index(REPLICA_AXIS) if operator.has_effects else None
+        in_turns: Callable[..., Any] = sequential_vmap(function)
+        results, culprit = in_turns(replica, inputs)
+    if suspects and culprits and culprit is not None:
+        suspects.explain(op, culprit, culprits.details)
+    return results
 
 
 def _with_precision(jaxpr: ClosedJaxpr, precision: lax.Precision) -> ClosedJaxpr:

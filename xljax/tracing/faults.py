@@ -19,11 +19,14 @@ class Fault(NamedTuple):
     message: str
     dtype: np.dtype
     relayed: bool
+    details: Sequence[str] = ()
+    """If there are any, the value in the record chooses one to follow the message."""
 
     def exception(self, value: np.uint32, replica: int) -> Exception:
         """Return the exception, given the value in the record and the replica that it is from."""
         message = self.message.replace("{value}", str(value.astype(self.dtype)))
-        return self.error(f"{message} This happened on replica {replica}.")
+        detail = self.details[int(value)] if self.details else ""
+        return self.error(f"{message}{detail} This happened on replica {replica}.")
 
 
 class Unequal(RunError):

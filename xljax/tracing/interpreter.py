@@ -18,7 +18,7 @@ from xljax.ir.operator import Check, as_values
 from xljax.ir.tensor import Tensor
 from xljax.ops.bases import Elementwise
 from xljax.ops.control_flow.operators import Call, Conditional, Repeat
-from xljax.ops.custom import Custom
+from xljax.ops.custom import Custom, OpenedCall
 from xljax.ops.exchange import Exchange, RemoteStore, transfers_of
 from xljax.ops.printing import PrintTensor
 from xljax.tracing import (
@@ -119,6 +119,9 @@ class Frame:
             self.tracer.faults, self.state[Signal.FAULT], fault, holds, value
         )
 
+    def _is_suspect(self, op: Op) -> bool:
+        return self.tracer.usage.debug_nans and non_finite.is_suspect(op)
+
     def _execute(self, op: Op) -> None:
         if op.operator.callees or any(
             isinstance(t.operator, RemoteStore) for t in transfers_of(op)
@@ -126,7 +129,7 @@ class Frame:
             self._suspects.judge(self.tracer.faults, self.state)  # these read the record of faults
         if op in self.tracer.usage.assumptions.operands:
             replica_checks.compare_operand(self, op)
-        is_suspect = self.tracer.usage.debug_nans and non_finite.is_suspect(op)
+        is_suspect = self._is_suspect(op)
         given = []
         for t, value in zip(targets_of(op), self._evaluate(op), strict=True):
             is_kept = is_suspect or (t in self.tracer.kept and t.producer is op)
@@ -144,6 +147,11 @@ class Frame:
             return transfers.exchange(self, op)
         inputs = [None if t is None else self.storage.read(t) for t in op.inputs]
         match operator:
+            case OpenedCall() if self.tracer.usage.debug_nans:
+                before = self.state[Signal.FAULT]
+                results = control_flow.call(self, op, operator, inputs)
+                non_finite.excuse_if_finite(results, before, self.state)
+                return results
             case Call():
                 return control_flow.call(self, op, operator, inputs)
             case Cycles():
@@ -162,7 +170,8 @@ class Frame:
             for check in operator.checks(op, *inputs):
                 self.check(check)
             if isinstance(operator, Custom):
-                return custom_ops.evaluate(op, operator, inputs, self.tracer.mailbox)
+                suspects = self._suspects if self._is_suspect(op) else None
+                return custom_ops.evaluate(op, operator, inputs, self.tracer.mailbox, suspects)
             return as_values(operator.apply(*inputs))
         except Exception as error:
             raise _refusal(op, str(error).partition("\n")[0]) from error

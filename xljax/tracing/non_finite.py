@@ -15,16 +15,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Literal
 
+from xljax.dataflow.parts import Part
 from xljax.ir.aliasing import targets_of
 from xljax.ir.building.inference import describe_use
 from xljax.ir.building.pytrees import is_inexact_tensor
 from xljax.ir.op import Op
 from xljax.ir.tensor import Tensor
+from xljax.jaxprs import equations_in
 from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.copies import Init
 from xljax.ops.exchange import Exchange, RemoteLoad, transfers_of
-from xljax.ops.precision import widened
+from xljax.ops.precision import is_inexact, widened
 from xljax.tracing.faults import AnyFault, Fault
 from xljax.tracing.state import Signal, State
 
@@ -42,14 +45,36 @@ def is_suspect(op: Op) -> bool:
     return any(map(is_inexact_tensor, targets_of(op)))
 
 
+def excuse_if_finite(results: Sequence[Array], before: Array, state: State) -> None:
+    """Put the record of faults back if a custom op that ran as a graph has masked what it made."""
+    are_finite = [jnp.isfinite(widened(y)).all() for y in results if is_inexact(y)]
+    state[Signal.FAULT] = jnp.where(jnp.array(are_finite).all(), before, state[Signal.FAULT])
+
+
+def _holds_infinity(op: Op) -> bool:
+    """Return whether an op is a line with an infinite constant, such as the filling of a mask."""
+    if not isinstance(part := op.operator, Part):
+        return False
+    operands = (v for equation in equations_in(part.jaxpr) for v in equation.invars)
+    constants = (np.asarray(v.val) for v in operands if isinstance(v, Literal))
+    return any(np.isinf(c).any() for c in constants if jnp.issubdtype(c.dtype, jnp.inexact))
+
+
 class Suspects:
     """The ops of one graph that have run since the record of faults was last brought up to date."""
 
     def __init__(self) -> None:
         self._faults: list[Fault] = []
         self._rows: list[tuple[list[int], list[int], bool]] = []
-        """The ids of the values that an op took and gave, and whether it loaded the latter."""
+        """The ids of the values that an op took and gave, and whether it may give infinity."""
         self._values: dict[int, Array] = {}
+        self._explained: dict[Op, tuple[Array, Sequence[str]]] = {}
+        self._culprits: dict[int, Array] = {}
+        """For the rows of custom ops, the number of the detail that names a line."""
+
+    def explain(self, op: Op, number: Array, details: Sequence[str]) -> None:
+        """Note what to add to the message about the op that is added next: `details[number]`."""
+        self._explained[op] = number, details
 
     def add(self, op: Op, before: Values, after: Values) -> None:
         """Note the values that an op took and gave.
@@ -64,9 +89,12 @@ class Suspects:
         stored = {t.output(op) for t in transfers_of(op) if isinstance(t.operator, RemoteLoad)}
         for is_stored in {t in stored for t, _ in after}:
             given = self._note([pair for pair in after if (pair[0] in stored) == is_stored])
-            self._rows.append((taken, given, is_stored))
+            details: Sequence[str] = ()
+            if op in self._explained:
+                self._culprits[len(self._rows)], details = self._explained.pop(op)
+            self._rows.append((taken, given, is_stored or _holds_infinity(op)))
             self._faults += (
-                Fault(FloatingPointError, f"{problem} {use}", np.dtype(np.uint32), relayed)
+                Fault(FloatingPointError, f"{problem} {use}", np.dtype(np.uint32), relayed, details)
                 for problem in _PROBLEMS
             )
 
@@ -97,9 +125,13 @@ class Suspects:
 
         taken, given, is_stored = zip(*self._rows)
         known = jnp.concatenate(severities), table(taken), table(given), np.array(is_stored)
-        state[Signal.FAULT] = _record(state[Signal.FAULT], np.uint32(len(faults)), *known)
+        culprits: Any = np.zeros(len(self._rows), np.uint32)
+        if self._culprits:
+            rows, numbers = np.array([*self._culprits]), jnp.stack([*self._culprits.values()])
+            culprits = jnp.asarray(culprits).at[rows].set(numbers)
+        state[Signal.FAULT] = _record(state[Signal.FAULT], np.uint32(len(faults)), culprits, *known)
         faults += self._faults
-        self._faults, self._rows, self._values = [], [], {}
+        self._faults, self._rows, self._values, self._culprits = [], [], {}, {}
 
     def _note(self, values: Values) -> list[int]:
         own = {id(value): value for t, value in values if is_inexact_tensor(t)}
@@ -115,7 +147,9 @@ def _severities(*values: Array) -> Array:
 
 
 @jax.jit
-def _record(so_far: Array, count: Array, severities: Array, *tables: Array) -> Array:
+def _record(
+    so_far: Array, count: Array, culprits: Array, severities: Array, *tables: Array
+) -> Array:
     taken, given = (
         lax.reduce_or(severities.at[table].get(mode="promise_in_bounds"), [0])
         for table in tables[:2]
@@ -126,6 +160,5 @@ def _record(so_far: Array, count: Array, severities: Array, *tables: Array) -> A
         count + 1 + len(_PROBLEMS) * lax.iota(jnp.uint32, len(given)) + problem.astype(jnp.uint32)
     )
     first = jnp.where(has_nan | is_new_infinity, numbers, _NONE).min()
-    return jnp.where(
-        (first == _NONE) | (so_far[0] != 0), so_far, first * np.array([1, 0], np.uint32)
-    )
+    record = jnp.stack([first, jnp.where(numbers == first, culprits, np.uint32(0)).max()])
+    return jnp.where((first == _NONE) | (so_far[0] != 0), so_far, record)
