@@ -12,6 +12,7 @@ HEADS = 4
 JAX = SimpleNamespace(
     relu=jax.nn.relu,
     tanh=jnp.tanh,
+    sin=jnp.sin,
     gelu=jax.nn.gelu,
     swish=jax.nn.swish,
     softmax=jax.nn.softmax,
@@ -53,6 +54,13 @@ def gated(lib, x, w):
 
 def normed(lib, x, w):
     return lib.layer_norm(x, w["gain"], w["bias"]) @ w["q"]
+
+
+def chain(lib, x, w):
+    x = x @ w["q"]
+    for _ in range(8):
+        x = lib.sin(x)
+    return x
 
 
 def transformer(lib, x, w):

@@ -84,6 +84,7 @@ def assert_near(actual, native):
         pytest.param(twins.mlp("gelu"), 4096, ["one op", "scan"], id="gelu"),
         pytest.param(twins.gated, 4096, ["a called op"], id="gated"),
         pytest.param(twins.normed, 4096, ["one op"], id="layer norm"),
+        pytest.param(twins.chain, 4096, ["one op"], id="chain"),
     ],
 )
 def test_memory_and_flops_are_near_those_of_native_ops(layer, rows, forms, with_gradient):

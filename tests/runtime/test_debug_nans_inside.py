@@ -104,14 +104,17 @@ def test_an_op_that_runs_as_a_graph_may_mask_a_nan_too():
 
 
 def test_an_opened_line_may_fill_a_mask_with_infinities():
+    key = jax.random.key(0)
+
     def attend(x):
+        x += jax.random.uniform(key)
         scores = jnp.where(jnp.arange(2) > 0, x, -jnp.inf)
         return jax.nn.softmax(scores)
 
     def build(x):
         y = xljax.custom_op(attend)(x)
         transforms.open_custom_ops(x.ir)
-        return [y]
+        return [y * xljax.custom_op(attend)(x)]
 
     session, stream, (result,) = session_of(build, 2)
     with session:

@@ -174,7 +174,8 @@ class Builder:
     def _constant(self, data: Any, variable: Any, origin: Origin) -> Value:
         if not is_key(data):
             return self.reader.constant(data, variable.aval.dtype)
-        bits = self.reader.constant(jax.random.key_data(data))
+        with jax.ensure_compile_time_eval():  # as `debug_nans` reads while a program is traced
+            bits = self.reader.constant(jax.random.key_data(data))
         return self.apply(expansions.wrap_key, [bits], origin, data.dtype)[0]
 
     def _step(

@@ -1,13 +1,13 @@
-"""Which forward values a gradient saves. JAX lists many that follow from others by arithmetic."""
+"""Rewriting the way back so that it takes only what is saved, and computes the rest again."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from xljax.dataflow.nodes import Block, Node, Step, Value
+from xljax.dataflow.nodes import Block, Node, Value
 from xljax.ops.control_flow.operators import Repeat
-from xljax.report.inside.kinds import Kind, is_small, kind_of
+from xljax.report.inside.choice import Choice, scaled_products
+from xljax.report.inside.kinds import is_small
 
 
 class Residuals:
@@ -39,7 +39,7 @@ class Residuals:
         derived = self._derived(forward, needed, inputs, results)
         copies: dict[Value, Value] = {}
         replacements, saved = {}, {}
-        scalings, waiting = _scalings(forward, needed), list[Value]()
+        scalings, waiting = scaled_products(forward, needed), list[Value]()
         for node in nodes:
             if node not in backward:
                 waiting += scalings.get(node, ())
@@ -78,30 +78,11 @@ class Residuals:
         results: Collection[Value],
     ) -> dict[Value, Node]:
         """Return the values that follow from the inputs or from saved ones, with their nodes."""
-        needed, results, kinds = set(needed), set(results), [*map(kind_of, forward)]
         used = {*results, *(v for node in forward for v in node.inputs)}
-        for node, kind in zip(reversed(forward), reversed(kinds)):
-            for group in (needed, results) if kind is Kind.VIEW else ():
-                if node.outputs[0] in group:
-                    group.update(node.inputs)
-        direct, known, derived = set(inputs), set(inputs), {}
-        # An activation's result, if it is kept, stands for the function that JAX would save too.
-        last_steps = _leading_to(results, forward)
-        for node, kind in zip(forward, kinds):
-            if node.blocks:
-                self._thin(node, needed, used)
-            known.update(v for v in node.outputs if v in needed or v in results)
-            if not (kind.is_elementwise or kind is Kind.VIEW):
-                continue
-            (v,) = node.outputs
-            large = [u for u in node.inputs if not is_small(u, v)]
-            if direct.issuperset(large) and kind is not Kind.COSTLY:
-                direct.add(v)
-            if (direct if kind is Kind.COSTLY and v not in last_steps else known).issuperset(large):
-                known.add(v)
-                if v not in results or kind is Kind.VIEW:
-                    derived[v] = node
-        return derived
+        choice = Choice(forward, needed, inputs, results)
+        for node in (node for node in forward if node.blocks):
+            self._thin(node, choice.needed, used)
+        return choice.derived
 
     def _thin(self, node: Node, needed: Collection[Value], used: Collection[Value]) -> None:
         """Let a loop or a branch give only what is saved, in place of JAX's residuals."""
@@ -117,7 +98,7 @@ class Residuals:
             wanted, fixed = [block.outputs[k] for k in residuals], set(block.inputs[carried:])
             derived = self._derived(block.nodes, wanted, fixed, [] if loop else kept)
             sources = (v for each in _repeated(wanted, derived, {}) for v in each.inputs)
-            scaled = (v for pair in _scalings(block.nodes, wanted).values() for v in pair)
+            scaled = (v for pair in scaled_products(block.nodes, wanted).values() for v in pair)
             saved = [
                 v
                 for v in dict.fromkeys((*wanted, *sources, *scaled))
@@ -128,34 +109,6 @@ class Residuals:
             block.nodes = Block(block.name, block.inputs, block.nodes, block.outputs).nodes
         self.sizes |= dict.fromkeys(spare.values(), 0)
         self.sizes[spare[residuals[0]]] = size * (loop.count if loop else 1)
-
-
-def _leading_to(values: Iterable[Value], nodes: Sequence[Node]) -> set[Value]:
-    """Return some values, and all from which elementwise steps and views give them."""
-    found = set(values)
-    for node in reversed(nodes):
-        if kind_of(node) not in (Kind.REDUCTION, Kind.OTHER) and node.outputs[0] in found:
-            found.update(node.inputs)
-    return found
-
-
-def _scalings(nodes: Sequence[Node], needed: Iterable[Value]) -> dict[Node, tuple[Value, Value]]:
-    """Return the nodes that scale a product, such as attention's scores, with both their values.
-
-    The native `mul` and `div` save these, as in PopXL, and they are often a model's largest.
-    """
-    uses = Counter(v for node in nodes for v in node.inputs)
-    relevant, products, scalings = _leading_to(needed, nodes), set[Value](), {}
-    for node in nodes:
-        if not isinstance(step := node.action, Step):
-            continue
-        own = [v for v in node.inputs if v in products and uses[v] == 1]
-        if step.is_product or (own and step.name in ("reshape", "transpose")):
-            products.update(node.outputs)
-        has_scalar = any(v.type.size == 1 for v in node.inputs)
-        if own and has_scalar and step.name in ("mul", "div") and node.outputs[0] in relevant:
-            scalings[node] = own[0], node.outputs[0]
-    return scalings
 
 
 def _repeated(
