@@ -19,7 +19,7 @@ def with_a_rule(x):
     return x
 
 
-with_a_rule.defvjp(lambda x: (x, x), lambda x, dy: (dy / x,))
+with_a_rule.defvjp(lambda x: (x, x), lambda x, dy: (dy / x,))  # rule
 
 
 def step(h, row):
@@ -50,8 +50,10 @@ def model(x):
 
 
 def line(mark):
+    """JAX 0.12 gives a custom rule its own line, and earlier versions that of its call."""
     lines = inspect.getsource(inspect.getmodule(line)).splitlines()
-    return next(n for n, text in enumerate(lines, 1) if text.endswith(f"  # {mark}"))
+    numbers = (str(n) for n, text in enumerate(lines, 1) if text.endswith(f"  # {mark}"))
+    return f"({'|'.join(numbers)})"
 
 
 def session_of(build, size, replicas=1):

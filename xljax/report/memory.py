@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import add, sub
 from typing import NamedTuple, TypeAlias
 
 from xljax.analysis.folds import Tally, repetitions
 from xljax.dataflow.nodes import Origin
+from xljax.dataflow.parts import Part
 from xljax.ir.aliasing import Aliases
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
@@ -129,7 +130,7 @@ class Memory:
     def _profile(self, graph: Graph, scheduled: Sequence[Op], context: Context) -> Profile:
         pairs = self._pairing.pairs(graph, context)
         contexts, shared = self._pairing.of_calls(pairs), self._shared(pairs)
-        made, freed = self._lifetimes(graph, scheduled, pairs)
+        made, freed, last_use = self._lifetimes(graph, scheduled, pairs)
         stretches: list[Stretch] = []
         peaks: list[tuple[int, Place | None]] = [(0, None)] * self._ipu_count
         live, written = self._sizes(()), set[Tensor]()
@@ -139,7 +140,8 @@ class Memory:
             called = {c.graph: (c.graph, contexts.get(op, ALONE)) for c in op.operator.callees}
             known = {callee: self._profiles[key] for callee, key in called.items()}
             if custom:
-                inner = shared.get(op) or self._footprints.alone(op, custom).peak
+                dying = () if isinstance(custom, Part) else self._dying(op, last_use)
+                inner = shared.get(op) or self._footprints.alone(op, custom, dying).peak
                 highest = tuple(
                     map(max, results, _sum(live, self._on(op.placement.ipu, inner.bytes)))
                 )
@@ -179,8 +181,8 @@ class Memory:
 
     def _lifetimes(
         self, graph: Graph, ops: Sequence[Op], pairs: Iterable[Pair]
-    ) -> tuple[Mapping[Op | None, Sizes], Mapping[Op | None, Sizes]]:
-        """Return the bytes that each op makes, and those that it is the last to need."""
+    ) -> tuple[Mapping[Op | None, Sizes], Mapping[Op | None, Sizes], Mapping[Tensor, Op | None]]:
+        """Return the bytes that each op makes and frees, and the last op to need each storage."""
         made: dict[Op | None, Sizes] = defaultdict(lambda: self._sizes(()))
         freed: dict[Op | None, Sizes] = defaultdict(lambda: self._sizes(()))
         saved: dict[Op | None, list[Tensor]] = defaultdict(list, {None: [*graph.outputs]})
@@ -214,7 +216,12 @@ class Memory:
         last_use |= {root: None for root in self._roots(saved[None]) if root in last_use}
         for t, last in last_use.items():
             freed[last] = _sum(freed[last], self._sizes([t]))
-        return made, freed
+        return made, freed, last_use
+
+    def _dying(self, op: Op, last_use: Mapping[Tensor, Op | None]) -> tuple[int, ...]:
+        """Return the operands whose storage nothing else needs once the op has read them."""
+        uses = Counter(self._roots(op.operands))
+        return tuple(i for i, t in enumerate(op.operands) if last_use.get(t) is op and uses[t] == 1)
 
     def _sources(self, op: Op) -> dict[Tensor, list[Tensor]]:
         """Return the results that a gradient computes again, with the tensors that it needs."""

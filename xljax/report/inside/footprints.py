@@ -62,15 +62,15 @@ class Footprints:
         self._alone: dict[Hashable, Alone] = {}
         self._gradients: dict[int, Gradient] = {}
 
-    def alone(self, op: Op, custom: Custom) -> Alone:
-        """Return the needs of an op that stands for a function."""
+    def alone(self, op: Op, custom: Custom, dying: tuple[int, ...] = ()) -> Alone:
+        """Return the needs of an op, given the operands that it is the last to use."""
         if not custom.can_be_opened:
             return Alone()
         if custom.forward:
             return self.gradient(custom).alone
         residuals = _residuals_of(op)
-        if (key := (id(custom.jaxpr), residuals, *custom.aliases)) not in self._alone:
-            self._alone[key] = self._function(custom, residuals)
+        if (key := (id(custom.jaxpr), residuals, dying, *custom.aliases)) not in self._alone:
+            self._alone[key] = self._function(custom, residuals, dying)
         return self._alone[key]
 
     def gradient(self, custom: Custom) -> Gradient:
@@ -79,7 +79,7 @@ class Footprints:
             self._gradients[id(custom.jaxpr)] = self._gradient(custom)
         return self._gradients[id(custom.jaxpr)]
 
-    def _function(self, custom: Custom, residuals: Sequence[int]) -> Alone:
+    def _function(self, custom: Custom, residuals: Sequence[int], dying: Sequence[int]) -> Alone:
         builder, inputs = Builder(self._reader), _inputs_of(custom.jaxpr)
         outputs = self._read(builder, custom.jaxpr, inputs, custom.title)
         block, derived = Block("", inputs, builder.nodes, outputs), {}
@@ -92,7 +92,7 @@ class Footprints:
             }
             block = Block("", inputs, block.nodes, [v for v in outputs if v not in sources])
         self._residuals.sizes |= {outputs[k]: 0 for k in custom.aliases}
-        peak = self._peak_with_gradients(block)
+        peak = self._peak_with_gradients(block, [inputs[index] for index in dying])
         # A part's jaxpr has the lines of whatever made the part, and not the user's.
         return Alone(Peak(peak.bytes) if isinstance(custom, Part) else peak, derived, constants)
 
@@ -142,11 +142,11 @@ class Footprints:
 
         return builder.read(jaxpr, inputs, origin_of, Line())
 
-    def _peak_with_gradients(self, block: Block) -> Peak:
+    def _peak_with_gradients(self, block: Block, released: Collection[Value] = ()) -> Peak:
         """Return the peak of a block that may hold both ways, as after `jax.grad`."""
         backward = {node for node in block.nodes if node.origin in self._backward}
         if len(backward) in (0, len(block.nodes)):
-            return self._peak(block)
+            return self._peak(block, released=released)
         inputs, outputs = block.inputs, block.outputs
         replacements, saved = self._residuals.separate(block.nodes, backward, inputs, outputs)
         held: dict[Value, Node] = {}
@@ -157,8 +157,10 @@ class Footprints:
         nodes = [new for node in block.nodes for new in replacements.get(node, [node])]
         return self._peak(Block("", inputs, nodes, outputs), held)
 
-    def _peak(self, block: Block, held: dict[Value, Node] | None = None) -> Peak:
-        return peak_of(block, self._residuals.size_of, self._inner_peak, held or {})
+    def _peak(
+        self, block: Block, held: dict[Value, Node] | None = None, released: Collection[Value] = ()
+    ) -> Peak:
+        return peak_of(block, self._residuals.size_of, self._inner_peak, held or {}, released)
 
     def _inner_peak(self, node: Node) -> Peak:
         if node.blocks:

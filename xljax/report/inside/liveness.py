@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from xljax.dataflow.nodes import Block, Node, Origin, Value
@@ -40,6 +40,7 @@ def peak_of(
     size_of: Callable[[Value], int],
     inner_peak: Callable[[Node], Peak],
     held: Mapping[Value, Node],
+    released: Collection[Value],
 ) -> Peak:
     """Return the peak of a block, whose outputs are live from when they are made.
 
@@ -48,8 +49,9 @@ def peak_of(
         size_of: Gives the bytes that a value takes if it is stored.
         inner_peak: Gives the peak of what a node calls.
         held: Values that are stored until some node has run, whatever uses them.
+        released: Inputs whose storage is free after their last use.
     """
-    made, freed = _lifetimes(block, size_of, held)
+    made, freed = _lifetimes(block, size_of, held, released)
     live, peak = 0, Peak()
     for position, node in enumerate(block.nodes):
         inner = inner_peak(node)
@@ -65,7 +67,10 @@ def peak_of(
 
 
 def _lifetimes(
-    block: Block, size_of: Callable[[Value], int], held: Mapping[Value, Node]
+    block: Block,
+    size_of: Callable[[Value], int],
+    held: Mapping[Value, Node],
+    released: Collection[Value],
 ) -> tuple[Counter[int], Counter[int]]:
     """Return the bytes that the node at each position stores, and those that it is last to read."""
     nodes, inputs, outputs = block.nodes, set(block.inputs), set(block.outputs)
@@ -103,6 +108,8 @@ def _lifetimes(
             reads[v] = _Reads(
                 min(first, own.first), max(last, own.last), needs_storage or own.needs_storage
             )
+    for v in (v for v in released if v in reads):
+        freed[reads[v].last] += size_of(v)
     return made, freed
 
 
