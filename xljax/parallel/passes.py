@@ -1,39 +1,29 @@
-"""The loss under a plan, as graphs: over all micro-batches, with or without its gradient."""
+"""Running all micro-batches of a step: in a pipeline, in a loop, or just the one."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
 
 from xljax import ops, trees
-from xljax.dataflow.building import Builder, by_line
-from xljax.dataflow.custom_ops import custom_op
-from xljax.dataflow.lines import Line
-from xljax.dataflow.nodes import Block, Origin, Step, Type, Value
-from xljax.dataflow.parts import evaluate, spec_of
-from xljax.dataflow.reading import type_of_tensor
-from xljax.dataflow.writing import ProgramWriter
+from xljax.dataflow.nodes import Value
+from xljax.dataflow.parts import spec_of
 from xljax.ir import dtypes
 from xljax.ir.building import pytrees
-from xljax.ir.building.context import get_current_context
-from xljax.ir.spec import TensorSpec
-from xljax.ir.storage.variables import constant
+from xljax.ir.building.context import ipu
+from xljax.ir.graph import Graph
+from xljax.ir.storage.remote import RemoteBuffer, remote_buffer
+from xljax.ir.storage.variables import Variable, constant
 from xljax.ir.tensor import Tensor
-from xljax.ops.marks import Spec, constrain_p
-from xljax.parallel.cutting import Cutter, Segment
-from xljax.parallel.objective import Objective, computed_in
+from xljax.parallel.cutting import Segment
 from xljax.parallel.plan import Plan
-from xljax.transforms import Stage, pipeline, recompute
+from xljax.parallel.segments import SegmentedLoss, Tensors
+from xljax.transforms import GradGraphInfo, Stage, pipeline, recompute
 from xljax.transforms.gradients.autodiff import derive
 from xljax.transforms.pipelining.rows import ReadRow, WriteRow
-
-Tensors = Mapping[Value, Tensor]
+from xljax.trees.homes import Home
 
 
 class Outcome(NamedTuple):
@@ -41,238 +31,172 @@ class Outcome(NamedTuple):
 
     rows: Sequence[Tensor]
     """The weight, the value and then each metric, with a row for each micro-batch."""
-    grads: Mapping[Value, Tensor]
+    grads: Tensors
     """For the trained inputs that get one, the sum of the gradients, each times its weight."""
+    scale: Tensor | None = None
+    """What the gradients are still multiplied by."""
 
 
 class Passes:
-    """The loss for one micro-batch, cut into graphs, and the ways to run those.
-
-    Its inputs are known by their values: `model`, `batch`, `state` and `key`.
+    """Adds the passes through the model to the current graph.
 
     Args:
-        objective: What is trained.
-        plan: How.
-        inputs: The model's variables, the batch's arrays with a row for each micro-batch, the
-            state's variables and any key.
-        gradient_specs: For each array of the model, how its gradient is to be split, if at all.
+        loss: That of one micro-batch.
+        plan: How it is run.
+        model: The variable for each of its inputs from the model.
+        trains: Whether there are gradients.
     """
 
     def __init__(
-        self,
-        objective: Objective,
-        plan: Plan,
-        inputs: Sequence[Sequence[Tensor]],
-        gradient_specs: Sequence[Spec | None],
+        self, loss: SegmentedLoss, plan: Plan, model: Mapping[Value, Variable], trains: bool
     ) -> None:
-        context, self._plan = get_current_context(), plan
-        self._settings, self._writer = context.settings(), ProgramWriter(context.graph.ir)
-        self.model, self.batch, self.state, self.key = (
-            [Value(type_of_tensor(t), t.name) for t in each] for each in inputs
-        )
-        for v in self.batch:
-            v.type = Type(v.type.shape[1:], v.type.dtype)
-        self.trained = [v for v, is_trained in zip(self.model, objective.is_trained) if is_trained]
-        self.share = Value(Type((), np.dtype(np.float32)), "share")
-        """Takes the place of the weight, if that is known before the micro-batches run."""
+        self._loss, self._plan, self._model = loss, plan, model
+        self._trained = [v for v in loss.trained if trains and v in loss.ipus]
+        self.buffers: dict[Value, RemoteBuffer] = {}
+        """Where the gradients wait, if they are offloaded."""
 
-        builder, title = Builder(objective.reader), pytrees.name_of(objective.loss)
-
-        def prepared(v: Value, spec: Spec | None) -> Value:
-            dtype, origin = computed_in(plan, v.type.dtype), Origin("prepare", self._settings)
-            is_ready = spec is None and dtype == v.type.dtype
-            return v if is_ready else builder.apply(_prepare, [v], origin, dtype, spec)[0]
-
-        ready = [
-            *map(prepared, self.model, gradient_specs),
-            *(prepared(v, None) for v in self.batch),
-        ]
-        jaxpr, self.metrics = objective.trace(plan)
-        origins = by_line(title, self._settings)
-        value, weight, *rest = builder.read(jaxpr, ready + self.state + self.key, origins, Line())
-        updates = {old: new for old, new in zip(self.state, rest) if new is not old}
-        given = [*self.model, *self.batch, *self.state, *self.key, self.share]
-
-        def cutter_of(*results: Value) -> Cutter:
-            whole = Block(title, given, builder.nodes, [*results, *updates.values()])
-            return Cutter(whole, {*self.model, *self.state}, updates)
-
-        self._weighing: Block | None = None
-        if plan.micro_batches == 1 or weight.data is not None:
-            weight = objective.reader.constant(1, np.float32)
-        elif (roots := cutter_of(weight).roots_of(weight)) and {*roots} <= {*self.batch}:
-            self._weighing = Block("weight", self.batch, builder.nodes, [weight])
-            weight = self.share
-        (weighted,) = builder.apply(_weighted, [value, weight], Origin("weighted", self._settings))
-        self.results = [weighted, weight, value, *rest[len(self.state) :]]
-        cutter = cutter_of(*self.results)
+    def run(self, state: Tensors, rows: Tensors, scale: Tensor | None) -> Outcome:
+        """Run all micro-batches, which overwrite the `state`. Each has its own of the `rows`."""
+        plan = self._plan
         if plan.stages > 1:
-            self.segments = cutter.into_stages(plan.stages)
+            return self._in_pipeline({**self._weights(), **state}, rows, scale)
+        sums = {}
+        for v in self._trained if plan.micro_batches > 1 or plan.offload else ():
+            is_summed = plan.micro_batches > 1
+            dtype: Any = jnp.promote_types(v.type.dtype, jnp.float32) if is_summed else v.type.dtype
+            if plan.offload:
+                self.buffers[v] = remote_buffer(v.type.shape, dtype)
+            if is_summed:
+                sums[v] = ops.init(v.type.shape, dtype, f"{v.name}_grad")
+            if plan.offload and is_summed:
+                ops.remote_store(self.buffers[v], 0, sums.pop(v))
+        fixed = {**({} if plan.offload else self._weights()), **state}
+        if plan.micro_batches > 1:
+            stacks, grads = self._in_loop(fixed, rows, scale, sums), sums
         else:
-            self.segments = cutter.into_layers() if plan.recompute else cutter.at([])
-        self.ipus = {
-            v: number if plan.stages > 1 else 0
-            for number, segment in reversed([*enumerate(self.segments)])
-            for v in (*segment.block.inputs, *segment.updated)
-        }
-        """The first IPU that uses each input which is used at all."""
+            own = {v: t.reshape(t.shape[1:]) for v, t in rows.items()}
+            results, grads = self._micro_batch(fixed | own, scale)
+            stacks = [t.reshape((1, *t.shape)) for t in results]
+            for v in filter(grads.__contains__, self.buffers):
+                ops.remote_store(self.buffers[v], 0, grads[v])
+        loaded = {v: ops.remote_load(buffer, 0) for v, buffer in self.buffers.items()}
+        return Outcome(stacks, grads | loaded, scale)
 
-    def weighed(self, batch: Sequence[Tensor]) -> Tensors:
-        """Return the rows of the batch and, if their weights follow from those, their shares.
+    def _weights(self) -> dict[Value, Tensor]:
+        """Return the arrays of the model that the loss uses, loaded if they are remote."""
+        tensors = {}
+        for v, t in self._model.items():
+            if v in self._loss.ipus:
+                with ipu(self._loss.ipus[v]):
+                    tensors[v] = Home.of(t).load() if self._plan.offload else t
+        return tensors
 
-        The loss of a micro-batch without weight may be NaN, so that gets the rows of another.
-        """
-        if (weighing := self._weighing) is None:
-            return dict(zip(self.batch, batch))
-
-        def weight_of(*arrays: Array) -> Array:
-            values: dict[Value, Any] = dict(zip(weighing.inputs, arrays))
-            for node in weighing.nodes:
-                operands = [values.get(v, v.data) for v in node.inputs]
-                step = node.action
-                results = evaluate(step, *operands) if isinstance(step, Step) else operands
-                values.update(zip(node.outputs, results))
-            return values[weighing.outputs[0]].astype(jnp.float32)
-
-        @custom_op
-        def share_out(arrays: Sequence[Array]) -> list[Array]:
-            weights = jax.vmap(weight_of)(*arrays)
-            chosen = jnp.where(weights != 0, jnp.arange(len(weights)), jnp.abs(weights).argmax())
-            return [*(x[chosen] for x in arrays), weights / nonzero(weights.mean())]
-
-        return dict(zip([*self.batch, self.share], share_out(batch)))
-
-    def in_pipeline(self, fixed: Tensors, rows: Tensors, scale: Any, trains: bool) -> Outcome:
-        """Run all micro-batches through the stages, which update the state in `fixed`."""
-        stages = []
-        for index, segment in enumerate(self.segments):
-            is_last = segment is self.segments[-1]
-            sent = self.results if is_last else self.segments[index + 1].received
-            own = [v for v in (*segment.block.inputs, *segment.updated) if v in fixed or v in rows]
-            inputs = [*segment.received, *dict.fromkeys(own)]
-
-            def stage(*tensors: Tensor, segment: Segment = segment) -> list[Tensor]:
-                known = dict(zip(inputs, tensors))  # noqa: B023  (it runs at once)
-                self._call(segment, known)
-                results = [_tensor_of(v, known) for v in sent]  # noqa: B023
-                results = [ops.identity(t) if segment.updated else t for t in results]
-                _update(segment.updated, known)
-                return results
-
-            graph = trees.create_graph(stage, *map(_spec_of, inputs))
-            arguments = [
-                fixed[v] if v in fixed else rows[v] for v in inputs[len(segment.received) :]
-            ]
-            stages.append(Stage(graph, *arguments, recompute=self._plan.recompute))
-        used = {str(i): fixed[v] for i, v in enumerate(self.trained) if v in self.ipus and trains}
+    def _in_pipeline(self, fixed: Tensors, rows: Tensors, scale: Tensor | None) -> Outcome:
+        segments, given = self._loss.segments, {**fixed, **rows}
+        sent = [*(segment.received for segment in segments[1:]), self._loss.results]
+        stages = [self._stage(segment, given, own) for segment, own in zip(segments, sent)]
+        required = {index: fixed[v] for index, v in enumerate(self._trained)}
         outputs, grads = pipeline(
             stages,
             self._plan.micro_batches,
-            grads_required=used or (),
+            grads_required=required or (),
             reduction="sum",
-            loss_scale=scale if used else None,
+            loss_scale=scale if required else None,
         )
-        return Outcome(outputs[1:], {self.trained[int(i)]: t for i, t in grads.items()})
+        return Outcome(outputs[1:], {v: grads[index] for index, v in enumerate(self._trained)})
 
-    def once(self, known: Tensors, scale: Tensor | None, trains: bool) -> Outcome:
-        """Run one micro-batch, and update the state in `known`. The gradients are times `scale`."""
-        updates = {old: new for segment in self.segments for old, new in segment.updated.items()}
-        inputs, outputs = [v for v in known if v in self.ipus], [*self.results, *updates.values()]
+    def _stage(self, segment: Segment, given: Tensors, sent: Sequence[Value]) -> Stage:
+        own = [v for v in dict.fromkeys([*segment.block.inputs, *segment.updated]) if v in given]
+        inputs = [*segment.received, *own]
+
+        def stage(*tensors: Tensor) -> list[Tensor]:
+            known = dict(zip(inputs, tensors))
+            self._loss.call(segment, known)
+            results = _copies(sent, known)
+            _update(segment.updated, known)
+            return results
+
+        graph = trees.create_graph(stage, *(spec_of(v.type) for v in inputs))
+        return Stage(graph, *(given[v] for v in own), recompute=self._plan.recompute)
+
+    def _in_loop(
+        self, fixed: Tensors, rows: Tensors, scale: Tensor | None, sums: Tensors
+    ) -> Sequence[Tensor]:
+        count = self._plan.micro_batches
+
+        def micro_batch(number: Tensor, stacks: Any, totals: Any, tensors: Any, scale: Any) -> None:
+            known = dict(zip([*fixed, *rows], tensors))
+            known |= {v: ReadRow(spec_of(v.type))(known[v], number) for v in rows}
+            results, grads = self._micro_batch(known, scale)
+            for stack, t in zip(stacks, results):
+                WriteRow(in_place=True)(stack, number, t)
+            for v, total in (*zip(sums, totals), *self.buffers.items()):
+                if v in grads:
+                    _accumulate(total, grads[v])
+            ops.add_(number, constant(1, dtypes.int32))
+
+        stacks = [ops.init((count, *v.type.shape), v.type.dtype) for v in self._loss.results[1:]]
+        tensors = [*fixed.values(), *rows.values()]
+        arguments = ops.init((), dtypes.int32), stacks, [*sums.values()], tensors, scale
+        ops.repeat(
+            trees.create_graph(micro_batch, *arguments), count, *pytrees.leaves_of(arguments)
+        )
+        return stacks
+
+    def _micro_batch(
+        self, known: Tensors, scale: Tensor | None
+    ) -> tuple[Sequence[Tensor], dict[Value, Tensor]]:
+        """Return the weight, value and metrics, and the gradients. Overwrite the state."""
+        own, count = self._loss, len(self._loss.results)
+        known = {**self._weights(), **known} if self._plan.offload else known
+        updates = {old: new for segment in own.segments for old, new in segment.updated.items()}
+        inputs = [v for v in known if v in own.ipus]
 
         def loss(*tensors: Tensor) -> list[Tensor]:
-            own = dict(zip(inputs, tensors))
-            for segment in self.segments:
-                self._call(segment, own)
-            return [ops.identity(_tensor_of(v, own)) for v in outputs]
+            inside = dict(zip(inputs, tensors))
+            for segment in own.segments:
+                own.call(segment, inside)
+            return _copies([*own.results, *updates.values()], inside)
 
-        graph = trees.create_graph(loss, *map(_spec_of, inputs))
+        graph = trees.create_graph(loss, *(spec_of(v.type) for v in inputs))
         parameters = dict(zip(inputs, graph.inputs))
-        varied = {parameters[v]: v for v in self.trained if v in parameters and trains}
-        info = self._gradient(graph, varied) if varied else None
-        site = ops.call_with_info(graph, *(known[v] for v in inputs))
-        grads = {}
+        varied = {parameters[v]: v for v in self._trained}
+        info = self._gradient(graph, [*varied]) if varied else None
+        site, grads = ops.call_with_info(graph, *(known[v] for v in inputs)), {}
         if info and info.outputs:
             dtype = graph.outputs[0].dtype
             seed = constant(1, dtype) if scale is None else ops.cast(scale, dtype)
             dxs = ops.call(info.graph, seed, inputs_dict=info.inputs_dict(site))
             grads = {varied[t]: dx for t, dx in zip(info.outputs, dxs)}
-        _update(
-            updates, {**known, **dict(zip(updates.values(), site.outputs[len(self.results) :]))}
-        )
-        return Outcome(site.outputs[1 : len(self.results)], grads)
+        _update(updates, {**known, **dict(zip(updates.values(), site.outputs[count:]))})
+        return site.outputs[1:count], grads
 
-    def in_loop(
-        self, fixed: Tensors, rows: Tensors, run: Callable[..., Outcome], sums: Any
-    ) -> Sequence[Tensor]:
-        """Return the rows that `run(tensors, sums)` gives, for one micro-batch after another."""
-        count, values = self._plan.micro_batches, [*fixed, *rows]
-        kept = [ops.init((count, *v.type.shape), v.type.dtype) for v in self.results[1:]]
-
-        def micro_batch(number: Tensor, kept: Any, sums: Any, tensors: list[Tensor]) -> None:
-            known = dict(zip(values, tensors))
-            known |= {v: ReadRow(_spec_of(v))(known[v], number) for v in rows}
-            for stack, t in zip(kept, run(known, sums).rows):
-                WriteRow(in_place=True)(stack, number, t)
-            ops.add_(number, constant(1, dtypes.int32))
-
-        arguments = ops.init((), dtypes.int32), kept, sums, [*fixed.values(), *rows.values()]
-        graph = trees.create_graph(micro_batch, *arguments)
-        ops.repeat(graph, count, *pytrees.leaves_of(arguments))
-        return kept
-
-    def _gradient(self, graph: Any, varied: Mapping[Tensor, Value]) -> Any:
-        supplied = {}
-        for segment in self.segments if self._plan.recompute else ():
-            own = self._writer.graph_of(segment.block, self._settings)
-            is_fixed = {*self.model, *self.batch, *self.state, *self.key, self.share} - {
-                *self.trained
-            }
-            inputs = [t for v, t in zip(segment.block.inputs, own.inputs) if v not in is_fixed]
-            floats = functools.partial(filter, pytrees.is_inexact_tensor)
-            outputs = dict.fromkeys(
-                own.outputs[:1] if segment is self.segments[-1] else own.outputs
-            )
-            info = derive(own, [*floats(outputs)], [*floats(inputs)], {}, exact=False)[own]
-            supplied[own] = recompute(info)
-        return derive(graph, graph.outputs[:1], [*varied], supplied, exact=False)[graph]
-
-    def _call(self, segment: Segment, known: dict[Value, Tensor]) -> None:
-        graph = self._writer.graph_of(segment.block, self._settings)
-        known.update(
-            zip(segment.block.outputs, ops.call(graph, *(known[v] for v in segment.block.inputs)))
-        )
+    def _gradient(self, graph: Graph, varied: Sequence[Tensor]) -> GradGraphInfo:
+        loss, supplied = self._loss, {}
+        fixed = {*loss.model, *loss.batch, *loss.state, *loss.key, loss.share} - {*loss.trained}
+        for segment in loss.segments if self._plan.recompute else ():
+            own = loss.graph_of(segment)
+            inputs = (t for v, t in zip(segment.block.inputs, own.inputs) if v not in fixed)
+            outputs = dict.fromkeys(own.outputs[: 1 if segment is loss.segments[-1] else None])
+            floats = ([*filter(pytrees.is_inexact_tensor, each)] for each in (outputs, inputs))
+            supplied[own] = recompute(derive(own, next(floats), next(floats), {}, exact=False)[own])
+        return derive(graph, graph.outputs[:1], varied, supplied, exact=False)[graph]
 
 
-def nonzero(x: Array) -> Array:
-    """Return a divisor, with one in place of zero."""
-    return jnp.where(x == 0, 1, x)
-
-
-def _spec_of(v: Value) -> TensorSpec:
-    return spec_of(v.type)
+def _accumulate(total: Any, grad: Tensor) -> None:
+    if isinstance(total, Tensor):
+        ops.add_(total, ops.cast(grad, total.dtype))
+    else:
+        ops.remote_store(total, 0, ops.remote_load(total, 0) + ops.cast(grad, total.tensor_dtype))
 
 
 def _tensor_of(v: Value, known: Tensors) -> Tensor:
     return known[v] if v in known else constant(v.data, v.type.dtype)
 
 
+def _copies(values: Iterable[Value], known: Tensors) -> list[Tensor]:
+    return [ops.identity(_tensor_of(v, known)) for v in values]
+
+
 def _update(updates: Mapping[Value, Value], known: Tensors) -> None:
     trees.assign_([known[v] for v in updates], [_tensor_of(v, known) for v in updates.values()])
-
-
-def _weighted(value: Array, weight: Array) -> Array:
-    return value * jax.lax.stop_gradient(weight).astype(value.dtype)
-
-
-def _prepare(dtype: Any, spec: Spec | None, x: Array) -> Array:
-    return (x if spec is None else _with_split_gradient(spec, x)).astype(dtype)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _with_split_gradient(spec: Spec, x: Array) -> Array:
-    return x
-
-
-_with_split_gradient.defvjp(
-    lambda _, x: (x, None), lambda spec, _, dy: (constrain_p.bind(dy, spec=spec),)
-)

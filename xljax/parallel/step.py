@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,26 +15,29 @@ from jax.sharding import PartitionSpec
 
 from xljax import ops, trees
 from xljax.dataflow.custom_ops import custom_op
-from xljax.dataflow.nodes import Step, Value, nodes_in
+from xljax.dataflow.nodes import Block, Step, Value, nodes_in
 from xljax.dataflow.scheduling import one_result_at_a_time, stream_remote_entries
 from xljax.ir import dtypes
 from xljax.ir.building import pytrees
 from xljax.ir.building.context import get_current_context, in_sequence, ipu, name_scope
 from xljax.ir.ir import Ir
 from xljax.ir.settings import ExecutionContext
-from xljax.ir.storage.remote import RemoteBuffer, remote_buffer
+from xljax.ir.storage.remote import remote_buffer
 from xljax.ir.storage.remote_variables import remote_variable
 from xljax.ir.storage.streams import Stream, d2h_stream, h2d_stream
 from xljax.ir.storage.variables import Variable, constant, variable
 from xljax.ir.tensor import Tensor
 from xljax.parallel import scaling
-from xljax.parallel.objective import Objective, arrays_of
+from xljax.parallel.objective import Objective
 from xljax.parallel.partitioning import Partitioner, without_collecting
-from xljax.parallel.passes import Outcome, Passes, Tensors, nonzero
+from xljax.parallel.passes import Outcome, Passes
 from xljax.parallel.placement import Placement, batch_spec
 from xljax.parallel.plan import DATA, Plan
+from xljax.parallel.segments import SegmentedLoss, Tensors, nonzero
 from xljax.transforms.pipelining.cycles import move
-from xljax.trees.homes import Home
+
+_UPDATE = "update"
+"""The name scope of all that follows the gradients."""
 
 
 class Program(NamedTuple):
@@ -60,20 +64,10 @@ def build(objective: Objective, plan: Plan, transformation: Any) -> Program:
         with Ir().main_graph as graph, in_sequence():
             step = _Step(objective, plan, transformation)
         partitioner = Partitioner(graph.ir, plan.mesh, step.specs, inlines_calls=True)
-        for node in nodes_in(partitioner.blocks):
-            if isinstance(node.action, Step) and node.action.name == "constrain":
-                # A model may say how to use an axis that this plan does not have.
-                axes = dict.fromkeys(jax.tree.leaves(node.action.params["spec"]), 1)
-                partitioner.mesh = partitioner.mesh | axes | partitioner.mesh
         (block,) = partitioner.blocks
-        scopes = (node.origin.settings.scope[:1] for node in block.nodes)
-        first = next(
-            (i for i, scope in enumerate(scopes) if scope == ("update",)), len(block.nodes)
-        )
-        block.nodes = [
-            *block.nodes[:first],
-            *one_result_at_a_time(block.nodes[first:], block.outputs),
-        ]
+        # A model may say how to use an axis that this plan does not have.
+        partitioner.mesh |= dict.fromkeys(_constrained_axes(block) - plan.mesh.keys(), 1)
+        _order_update(block)
         partitioner.divide([DATA] * (plan.shard == "parameters"))
         if plan.offload:
             stream_remote_entries(*partitioner.blocks)
@@ -82,184 +76,145 @@ def build(objective: Objective, plan: Plan, transformation: Any) -> Program:
     handles, wide._handles = wide._handles, {}
     for old in graph.variables:
         old.host_data = handles[old].host_data
-    own = jax.tree.map(
-        lambda x: handles[x] if isinstance(x, Variable | Stream) else x, step.handles
-    )
-    return Program._make((wide, *own, step.passes.metrics))
+
+    def own(leaf: Any) -> Any:
+        return handles[leaf] if isinstance(leaf, Variable | Stream) else leaf
+
+    return jax.tree.map(own, step.program)._replace(ir=wide)
+
+
+def _constrained_axes(block: Block) -> set[str]:
+    steps = (node.action for node in nodes_in([block]) if isinstance(node.action, Step))
+    return set(jax.tree.leaves([step.params["spec"] for step in steps if step.name == "constrain"]))
+
+
+def _order_update(block: Block) -> None:
+    """Finish one parameter after another, where optax would hold a temporary for each."""
+    is_before = (node.origin.settings.scope[:1] != (_UPDATE,) for node in block.nodes)
+    first = len([*itertools.takewhile(bool, is_before)])
+    block.nodes = [*block.nodes[:first], *one_result_at_a_time(block.nodes[first:], block.outputs)]
 
 
 class _Step:
     """Adds the program for one replica to the current graph, and notes how to split it."""
 
     def __init__(self, objective: Objective, plan: Plan, transformation: Any) -> None:
-        self._plan, self._trains, count = plan, transformation is not None, plan.micro_batches
-        self._placement = placement = Placement(objective, plan)
+        self._plan, placement = plan, Placement(objective, plan)
         self.specs: dict[Any, PartitionSpec] = {}
         model = self._variables(objective.model, "model", placement.stored, plan.offload)
-        state, key = (
-            self._variables(objective.state, "state"),
-            self._variables(objective.key, "key"),
-        )
+        state = self._variables(objective.state, "state")
+        key = self._variables(objective.key, "key")
         steps = self._variables(np.zeros((), np.int32), "steps")
-        streams = []
-        for name, row in zip(
-            pytrees.paths_of(objective.batch, pytrees.is_array, "batch"), objective.rows(plan)
-        ):
-            streams.append(h2d_stream((count, *row.shape), row.dtype, name))
-            self.specs[streams[-1]] = batch_spec(plan, row.shape, name)
-        batch = [*map(ops.host_load, streams)]
-        tensors = pytrees.leaves_of(model), batch, pytrees.leaves_of(state), pytrees.leaves_of(key)
-        self.passes = passes = Passes(objective, plan, tensors, placement.of_gradients)
-        self._weights = dict(zip(passes.model, tensors[0]))
-        self._last_ipu = plan.stages - 1
-
-        rows = dict(passes.weighed(batch))
-        if passes.key:
-            rows[passes.key[0]] = pytrees.leaves_of(custom_op(_keys)(key, steps, count))[0]
-        rows = {v: move(t, 0, passes.ipus[v]) for v, t in rows.items() if v in passes.ipus}
-        working = {}
-        for v, t in zip(passes.state, tensors[2]):
-            with ipu(passes.ipus.get(v, 0)):
-                working[v] = ops.identity(t)
-        scale = scaling.variables(plan) if self._trains else []
+        scale = scaling.variables(plan) if transformation else []
         self.specs |= dict.fromkeys(scale, PartitionSpec())
-        outcome, factor = self._run(
-            working, rows, scaling.current(plan, scale) if self._trains else None
-        )
+        streams = self._streams(objective)
 
-        with ipu(self._last_ipu):
-            total, *means = custom_op(_means)(*outcome.rows)
-            results = [
-                d2h_stream(t.shape, t.dtype, "metric" if i else "loss") for i, t in enumerate(means)
-            ]
-            for stream, t in zip(results, means):
-                self.specs[stream] = PartitionSpec()
-                ops.host_store(stream, t)
-        optimizer = None
-        if self._trains:
-            params = pytrees.only_leaves(
-                model,
-                (t if v in passes.trained else None for v, t in self._weights.items()),
-                pytrees.is_tensor,
-            )
+        batch = [*map(ops.host_load, streams)]
+        tensors = [*map(pytrees.leaves_of, (model, batch, state, key))]
+        self._loss = loss = SegmentedLoss(objective, plan, tensors, placement.of_gradients)
+        rows = dict(loss.weighed(batch))
+        if loss.key:
+            (rows[loss.key[0]],) = pytrees.leaves_of(_keys(key, steps, plan.micro_batches))
+        rows = {v: move(t, 0, loss.ipus[v]) for v, t in rows.items() if v in loss.ipus}
+        old_state = dict(zip(loss.state, tensors[2]))
+        new_state = self._on_their_ipus(old_state, lambda v: ops.identity(old_state[v]))
+        passes = Passes(loss, plan, dict(zip(loss.model, tensors[0])), bool(transformation))
+        factor = scaling.current(plan, scale) if transformation else None
+        outcome = passes.run(new_state, rows, factor)
+        sharded = dict(zip(loss.model, placement.sharded))
+        self.specs |= {buffer: sharded[v] for v, buffer in passes.buffers.items()}
+        with ipu(plan.stages - 1):
+            total, *means = _means(*outcome.rows)
+            results = [*map(self._store, means, ["loss", *["metric"] * len(means)])]
+
+        optimizer_state = None
+        if transformation:
+            trained = (t if flag else None for t, flag in zip(tensors[0], objective.is_trained))
+            params = pytrees.only_leaves(model, trained, pytrees.is_tensor)
             optimizer = trees.Optimizer(scaling.Guarded(transformation), params)
-            self.specs |= placement.of_state(optimizer, [*self._weights.values()])
-            with name_scope("update"):
-                value, total = (move(t, self._last_ipu, 0) for t in (means[0], total))
-                divisor = (
-                    None
-                    if count == 1 and factor is None
-                    else total
-                    if factor is None
-                    else total * ops.cast(factor, total.dtype)
-                )
-                is_finite = self._update(optimizer, outcome.grads, scale, divisor, value)
-                for (v, new), t in zip(working.items(), tensors[2]):
-                    with ipu(number := passes.ipus.get(v, 0)):
-                        trees.assign_(
-                            t,
-                            new
-                            if is_finite is None
-                            else ops.where(move(is_finite, 0, number), new, t),
-                        )
+            self.specs |= placement.of_state(optimizer, tensors[0])
+            with name_scope(_UPDATE):
+                is_taken = self._update(optimizer, outcome, scale, total, means[0])
+                self._keep(old_state, new_state, is_taken)
                 ops.add_(steps, constant(1, dtypes.int32))
-        self.handles = model, state, optimizer and optimizer.state, scale, streams, results
+            optimizer_state = optimizer.state
+        kept = model, state, optimizer_state, scale
+        self.program = Program(steps.ir, *kept, streams, results, loss.metrics)
 
     def _variables(
         self, tree: Any, name: str, specs: Sequence[PartitionSpec] = (), is_remote: bool = False
     ) -> Any:
         made = []
-        for index, (path, array) in enumerate(
-            zip(pytrees.paths_of(tree, pytrees.is_array, name), arrays_of(tree))
-        ):
-            options: Any = {"dtype": array.dtype, "name": path, "downcast": False}
+        for index, (place, array) in enumerate(pytrees.by_place(tree, pytrees.is_array).items()):
+            options: Any = {"dtype": array.dtype, "name": place.name(name), "downcast": False}
             if is_remote:
-                made.append(
-                    remote_variable(array, remote_buffer(array.shape, array.dtype), **options)
-                )
+                buffer = remote_buffer(array.shape, array.dtype)
+                made.append(remote_variable(array, buffer, **options))
             else:
                 made.append(variable(array, **options))
             self.specs[made[-1]] = specs[index] if specs else PartitionSpec()
         return pytrees.with_leaves(tree, made, pytrees.is_array)
 
-    def _fetched(self) -> dict[Value, Tensor]:
-        """Return the arrays of the model that the loss uses, loaded if they are remote."""
-        fetched = {}
-        for v, t in self._weights.items():
-            if v in self.passes.ipus:
-                with ipu(self.passes.ipus[v]):
-                    fetched[v] = Home.of(t).load() if self._plan.offload else t
-        return fetched
+    def _streams(self, objective: Objective) -> list[Any]:
+        """Add a stream for each array of the batch, with a row for each micro-batch."""
+        streams, names = [], pytrees.paths_of(objective.batch, pytrees.is_array, "batch")
+        for name, row in zip(names, objective.rows(self._plan)):
+            streams.append(h2d_stream((self._plan.micro_batches, *row.shape), row.dtype, name))
+            self.specs[streams[-1]] = batch_spec(self._plan, row.shape, name)
+        return streams
 
-    def _run(
-        self, state: Tensors, rows: Tensors, scale: Tensor | None
-    ) -> tuple[Outcome, Tensor | None]:
-        """Run all micro-batches. Return what they give, and any factor that the gradients have."""
-        plan, passes = self._plan, self.passes
-        if plan.stages > 1:
-            return passes.in_pipeline({**self._fetched(), **state}, rows, scale, self._trains), None
-        is_summed = plan.micro_batches > 1
-        wanted = [v for v in passes.trained if v in passes.ipus and self._trains]
-        specs = dict(zip(passes.model, self._placement.sharded))
-        sums: list[Any] = []
-        for v in wanted if is_summed or plan.offload else ():
-            dtype: Any = jnp.promote_types(v.type.dtype, jnp.float32) if is_summed else v.type.dtype
-            if plan.offload:
-                sums.append(buffer := remote_buffer(v.type.shape, dtype))
-                self.specs[buffer] = specs[v]
-                if is_summed:
-                    ops.remote_store(buffer, 0, ops.init(v.type.shape, dtype))
-            else:
-                sums.append(ops.init(v.type.shape, dtype, f"{v.name}_grad"))
+    def _store(self, t: Tensor, name: str) -> Stream:
+        ops.host_store(stream := d2h_stream(t.shape, t.dtype, name), t)
+        self.specs[stream] = PartitionSpec()
+        return stream
 
-        factor = Value(passes.share.type)
-
-        def run(known: Tensors, sums: Sequence[Any]) -> Outcome:
-            known = {**self._fetched(), **known} if plan.offload else known
-            outcome = passes.once(known, known.get(factor), self._trains)
-            for v, total in zip(wanted, sums):
-                if v in outcome.grads:
-                    _add(total, outcome.grads[v], is_summed)
-            return outcome
-
-        fixed = {**({} if plan.offload else self._fetched()), **state}
-        fixed |= {} if scale is None else {factor: scale}
-        if is_summed:
-            outcome = Outcome(passes.in_loop(fixed, rows, run, sums), {})
-        else:
-            results, grads = run(fixed | {v: t.reshape(t.shape[1:]) for v, t in rows.items()}, sums)
-            outcome = Outcome([t.reshape((1, *t.shape)) for t in results], grads)
-        loaded = (ops.remote_load(x, 0) if isinstance(x, RemoteBuffer) else x for x in sums)
-        return outcome._replace(grads={**outcome.grads, **dict(zip(wanted, loaded))}), scale
+    def _on_their_ipus(self, values: Iterable[Value], add: Callable[[Value], Any]) -> Tensors:
+        """Add ops for each of the loss's inputs, on the first IPU that uses it."""
+        results = {}
+        for v in values:
+            with ipu(self._loss.ipus.get(v, 0)):
+                results[v] = add(v)
+        return results
 
     def _update(
         self,
         optimizer: trees.Optimizer,
-        found: Mapping[Value, Tensor],
+        outcome: Outcome,
         scale: Sequence[Variable],
-        divisor: Tensor | None,
+        total: Tensor,
         value: Tensor,
     ) -> Tensor | None:
         """Add the optimiser's step. If that may be skipped, return whether it is taken."""
-        grads, by_ipu = [], defaultdict(list)
-        for v in self.passes.trained:
-            with ipu(number := self.passes.ipus.get(v, 0)):
-                grads.append(found[v] if v in found else ops.init(v.type.shape, v.type.dtype))
-                by_ipu[number].append(grads[-1])
-        is_finite = scaling.adjust(scale, by_ipu) if scale else None
-        optimizer.update_(grads, divisor=divisor, is_taken=is_finite, value=value)
-        return is_finite
+        found, last = outcome.grads, self._plan.stages - 1
+        grads = self._on_their_ipus(
+            self._loss.trained, lambda v: found[v] if v in found else ops.init(*v.type)
+        )
+        divisor = None
+        if outcome.scale is not None:
+            divisor = total * ops.cast(outcome.scale, total.dtype)
+        elif self._plan.micro_batches > 1:
+            divisor = move(total, last, 0)
+        by_ipu = defaultdict(list)
+        for v, grad in grads.items():
+            by_ipu[self._loss.ipus.get(v, 0)].append(grad)
+        is_taken = scaling.adjust(scale, by_ipu) if scale else None
+        extras = {"divisor": divisor, "is_taken": is_taken, "value": move(value, last, 0)}
+        optimizer.update_([*grads.values()], **extras)
+        return is_taken
+
+    def _keep(self, state: Tensors, new: Tensors, is_taken: Tensor | None) -> None:
+        """Overwrite the state's variables, unless the step is skipped."""
+
+        def assign(v: Value) -> None:
+            value = new[v]
+            if is_taken is not None:
+                value = ops.where(move(is_taken, 0, self._loss.ipus.get(v, 0)), value, state[v])
+            trees.assign_(state[v], value)
+
+        self._on_their_ipus(state, assign)
 
 
-def _add(total: Tensor | RemoteBuffer, grad: Tensor, is_summed: bool) -> None:
-    if isinstance(total, Tensor):
-        ops.add_(total, ops.cast(grad, total.dtype))
-    elif is_summed:
-        ops.remote_store(total, 0, ops.remote_load(total, 0) + ops.cast(grad, total.tensor_dtype))
-    else:
-        ops.remote_store(total, 0, grad)
-
-
+@custom_op
 def _keys(key: Array, steps: Array, count: int) -> Array:
     """Return a key for each micro-batch of a step."""
     return jax.vmap(jax.random.fold_in, (None, 0))(
@@ -267,6 +222,7 @@ def _keys(key: Array, steps: Array, count: int) -> Array:
     )
 
 
+@custom_op
 def _means(weights: Array, *rows: Array) -> list[Array]:
     """Return the sum of the weights, or else one, and each weighted mean over the micro-batches."""
     total = nonzero(weights.sum())

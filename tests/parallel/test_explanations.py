@@ -1,0 +1,117 @@
+"""What a partitioned program says about itself, what it refuses, and how its Session is used."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+import xljax
+from helpers import floats, store
+from meshes import check_partition
+from xljax import ops, parallel, report
+from xljax.errors import ProgramWarning
+
+X, UP, DOWN = floats(4, 6), floats(6, 8, seed=1), floats(8, 6, seed=2)
+
+
+@pytest.fixture
+def mlp():
+    with xljax.Ir().main_graph as graph, xljax.in_sequence():
+        xs = xljax.h2d_stream((4, 6), xljax.float32, "x")
+        up, down = xljax.variable(UP, name="up"), xljax.variable(DOWN, name="down")
+        h = ops.rename(ops.relu(ops.host_load(xs) @ up) @ down, "h")
+        ys = store(ops.softmax(h, 1))
+        ops.add_(up, xljax.constant(1.0))
+    return graph.ir, xs, up, down, ys
+
+
+def test_each_collective_gives_its_line_and_reason(mlp):
+    ir, _, up, down, _ = mlp
+    before = str(ir)
+    wide = parallel.partition(ir, {"tensor": 2}, {up: P(None, "tensor"), down: P("tensor")})
+    line = next(op.source for op in ir.main_graph.ops if op.operator.name == "softmax")
+    reason = f"`h` is a partial sum over `tensor`, and `softmax` ({line}) needs it whole"
+    for shown in (wide, report.estimate(wide)):
+        assert reason in str(shown)
+    assert "partial sum" in report.draw(wide).dot
+    names = [op.operator.name for op in wide.main_graph.ops]
+    assert names[2:7] == ["matmul", "relu", "matmul", "replicated_all_reduce", "softmax"]
+    assert str(ir) == before
+
+
+def test_the_session_takes_the_originals_handles_and_leaves_its_values(mlp, tmp_path):
+    ir, xs, up, down, ys = mlp
+    specs = {xs: P("data"), up: P(None, "tensor"), down: P("tensor")}
+    wide = parallel.partition(ir, {"data": 2, "tensor": 2}, specs)
+    assert [(v.shape, v.split_axis) for v in wide.main_graph.variables] == [
+        ((4, 6), 0),
+        ((6, 4), 1),
+    ]
+    with xljax.Session(wide, "ipu_model") as session:
+        assert session.expected_inputs() == {xs}
+        session.write_variable_data(down, -DOWN)
+        session.run_with_outputs({xs: X}, outputs := session.create_host_outputs())
+        with pytest.raises(ValueError, match=r"Expected \(4, 6\)"):
+            session.run({xs: X[:2]})
+        session.save(tmp_path / "weights")
+    powers = np.exp(np.maximum(X @ UP, 0) @ -DOWN)
+    np.testing.assert_allclose(outputs[ys], powers / powers.sum(1, keepdims=True), 1e-4)
+    np.testing.assert_array_equal((original := xljax.Session(ir)).get_tensor_data(up), UP)
+    original.load(tmp_path / "weights")
+    np.testing.assert_array_equal(original.get_tensor_data(up), UP + 1)
+
+
+def test_a_constraint_splits_a_value_that_nothing_else_would():
+    @xljax.custom_op
+    def squared(x):
+        return (parallel.constrain(x, P(None, "a")) ** 2).sum()
+
+    with xljax.Ir().main_graph as graph:
+        store(squared(x := xljax.variable(X)) + ops.sum(parallel.constrain(x, P("a"))))
+    wide = check_partition(graph.ir, {"a": 2}, {x: P()})
+    assert {(2, 6), (4, 3)} < {t.shape for t in wide.main_graph.tensors}
+    with pytest.raises(ValueError, match=r"test_explanations.py.*split along 'a', but the mesh"):
+        parallel.partition(graph.ir, {"b": 2}, {})
+
+
+def test_a_large_tensor_that_is_gathered_for_lack_of_a_rule_gets_a_warning():
+    halved = xljax.custom_op(lambda x: lax.while_loop(lambda x: x.max() > 1, lambda x: x / 2, x))
+    with xljax.Ir().main_graph as graph:
+        small, large = (xljax.variable(floats(n, n), name=f"w{n}") for n in (4, 256))
+        store(halved(small)), store(halved(large))
+    with pytest.warns(ProgramWarning, match="no rule to divide `while`: `w256` is split") as caught:
+        check_partition(graph.ir, {"a": 2}, {small: P("a"), large: P("a")})
+    assert len(caught) == 1
+
+
+def test_indices_out_of_range_mean_what_they_do_in_the_whole():
+    @xljax.custom_op
+    def looked_up(table, i):
+        taken = [table.at[i].get(mode=mode) for mode in ("fill", "clip")]
+        return *taken, table.at[i].add(1), table.at[i[:2], 1].set(9), jnp.argmax(table > 0, 0)
+
+    with xljax.Ir().main_graph as graph:
+        table = xljax.variable(DOWN)
+        for t in looked_up(table, xljax.variable(np.int32([7, 0, -1, 8, 3, -20, 3]))):
+            store(t)
+    wide = check_partition(graph.ir, {"a": 2, "b": 2}, {table: P(("b", "a"))})
+    assert "all_gather" not in str(wide)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "spec", "error", "message"),
+    [
+        ({"a": 4}, P("a"), ValueError, "`up`.*along 'a'.*dimension 0 has the size 6"),
+        ({"a": 2}, P("b"), ValueError, "`up`.*along 'b'"),
+        ({"a": 2}, P("a", "a"), ValueError, "`up`.*'a' twice"),
+        ({"a": 2}, P(None, None, "a"), ValueError, "`up`.*3 entries"),
+        ({"a": 2}, "a", TypeError, "`up`.*PartitionSpec"),
+        ({"a": 2.0}, P(), ValueError, "'a' a positive size"),
+        ({"a": 1024}, P(), ValueError, "512 replicas"),
+    ],
+)
+def test_a_mesh_or_spec_that_does_not_fit_is_named(mlp, mesh, spec, error, message):
+    ir, _, up, *_ = mlp
+    with pytest.raises(error, match=message):
+        parallel.partition(ir, mesh, {up: spec})

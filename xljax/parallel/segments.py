@@ -1,0 +1,162 @@
+"""The loss of one micro-batch under a plan, as a graph for each of its segments."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from xljax import ops
+from xljax.dataflow.building import Builder, by_line
+from xljax.dataflow.custom_ops import custom_op
+from xljax.dataflow.lines import Line
+from xljax.dataflow.nodes import Block, Origin, Step, Type, Value
+from xljax.dataflow.parts import evaluate
+from xljax.dataflow.reading import type_of_tensor
+from xljax.dataflow.writing import ProgramWriter
+from xljax.ir.building import pytrees
+from xljax.ir.building.context import get_current_context
+from xljax.ir.graph import Graph
+from xljax.ir.tensor import Tensor
+from xljax.ops.marks import Spec, constrain_p
+from xljax.parallel.cutting import Cutter, Segment
+from xljax.parallel.objective import Objective, computed_in
+from xljax.parallel.plan import Plan
+
+Tensors: TypeAlias = Mapping[Value, Tensor]
+
+
+class SegmentedLoss:
+    """The loss for one micro-batch, cut into stages, into what is recomputed, or not at all.
+
+    Its inputs are known by their values: `model`, `batch`, `state` and `key`.
+
+    Args:
+        objective: What is trained.
+        plan: How.
+        inputs: The model's variables, the batch's arrays with a row for each micro-batch, the
+            state's variables and any key.
+        gradient_specs: For each array of the model, how its gradient is to be split, if at all.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        plan: Plan,
+        inputs: Sequence[Sequence[Tensor]],
+        gradient_specs: Sequence[Spec | None],
+    ) -> None:
+        context = get_current_context()
+        self._settings, self._writer = context.settings(), ProgramWriter(context.graph.ir)
+        self.model, self.batch, self.state, self.key = (
+            [Value(type_of_tensor(t), t.name) for t in each] for each in inputs
+        )
+        for v in self.batch:
+            v.type = Type(v.type.shape[1:], v.type.dtype)
+        self.trained = [v for v, is_trained in zip(self.model, objective.is_trained) if is_trained]
+        self.share = Value(Type((), np.dtype(np.float32)), "share")
+        """Takes the place of the weight, if that is known before the micro-batches run."""
+
+        builder, title = Builder(objective.reader), pytrees.name_of(objective.loss)
+
+        def prepared(v: Value, spec: Spec | None) -> Value:
+            dtype, origin = computed_in(plan, v.type.dtype), Origin("prepare", self._settings)
+            is_ready = spec is None and dtype == v.type.dtype
+            return v if is_ready else builder.apply(_prepare, [v], origin, dtype, spec)[0]
+
+        ready = [
+            *map(prepared, self.model, gradient_specs),
+            *(prepared(v, None) for v in self.batch),
+        ]
+        jaxpr, self.metrics = objective.trace(plan)
+        origins = by_line(title, self._settings)
+        value, weight, *rest = builder.read(jaxpr, ready + self.state + self.key, origins, Line())
+        updates = {old: new for old, new in zip(self.state, rest) if new is not old}
+        given = [*self.model, *self.batch, *self.state, *self.key, self.share]
+
+        def cutter_of(*results: Value) -> Cutter:
+            whole = Block(title, given, builder.nodes, [*results, *updates.values()])
+            return Cutter(whole, {*self.model, *self.state}, updates)
+
+        self._weighing: Block | None = None
+        if plan.micro_batches == 1 or weight.data is not None:
+            weight = objective.reader.constant(1, np.float32)
+        elif (roots := cutter_of(weight).roots_of(weight)) and {*roots} <= {*self.batch}:
+            self._weighing = Block("weight", self.batch, builder.nodes, [weight])
+            weight = self.share
+        (weighted,) = builder.apply(_weighted, [value, weight], Origin("weighted", self._settings))
+        self.results = [weighted, weight, value, *rest[len(self.state) :]]
+        """What is differentiated, and then the weight, the value and each metric."""
+        cutter = cutter_of(*self.results)
+        if plan.stages > 1:
+            self.segments = cutter.into_stages(plan.stages)
+        else:
+            self.segments = cutter.into_layers() if plan.recompute else cutter.at([])
+        self.ipus = {
+            v: number if plan.stages > 1 else 0
+            for number, segment in reversed([*enumerate(self.segments)])
+            for v in (*segment.block.inputs, *segment.updated)
+        }
+        """The first IPU that uses each input which is used at all."""
+
+    def weighed(self, batch: Sequence[Tensor]) -> Tensors:
+        """Return the rows of the batch and, if their weights follow from those, their shares.
+
+        The loss of a micro-batch without weight may be NaN, so that gets the rows of another.
+        """
+        if (weighing := self._weighing) is None:
+            return dict(zip(self.batch, batch))
+
+        def weight_of(*arrays: Array) -> Array:
+            values: dict[Value, Any] = dict(zip(weighing.inputs, arrays))
+            for node in weighing.nodes:
+                operands = [values.get(v, v.data) for v in node.inputs]
+                step = node.action
+                results = evaluate(step, *operands) if isinstance(step, Step) else operands
+                values.update(zip(node.outputs, results))
+            return values[weighing.outputs[0]].astype(jnp.float32)
+
+        @custom_op
+        def share_out(arrays: Sequence[Array]) -> list[Array]:
+            weights = jax.vmap(weight_of)(*arrays)
+            chosen = jnp.where(weights != 0, jnp.arange(len(weights)), jnp.abs(weights).argmax())
+            return [*(x[chosen] for x in arrays), weights / nonzero(weights.mean())]
+
+        return dict(zip([*self.batch, self.share], share_out(batch)))
+
+    def graph_of(self, segment: Segment) -> Graph:
+        """Return the graph of a segment."""
+        return self._writer.graph_of(segment.block, self._settings)
+
+    def call(self, segment: Segment, known: dict[Value, Tensor]) -> None:
+        """Add a call of a segment, and its results to the tensors that are known."""
+        arguments = (known[v] for v in segment.block.inputs)
+        known.update(zip(segment.block.outputs, ops.call(self.graph_of(segment), *arguments)))
+
+
+def nonzero(x: Array) -> Array:
+    """Return a divisor, with one in place of zero."""
+    return jnp.where(x == 0, 1, x)
+
+
+def _weighted(value: Array, weight: Array) -> Array:
+    return value * jax.lax.stop_gradient(weight).astype(value.dtype)
+
+
+def _prepare(dtype: Any, spec: Spec | None, x: Array) -> Array:
+    return (x if spec is None else _with_split_gradient(spec, x)).astype(dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _with_split_gradient(spec: Spec, x: Array) -> Array:
+    return x
+
+
+_with_split_gradient.defvjp(
+    lambda _, x: (x, None), lambda spec, _, dy: (constrain_p.bind(dy, spec=spec),)
+)
