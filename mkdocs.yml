@@ -43,6 +43,9 @@ nav:
       - patterns.md
       - pipelines.md
       - devices.md
+  - Going parallel:
+      - training.md
+      - partitioning.md
   - Tools:
       - jax.md
       - debugging.md
@@ -65,6 +68,7 @@ nav:
       - ops.var_updates: reference/var_updates.md
       - transforms: reference/transforms.md
       - trees: reference/trees.md
+      - parallel: reference/parallel.md
       - report: reference/report.md
       - testing: reference/testing.md
       - device: reference/device.md

@@ -36,9 +36,12 @@ def test_each_mistake_gets_the_message_that_the_manual_shows():
 
 
 def test_the_readme_prints_what_it_says(capsys):
-    block = python_blocks(PAGES[0])[0]
-    exec(block, {"__name__": "readme"})
-    assert capsys.readouterr().out == block.rpartition("# ")[2]
+    program, plans = python_blocks(PAGES[0])
+    exec(program, namespace := {"__name__": "readme"})
+    assert capsys.readouterr().out == program.rpartition("# ")[2]
+    exec(plans, namespace)
+    *table, _ = capsys.readouterr().out.splitlines()
+    assert "\n".join(["```text", *table, "```"]) in PAGES[0].read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -79,3 +79,11 @@ def test_the_tour_shows_the_report_and_each_plot_once():
 def test_the_loss_falls_in_the_tour():
     first, last = map(float, re.findall(r"\d+\.\d+", printed("tour.ipynb")))
     assert last < first / 10
+
+
+def test_the_curves_of_all_plans_fall_and_lie_on_one_another():
+    first, last, difference = map(float, re.findall(r"\d+\.\d+", printed("plans.ipynb"))[:3])
+    assert last < first / 2
+    assert difference < 1e-3
+    (table,) = shown("plans.ipynb", "text/html")
+    assert (table.count("<tr>"), table.count("<img")) == (5, 1)

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import safetensors.numpy
 from hypothesis import settings
 from jax.sharding import PartitionSpec as P
 
 from helpers import floats
+from launching import launch
 from models import CLIPPED_ADAM
 from xljax import parallel
 from xljax.errors import CheckpointError
@@ -263,3 +265,26 @@ def test_a_short_batch_is_refused_before_anything_compiles():
     with pytest.raises(ValueError, match=r"`batch.mask`.*\(12, 5\).*short last batch"):
         trainer.step(jax.tree.map(lambda x: x[:12] if np.ndim(x) else x, batch_of(0)))
     assert trainer._session is None
+
+
+SCRIPT = """
+import numpy as np, optax
+from jax.sharding import PartitionSpec as P
+from xljax import parallel
+
+x = np.arange(32, dtype=np.float32).reshape(8, 4) / 32
+plan = parallel.Plan({"data": 2, "tensor": 2}, {"w": P(None, "tensor")}, shard="parameters")
+loss = lambda model, x: ((x @ model["w"]) ** 2).mean()
+trainer = parallel.Trainer(loss, {"w": np.eye(4)}, optax.sgd(0.5), x, plan)
+assert trainer.ir.instance_replication_factor == 2
+assert np.isclose(trainer.step(x), (x**2).mean())
+assert np.allclose(trainer.model["w"], np.eye(4) - x.T @ x / 32)
+trainer.save("run")
+"""
+
+
+def test_two_processes_share_the_mesh_and_equal_one(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    result = launch(tmp_path, "--num-instances", 2, "train.py")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert safetensors.numpy.load_file(tmp_path / "run")["model.w"].shape == (4, 4)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -30,7 +31,7 @@ from xljax.ir.storage.variables import Constant
 from xljax.ir.tensor import Tensor
 from xljax.ops.collectives.across_ipus import AllReduce
 from xljax.ops.control_flow.operators import LOOP_HEADER, Call, Conditional, Repeat
-from xljax.ops.copies import Move
+from xljax.ops.copies import Identity, Move
 from xljax.ops.custom import Custom, OpenedCall
 from xljax.ops.exchange import Exchange, transfers_of
 from xljax.ops.printing import PrintTensor
@@ -153,6 +154,10 @@ def _custom_of(op: Op) -> Custom | None:
     return operator if isinstance(operator, Custom) else None
 
 
+def _is_default(name: str | None) -> bool:
+    return bool(name and re.search(r"_out(__t\d+)?$", name))
+
+
 def _origin(op: Op) -> Origin:
     return Origin(op.operator.name.rstrip("_"), op.settings, op)
 
@@ -175,6 +180,10 @@ class _Frame:
             for t, value in zip(targets_of(op), self._evaluate(op), strict=True):
                 if t.producer is op and not (t.consumers or op.operator.callees or t in outputs):
                     value.is_wanted |= op.graph.is_main
+                if isinstance(op.operator, Identity) and _is_default(value.name) > _is_default(
+                    t.name
+                ):
+                    value.name = t.name  # which the user has chosen
                 self.write(t, self._program.name_after(value, self._aliases.base(t)), op)
 
     def read(self, t: Tensor) -> Value:
