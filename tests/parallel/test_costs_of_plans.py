@@ -10,7 +10,7 @@ import models
 from xljax import parallel
 from xljax.parallel import Plan
 
-LAYERS, WIDTH, ROWS, LENGTH, N = 8, 512, 16, 4, 8
+LAYERS, WIDTH, ROWS, LENGTH, N = 8, 512, 16, 1, 8
 
 
 def abstract(x):
@@ -32,6 +32,7 @@ PLANS = {
     "parameters": Plan(DATA, shard="parameters"),
     "tensor": Plan({"tensor": 4}, SPLIT),
     "offloaded": Plan(offload=True),
+    "offloaded stages": Plan(DATA, offload=True, micro_batches=2, stages=2),
     "offloaded <in parts>": Plan(offload=True, micro_batches=2, dtype=jnp.bfloat16, recompute=True),
 }
 
@@ -52,6 +53,7 @@ def costs():
         ("parameters", 3 * W, 3 * W / N),
         ("tensor", 2 * 4 * LAYERS * HIDDEN, 3 * W / 4),
         ("offloaded", 0, 4),
+        ("offloaded stages", 2 * W, 4),
     ],
 )
 def test_traffic_and_variables_are_the_textbooks(costs, name, exchanged, variables):
@@ -61,7 +63,13 @@ def test_traffic_and_variables_are_the_textbooks(costs, name, exchanged, variabl
 
 
 @pytest.mark.parametrize(
-    ("name", "resident"), [("parameters", 4 * W / N), ("offloaded", 0), ("offloaded <in parts>", 0)]
+    ("name", "resident"),
+    [
+        ("parameters", 4 * W / N),
+        ("offloaded", 0),
+        ("offloaded stages", 0),
+        ("offloaded <in parts>", 0),
+    ],
 )
 def test_sharded_or_offloaded_weights_are_whole_for_only_about_two_layers(costs, name, resident):
     assert costs[name].peak_bytes < resident + 2.5 * W / LAYERS

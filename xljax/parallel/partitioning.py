@@ -95,7 +95,7 @@ class Partitioner:
                 f"{ir.replication_factor}."
             )
         self._ir, self.mesh = ir, checked_mesh(mesh)
-        self._wide = _empty_like(ir, math.prod(self.mesh.values()))
+        self.wide = _empty_like(ir, math.prod(self.mesh.values()))
         self._specs = self._checked(specs)
         self.settings = Settings(Placement(), ExecutionContext.Normal, (), user_source())
         self.reader = reader = ProgramReader(ir, inlines_calls)
@@ -122,7 +122,7 @@ class Partitioner:
 
     def write(self) -> Ir:
         """Return the program that runs the divided blocks."""
-        wide = self._wide
+        wide = self.wide
         writer, main = ProgramWriter(wide, wide._handles), wide.main_graph
         homes = [
             wide._handles[t] if isinstance(t, Variable) else self._lasting(t) for t in self.state
@@ -160,13 +160,13 @@ class Partitioner:
         for stream in self._ir._streams.values():
             if not isinstance(stream, DeviceToHostStream):
                 checked.setdefault(stream, ())
-            elif self._wide.options.distributed:
+            elif self.wide.options.distributed:
                 checked[stream] = ()  # each process gets the whole
         return checked
 
     def _prepare_nodes(self) -> None:
         """Check the constraints, and keep each replica to itself in the user's collectives."""
-        alone = Groups(self._wide.replication_factor, 1, 1)
+        alone = Groups(self.wide.replication_factor, 1, 1)
         for node in nodes_in(self.blocks):
             match action := node.action:
                 case Step(name="constrain"):
@@ -178,7 +178,7 @@ class Partitioner:
 
     def _declare(self, cuts: Mapping[Any, Mapping[Axis, Cut]]) -> None:
         """Give the new program a variable, buffer and stream for each of the original's."""
-        ir, wide = self._ir, self._wide
+        ir, wide = self._ir, self.wide
         main, handles = wide.main_graph, wide._handles
 
         def split_of(key: Any) -> tuple[Split, TensorSpec]:
@@ -211,7 +211,7 @@ class Partitioner:
         assert t.producer is not None
         settings = t.producer.settings._replace(phase=ExecutionContext.WeightsFromHostFragment)
         spec = TensorSpec(t.shape, t.dtype)
-        return self._wide.main_graph.append(Init(spec), [], settings, [t.name]).results[0]
+        return self.wide.main_graph.append(Init(spec), [], settings, [t.name]).results[0]
 
 
 def _empty_like(ir: Ir, replicas: int) -> Ir:

@@ -57,30 +57,26 @@ class Passes:
 
     def run(self, state: Tensors, rows: Tensors, scale: Tensor | None) -> Outcome:
         """Run all micro-batches, which overwrite the `state`. Each has its own of the `rows`."""
-        plan = self._plan
-        if plan.stages > 1:
-            return self._in_pipeline({**self._weights(), **state}, rows, scale)
-        sums = {}
-        for v in self._trained if plan.micro_batches > 1 or plan.offload else ():
-            is_summed = plan.micro_batches > 1
-            dtype: Any = jnp.promote_types(v.type.dtype, jnp.float32) if is_summed else v.type.dtype
-            if plan.offload:
-                self.buffers[v] = remote_buffer(v.type.shape, dtype)
-            if is_summed:
-                sums[v] = ops.init(v.type.shape, dtype, f"{v.name}_grad")
-            if plan.offload and is_summed:
-                ops.remote_store(self.buffers[v], 0, sums.pop(v))
-        fixed = {**({} if plan.offload else self._weights()), **state}
-        if plan.micro_batches > 1:
-            stacks, grads = self._in_loop(fixed, rows, scale, sums), sums
+        fixed = {**self._weights(), **state}
+        if self._plan.stages > 1:
+            outcome = self._in_pipeline(fixed, rows, scale)
+        elif self._plan.micro_batches > 1:
+            outcome = self._in_loop(fixed, rows, scale)
         else:
             own = {v: t.reshape(t.shape[1:]) for v, t in rows.items()}
             results, grads = self._micro_batch(fixed | own, scale)
-            stacks = [t.reshape((1, *t.shape)) for t in results]
-            for v in filter(grads.__contains__, self.buffers):
-                ops.remote_store(self.buffers[v], 0, grads[v])
-        loaded = {v: ops.remote_load(buffer, 0) for v, buffer in self.buffers.items()}
-        return Outcome(stacks, grads | loaded, scale)
+            outcome = Outcome([t.reshape((1, *t.shape)) for t in results], grads, scale)
+        if not self._plan.offload:
+            return outcome
+        for v, grad in outcome.grads.items():
+            self.buffers[v] = remote_buffer(grad.shape, grad.dtype)
+            with ipu(self._loss.ipus[v]):
+                ops.remote_store(self.buffers[v], 0, grad)
+        grads = {}
+        for v, buffer in self.buffers.items():
+            with ipu(self._loss.ipus[v]):
+                grads[v] = ops.remote_load(buffer, 0)
+        return outcome._replace(grads=grads)
 
     def _weights(self) -> dict[Value, Tensor]:
         """Return the arrays of the model that the loss uses, loaded if they are remote."""
@@ -119,10 +115,11 @@ class Passes:
         graph = trees.create_graph(stage, *(spec_of(v.type) for v in inputs))
         return Stage(graph, *(given[v] for v in own), recompute=self._plan.recompute)
 
-    def _in_loop(
-        self, fixed: Tensors, rows: Tensors, scale: Tensor | None, sums: Tensors
-    ) -> Sequence[Tensor]:
-        count = self._plan.micro_batches
+    def _in_loop(self, fixed: Tensors, rows: Tensors, scale: Tensor | None) -> Outcome:
+        count, sums = self._plan.micro_batches, {}
+        for v in self._trained:
+            dtype: Any = jnp.promote_types(v.type.dtype, jnp.float32)
+            sums[v] = ops.init(v.type.shape, dtype, f"{v.name}_grad")
 
         def micro_batch(number: Tensor, stacks: Any, totals: Any, tensors: Any, scale: Any) -> None:
             known = dict(zip([*fixed, *rows], tensors))
@@ -130,9 +127,9 @@ class Passes:
             results, grads = self._micro_batch(known, scale)
             for stack, t in zip(stacks, results):
                 WriteRow(in_place=True)(stack, number, t)
-            for v, total in (*zip(sums, totals), *self.buffers.items()):
+            for v, total in zip(sums, totals):
                 if v in grads:
-                    _accumulate(total, grads[v])
+                    ops.add_(total, ops.cast(grads[v], total.dtype))
             ops.add_(number, constant(1, dtypes.int32))
 
         stacks = [ops.init((count, *v.type.shape), v.type.dtype) for v in self._loss.results[1:]]
@@ -141,14 +138,13 @@ class Passes:
         ops.repeat(
             trees.create_graph(micro_batch, *arguments), count, *pytrees.leaves_of(arguments)
         )
-        return stacks
+        return Outcome(stacks, sums, scale)
 
     def _micro_batch(
         self, known: Tensors, scale: Tensor | None
     ) -> tuple[Sequence[Tensor], dict[Value, Tensor]]:
         """Return the weight, value and metrics, and the gradients. Overwrite the state."""
         own, count = self._loss, len(self._loss.results)
-        known = {**self._weights(), **known} if self._plan.offload else known
         updates = {old: new for segment in own.segments for old, new in segment.updated.items()}
         inputs = [v for v in known if v in own.ipus]
 
@@ -181,13 +177,6 @@ class Passes:
             floats = ([*filter(pytrees.is_inexact_tensor, each)] for each in (outputs, inputs))
             supplied[own] = recompute(derive(own, next(floats), next(floats), {}, exact=False)[own])
         return derive(graph, graph.outputs[:1], varied, supplied, exact=False)[graph]
-
-
-def _accumulate(total: Any, grad: Tensor) -> None:
-    if isinstance(total, Tensor):
-        ops.add_(total, ops.cast(grad, total.dtype))
-    else:
-        ops.remote_store(total, 0, ops.remote_load(total, 0) + ops.cast(grad, total.tensor_dtype))
 
 
 def _tensor_of(v: Value, known: Tensors) -> Tensor:

@@ -16,13 +16,14 @@ from jax.sharding import PartitionSpec
 from xljax import ops, trees
 from xljax.dataflow.custom_ops import custom_op
 from xljax.dataflow.nodes import Block, Step, Value, nodes_in
-from xljax.dataflow.scheduling import one_result_at_a_time, stream_remote_entries
+from xljax.dataflow.scheduling import one_result_at_a_time
+from xljax.dataflow.streaming import spill, stream_remote_entries
 from xljax.ir import dtypes
 from xljax.ir.building import pytrees
 from xljax.ir.building.context import get_current_context, in_sequence, ipu, name_scope
 from xljax.ir.ir import Ir
 from xljax.ir.settings import ExecutionContext
-from xljax.ir.storage.remote import remote_buffer
+from xljax.ir.storage.remote import RemoteBuffer, remote_buffer
 from xljax.ir.storage.remote_variables import remote_variable
 from xljax.ir.storage.streams import Stream, d2h_stream, h2d_stream
 from xljax.ir.storage.variables import Variable, constant, variable
@@ -70,7 +71,7 @@ def build(objective: Objective, plan: Plan, transformation: Any) -> Program:
         _order_update(block)
         partitioner.divide([DATA] * (plan.shard == "parameters"))
         if plan.offload:
-            stream_remote_entries(*partitioner.blocks)
+            _offload(partitioner)
         wide = partitioner.write()
     # The first program only served to make this one, so it is not to keep a copy of the weights.
     handles, wide._handles = wide._handles, {}
@@ -86,6 +87,18 @@ def build(objective: Objective, plan: Plan, transformation: Any) -> Program:
 def _constrained_axes(block: Block) -> set[str]:
     steps = (node.action for node in nodes_in([block]) if isinstance(node.action, Step))
     return set(jax.tree.leaves([step.params["spec"] for step in steps if step.name == "constrain"]))
+
+
+def _offload(partitioner: Partitioner) -> None:
+    """Keep the sums of gradients remote too, and move each entry only when it is needed."""
+
+    def buffer_for(v: Value) -> RemoteBuffer | None:
+        return remote_buffer(*v.type) if (v.name or "").endswith("_grad") else None
+
+    (block,) = partitioner.blocks
+    with partitioner.wide.main_graph:
+        spill(block, buffer_for, partitioner.reader.constant(0, np.uint32))
+    stream_remote_entries(block)
 
 
 def _order_update(block: Block) -> None:
