@@ -119,6 +119,8 @@ class Builder:
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
         self.nodes: list[Node] = []
+        self.merges = True
+        """Whether a step of a user's function is left out if the block has its results already."""
         self._computed: dict[Hashable, Sequence[Value]] = {}
 
     def add(
@@ -151,8 +153,7 @@ class Builder:
     ) -> list[Value]:
         """Add the nodes of a jaxpr, and return its results.
 
-        With the `outer` line of its caller, it is a user's function. What the block has computed
-        for one already is then not computed again, as a gradient's jaxpr would.
+        With the `outer` line of its caller, it is a user's function, whose lines are followed.
         """
         body: Any = getattr(jaxpr, "jaxpr", jaxpr)
         values = dict(zip(body.invars, inputs, strict=True))
@@ -199,7 +200,7 @@ class Builder:
             jaxpr = reader.traced(step, expansion, step.inputs)
             return self.read(jaxpr, inputs, origins, line)
         key = step, *inputs
-        if line and key in self._computed:
+        if line and self.merges and key in self._computed:
             return self._computed[key]
         origin = origins(line or Line(), name)
         if name == "scan" and params["length"] and reader.opens_control_flow:
@@ -214,7 +215,7 @@ class Builder:
             origin.work += work_of(step)
             if name == "name" and reader.keeps_names:  # of `jax.ad_checkpoint.checkpoint_name`
                 results[0].name, results[0].is_wanted = params["name"], True
-        if line and not step.has_effects:
+        if line and self.merges and not step.has_effects:
             self._computed[key] = results
         return results
 

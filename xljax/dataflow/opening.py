@@ -22,9 +22,10 @@ from xljax.jaxprs import equations_in
 from xljax.ops.custom import Custom, OpenedCall
 
 
-def block_of(custom: Custom, settings: Settings, reader: Reader) -> Block:
+def block_of(custom: Custom, settings: Settings, reader: Reader, merges: bool = True) -> Block:
     """Return the inside of a custom op, with an origin for each of the user's lines."""
     builder, specs = Builder(reader), custom.input_specs
+    builder.merges = merges
     inputs = [Value(type_of_tensor(s), name) for s, name in zip(specs, custom.parameters)]
     outputs = builder.read(custom.jaxpr, inputs, by_line(custom.title, settings), Line())
     return Block(custom.title, inputs, builder.nodes, outputs)

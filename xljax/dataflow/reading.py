@@ -59,8 +59,9 @@ class ProgramReader(Reader):
         customs = (_custom_of(op) for ops in self.schedules.values() for op in ops)
         gradients = [custom for custom in customs if custom and custom.forward]
         self._repeated = {id(gradient.forward): gradient.repeated for gradient in gradients}
-        paired = {*self._repeated, *map(id, gradients)}
-        self.inlined = set(self.schedules) if inlines_calls else self._holding(paired)
+        self.paired = {*self._repeated, *map(id, gradients)}
+        """The ids of the gradients and their forward operators, which have steps in common."""
+        self.inlined = set(self.schedules) if inlines_calls else self._holding(self.paired)
         """The graphs whose calls are written out, so that a gradient can reuse forward values."""
 
     def _holding(self, paired: Collection[int]) -> set[Graph]:
@@ -239,6 +240,7 @@ class _Frame:
             if not custom.can_be_opened:
                 return builder.add(custom, inputs, types, _origin(op))
             jaxpr = self._program.jaxpr_of(custom)
+            builder.merges = id(custom) in self._program.paired
             return builder.read(jaxpr, inputs, by_line(custom.title, op.settings), Line())
         if isinstance(operator, Call | Repeat):
             return self._call(op, operator, inputs)

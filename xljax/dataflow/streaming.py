@@ -92,6 +92,8 @@ def _move_inside(block: Block, callers: Mapping[Block, int]) -> list[Block]:
             }
         node.inputs, node.outputs = _without(node.inputs, loads), _without(node.outputs, own_stores)
         moved.update(own_stores.values())
+    used = {*block.outputs, *(v for node in block.nodes for v in node.inputs)}
+    moved.update(n for n in block.nodes if is_remote(n) and n.outputs and n.outputs[0] not in used)
     block.nodes = [node for node in block.nodes if node not in moved]
     return called
 

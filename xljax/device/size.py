@@ -36,6 +36,7 @@ def count_ops(usage: Usage) -> int:
         graph.ir._warn(
             f"XLA has to compile {total:,} ops, which can take minutes and gigabytes of memory. "
             f"{size:,} of them are in {graph.describe()} ({source}){each}. Make one graph of what "
-            "repeats, and loop over it with `ops.repeat`, which compiles it once."
+            "repeats, and loop over it with `ops.repeat`, which compiles it once. In a JAX "
+            "function, `jax.lax.scan` does that."
         )
     return total

@@ -96,6 +96,8 @@ class Partitioner:
             )
         self._ir, self.mesh = ir, checked_mesh(mesh)
         self.wide = _empty_like(ir, math.prod(self.mesh.values()))
+        self.copies_values = True
+        """If false, the new variables take over the original's host values."""
         self._specs = self._checked(specs)
         self.settings = Settings(Placement(), ExecutionContext.Normal, (), user_source())
         self.reader = reader = ProgramReader(ir, inlines_calls)
@@ -195,7 +197,8 @@ class Partitioner:
                 spec = TensorSpec(split.local(old.shape), old.dtype)
                 new = handles[old] = main.add_tensor(Variable, name, spec, old.source)
                 data = old.host_data
-                new.host_data = data if isinstance(data, Placeholder) else np.array(data)
+                is_copied = self.copies_values and not isinstance(data, Placeholder)
+                new.host_data = np.array(data) if is_copied else data
                 if split.cuts:
                     new._split, new._grouping = split, split.grouping
                 if slot := old.remote_slot:

@@ -65,7 +65,7 @@ def build(objective: Objective, plan: Plan, transformation: Any) -> Program:
         with Ir().main_graph as graph, in_sequence():
             step = _Step(objective, plan, transformation)
         partitioner = Partitioner(graph.ir, plan.mesh, step.specs, inlines_calls=True)
-        (block,) = partitioner.blocks
+        (block,), partitioner.copies_values = partitioner.blocks, False
         # A model may say how to use an axis that this plan does not have.
         partitioner.mesh |= dict.fromkeys(_constrained_axes(block) - plan.mesh.keys(), 1)
         _order_update(block)
@@ -73,10 +73,7 @@ def build(objective: Objective, plan: Plan, transformation: Any) -> Program:
         if plan.offload:
             _offload(partitioner)
         wide = partitioner.write()
-    # The first program only served to make this one, so it is not to keep a copy of the weights.
     handles, wide._handles = wide._handles, {}
-    for old in graph.variables:
-        old.host_data = handles[old].host_data
 
     def own(leaf: Any) -> Any:
         return handles[leaf] if isinstance(leaf, Variable | Stream) else leaf

@@ -39,7 +39,8 @@ def add_divided(
     context = get_current_context()
     ir, settings, count = context.graph.ir, context.settings(), len(step.output_specs)
     reader = Reader(ir.replication_factor)
-    block = block_of(step, settings._replace(scope=()), reader)
+    # Zeros that two parameters shared would tie their layouts and IPUs together.
+    block = block_of(step, settings._replace(scope=()), reader, merges=False)
     block.updates = {index: index for index in range(count)}
     keys = range(len(operands))
     (block,), _ = partition_blocks(

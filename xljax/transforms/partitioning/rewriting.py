@@ -16,7 +16,7 @@ from xljax.ops.collectives.gathering import TiledAllGather, TiledSlice
 from xljax.ops.collectives.ranks import ReplicaIndex
 from xljax.ops.collectives.reducing import ReplicatedAllReduce
 from xljax.ops.collectives.scattering import TiledReduceScatter
-from xljax.ops.control_flow.operators import Repeat
+from xljax.ops.control_flow.operators import Call, Repeat
 from xljax.ops.exchange import Exchange
 from xljax.transforms.partitioning import local
 from xljax.transforms.partitioning.layouts import PARTIAL, SAME, Layout, needs_whole
@@ -25,6 +25,8 @@ from xljax.transforms.partitioning.ways import Way
 
 _LARGE = 2**18
 """In bytes. There is a warning if as much is gathered for lack of a rule."""
+_LAYER_MATRICES = 8
+"""A recomputed block with no more weights gathers each once, for both ways through it."""
 
 
 class Rewriter:
@@ -38,17 +40,17 @@ class Rewriter:
         """By the line that they are about."""
         self._blocks: dict[Hashable, Block] = {}
 
-    def block(self, plan: Plan, given: Layouts) -> Block:
+    def block(self, plan: Plan, given: Layouts, is_recomputed: bool = False) -> Block:
         """Return the local block of a plan, for inputs of these layouts."""
-        if (key := (plan, given)) not in self._blocks:
-            self._blocks[key] = _Local(self, plan, given).block()
+        if (key := (plan, given, is_recomputed)) not in self._blocks:
+            self._blocks[key] = _Local(self, plan, given, is_recomputed).block()
         return self._blocks[key]
 
 
 class _Local:
     """The local values of one block, in each layout that has been asked for."""
 
-    def __init__(self, rewriter: Rewriter, plan: Plan, given: Layouts) -> None:
+    def __init__(self, rewriter: Rewriter, plan: Plan, given: Layouts, is_recomputed: bool) -> None:
         self._rewriter, self._plan, self._axis, self._given = rewriter, plan, rewriter.axis, given
         self._builder = Builder(rewriter.reader)
         self._forms: dict[Value, dict[Layout, Value]] = {}
@@ -57,6 +59,11 @@ class _Local:
         self._ranks: dict[Any, Value] = {}
         self._zeros: set[Value] = set()
         self._last_weight: Value | None = None
+        inputs = zip(plan.block.inputs, given)
+        weights = [
+            v for v, x in inputs if x.is_split and plan.kinds[v] is Kind.WEIGHT and v.type.shape[1:]
+        ]
+        self._keeps_weights = is_recomputed and len(weights) <= _LAYER_MATRICES
 
     def block(self) -> Block:
         old, plan = self._plan.block, self._plan
@@ -78,7 +85,10 @@ class _Local:
             results = self._step(action, way, inputs, types, node.origin)
         else:
             given = (*way.inputs, SAME) if isinstance(action, Repeat) else way.inputs
-            blocks = (self._rewriter.block(p, given[: len(p.inputs)]) for p in way.plans)
+            is_recomputed = isinstance(action, Call) and action.isolated
+            blocks = (
+                self._rewriter.block(p, given[: len(p.inputs)], is_recomputed) for p in way.plans
+            )
             results = builder.add(action, inputs, types, node.origin, *blocks)
         for v, new, layout in zip(node.outputs, results, way.outputs):
             self._makers[v] = node.origin
@@ -134,7 +144,9 @@ class _Local:
         if need in forms:
             return forms[need]
         layout, needs = next(iter(forms)), self._plan.needs.get(v, {})
-        is_weight = layout.is_split and self._plan.kinds[v] is Kind.WEIGHT
+        is_weight = (
+            layout.is_split and self._plan.kinds[v] is Kind.WEIGHT and not self._keeps_weights
+        )
         if need != SAME and needs_whole(layout, [need] if is_weight else {need, *needs}):
             self._get(v, SAME, user)
         if need == SAME and is_weight:
