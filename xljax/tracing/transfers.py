@@ -13,6 +13,7 @@ from xljax.ir.operator import Check
 from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.storage.streams import Stream
 from xljax.ops.exchange import MultiExchange, Transfer, transfers_of
+from xljax.primitives import assume_equal_p
 from xljax.tracing import accesses
 from xljax.tracing.accesses import Access
 from xljax.tracing.state import Cursor, Signal, State, UndoLog, UndoOffsets
@@ -42,7 +43,15 @@ def exchange(frame: Frame, op: Op) -> list[Array]:
     changed = {r for (_, r), (a, _) in zip(members, planned) if a.rewrites or not a.loads}
     new_tables = results[len(op.outputs) :]
     frame.state.update(zip((table for table in tables if table in changed), new_tables))
-    return [_as_type(row, t.dtype.as_jax()) for row, t in zip(results, op.results)]
+    rows = (_as_type(row, t.dtype.as_jax()) for row, t in zip(results, op.results))
+    sources = (resource for transfer, resource in members if transfer.operator.loads)
+    # The host gives each replica its own copy of a stream that they all get whole.
+    return [assume_equal_p.bind(x) if _is_whole(r) else x for x, r in zip(rows, sources)]
+
+
+def _is_whole(resource: Stream | RemoteBuffer) -> bool:
+    split = resource._split if isinstance(resource, Stream) else None
+    return bool(split and not split.cuts and split.grouping.num_replicas > 1)
 
 
 def _plan(
