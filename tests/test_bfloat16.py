@@ -84,11 +84,32 @@ def test_a_mix_that_no_cast_mends_is_refused_and_leaves_no_cast(ir):
         w + x
     assert not ir.main_graph.ops
 
-    def double(t: xljax.TensorByRef):
-        t += t
 
-    with pytest.raises(ProgramError, match="give it `dtype=xljax.float32`"):
-        ops.call(ir.create_graph(double, xljax.TensorSpec((2,), xljax.float32)), w)
+def test_such_data_is_passed_by_reference_carried_and_chosen_beside_float32(ir):
+    def add(total: xljax.TensorByRef, x):
+        total += x
+
+    data, x = narrow([1, 256]), xljax.constant([0.5, 1.0])
+    called, looped, w = (xljax.variable(data) for _ in range(3))
+    adding, same = ir.create_graph(add, x, x), ir.create_graph(lambda a: a * 1, w)
+    summing = ir.create_graph(ops.add, w, x)
+    with pytest.warns(ProgramWarning, match="is rounded to .*dtype=xljax.float32"):
+        ops.call(adding, called, x)
+        ops.repeat(adding, 4, looped, x)  # which rounds only when the loop has ended
+        results = [*ops.repeat(summing, 2, w, x * 2)]
+    results += ops.repeat(ir.create_graph(lambda _, b: b, x, w), 2, x, w)
+    for choice in (True, False):
+        results += ops.conditional(xljax.constant(choice), same, summing, [w], [w, x])
+    with xljax.Session(ir, watch=results) as session:
+        session.run()
+    assert_same(session.get_tensor_data(called), narrow([1.5, 257]))
+    assert_same(session.get_tensor_data(looped), narrow([3, 260]))
+    assert [session.watched[t].tolist() for t in results] == [
+        [3, 260],
+        [1, 256],
+        [1, 256],
+        [1.5, 257],
+    ]
 
 
 def test_a_named_bfloat16_is_as_strict_as_other_dtypes(ir):

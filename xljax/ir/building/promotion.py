@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from xljax.ir import dtypes
+from xljax.ir.building.context import get_current_context, ipu
+from xljax.ir.placement import placement_of
 
 if TYPE_CHECKING:
     from xljax.ir.operator import Operator
@@ -31,9 +33,14 @@ def is_lenient(t: Tensor | None) -> bool:
     return t is not None and t.ir._mixes_bfloat16 and t.dtype is dtypes.bfloat16
 
 
+def needs_cast(t: Tensor, dtype: dtypes.dtype) -> bool:
+    """Return whether `t` stands for a tensor of `dtype` only after a cast that is allowed."""
+    return t.ir._mixes_bfloat16 and {t.dtype, dtype} == _PAIR
+
+
 def fitted(t: Tensor, dtype: dtypes.dtype) -> Tensor:
     """Return `t` in `dtype` if that takes a cast which is allowed, and else as it is."""
-    if not t.ir._mixes_bfloat16 or {t.dtype, dtype} != _PAIR:
+    if not needs_cast(t, dtype):
         return t
     from xljax import ops  # the ops are defined in terms of the builder
 
@@ -42,13 +49,20 @@ def fitted(t: Tensor, dtype: dtypes.dtype) -> Tensor:
     return ops.cast(t, dtype)
 
 
+def fitted_result(t: Tensor, dtype: dtypes.dtype) -> Tensor:
+    """Return a tensor of any graph as `fitted` does, with the cast in that graph and on its IPU."""
+    if not needs_cast(t, dtype):
+        return t
+    placement = placement_of(t) or get_current_context().settings().placement
+    with t.graph, ipu(placement.ipu):
+        return fitted(t, dtype)
+
+
 def fitted_operands(operator: Operator, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
     """Return an op's inputs, if they mix the two dtypes, in that which it writes or in float32."""
     present = {index: t.dtype for index, t in enumerate(inputs) if t is not None}
-    if (
-        operator.callees or not {*present.values()} >= _PAIR
-    ):  # a graph's arguments are fitted singly
-        return list(inputs)
+    if operator.callees or not {*present.values()} >= _PAIR:
+        return list(inputs)  # a graph's arguments are fitted singly
     common = present[0] if operator.in_place else dtypes.float32
     return [
         t if t is None or index in operator.writes else fitted(t, common)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
 from typing import Any, TypeAlias
 
@@ -10,13 +11,14 @@ import jax
 from xljax.errors import ProgramError
 from xljax.ir.building import pytrees
 from xljax.ir.building.builder import check_operand, undone
-from xljax.ir.building.context import get_current_context, get_current_graph
-from xljax.ir.building.promotion import fitted
+from xljax.ir.building.context import get_current_context, get_current_graph, in_sequence
+from xljax.ir.building.promotion import fitted, needs_cast
 from xljax.ir.graph import Graph
 from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.storage.streams import Stream
 from xljax.ir.storage.variables import constant
 from xljax.ir.tensor import Tensor
+from xljax.ops.var_updates.copy import CopyVarUpdate
 
 InputsDict: TypeAlias = Mapping[Tensor, Any]
 """A called graph's inputs, each with the caller's tensor or host data for it."""
@@ -78,6 +80,19 @@ def by_reference(graph: Graph, arguments: Sequence[Tensor]) -> tuple[int, ...]:
                 f"({get_current_context().source()}), so one copy's writes would be lost."
             )
     return tuple(first_index.values())
+
+
+@contextlib.contextmanager
+def with_stand_ins(graph: Graph, arguments: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Give the block a cast of each by-reference argument that needs one, then copy it back."""
+    dtypes = {index: graph.inputs[index].dtype for index in by_reference(graph, arguments)}
+    mixed = [index for index, dtype in dtypes.items() if needs_cast(arguments[index], dtype)]
+    with in_sequence() if mixed else contextlib.nullcontext():
+        passed = [fitted(t, dtypes[i]) if i in mixed else t for i, t in enumerate(arguments)]
+        yield passed
+        for index in mixed:
+            target = arguments[index]
+            CopyVarUpdate(in_place=True).emit(target, fitted(passed[index], target.dtype))
 
 
 def _flattened(item: Any) -> Iterable[Any]:

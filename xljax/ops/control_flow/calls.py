@@ -7,7 +7,7 @@ from typing import Any
 from xljax.ir.building.context import in_transaction
 from xljax.ir.graph import Graph
 from xljax.ir.tensor import Tensor
-from xljax.ops.control_flow.arguments import InputsDict, bind, by_reference
+from xljax.ops.control_flow.arguments import InputsDict, bind, by_reference, with_stand_ins
 from xljax.ops.control_flow.operators import Call
 from xljax.ops.control_flow.sites import CallSiteInfo
 
@@ -32,5 +32,5 @@ def call_with_info(
 
     The inputs are always checked, whatever `check_inputs` says.
     """
-    arguments = bind(graph, inputs, inputs_dict)
-    return CallSiteInfo(Call(graph, modified=by_reference(graph, arguments)).emit(*arguments))
+    with with_stand_ins(graph, bind(graph, inputs, inputs_dict)) as arguments:
+        return CallSiteInfo(Call(graph, modified=by_reference(graph, arguments)).emit(*arguments))

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
 from xljax.ir.building.context import get_current_context, in_transaction
 from xljax.ir.building.inference import infer_outputs
+from xljax.ir.building.promotion import fitted_result, needs_cast
 from xljax.ir.graph import Graph
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.source import Source
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
-from xljax.ops.control_flow.arguments import InputsDict, bind, by_reference
+from xljax.ops.control_flow.arguments import InputsDict, bind, by_reference, with_stand_ins
 from xljax.ops.control_flow.operators import LOOP_HEADER, Call, Repeat, check_carried
 from xljax.ops.control_flow.sites import CallSiteInfo, LoopSiteInfo
 
@@ -55,24 +57,33 @@ def repeat_with_info(
             f"To repeat the subgraph {graph.describe()} {where}, each output must feed an input, "
             f"but it has {len(graph.outputs)} outputs and {len(graph.inputs)} inputs."
         )
-    arguments = bind(graph, inputs, inputs_dict)
+    with with_stand_ins(graph, bind(graph, inputs, inputs_dict)) as arguments:
+        return _add_loop(graph, int(repeat_count), arguments)
+
+
+def _add_loop(graph: Graph, count: int, arguments: Sequence[Tensor]) -> LoopSiteInfo:
+    settings = get_current_context().settings()
     body = Call(graph, modified=by_reference(graph, arguments))
     infer_outputs(body, arguments, settings.source)
+    pairs = [(t, new) for t, new in zip(graph.inputs, graph.outputs) if not _is_recast(t, new)]
     try:
-        check_carried(graph.inputs, graph.outputs)
+        check_carried([t for t, _ in pairs], [new for _, new in pairs])
     except ProgramError as error:
-        raise ProgramError(f"{error} In `repeat` {where}.") from None
+        raise ProgramError(f"{error} In `repeat` ({settings.source}).") from None
 
     wrapper = graph.ir.create_empty_graph(f"{graph.id}__loop_wrapper")
     add_loop_header(wrapper, settings.source)
     parameters = [wrapper.add_input(t.name, t.spec, t.source) for t in graph.inputs]
     body_call = wrapper.append(body, parameters, settings._replace(phase=ExecutionContext.Normal))
-    for result in body_call.results:
-        wrapper.add_output(result)
-
+    for parameter, result in zip(parameters, body_call.results):
+        wrapper.add_output(fitted_result(result, parameter.dtype))
     modified = tuple(LOOP_HEADER + index for index in body.modified)
-    loop = Repeat(wrapper, int(repeat_count), len(graph.outputs), modified=modified)
+    loop = Repeat(wrapper, count, len(graph.outputs), modified=modified)
     return LoopSiteInfo(loop.emit(*[None] * LOOP_HEADER, *arguments), body_call)
+
+
+def _is_recast(carried: Tensor, new: Tensor) -> bool:
+    return carried.shape == new.shape and needs_cast(new, carried.dtype)
 
 
 def add_loop_header(graph: Graph, source: Source) -> Tensor:
