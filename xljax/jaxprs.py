@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
+from operator import or_
 from typing import Any
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
@@ -15,6 +17,36 @@ def equations_in(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[JaxprEqn]:
         for equation in pending.pop().eqns:
             yield equation
             pending += jaxprs_in_params(equation.params)
+
+
+def sources_of(jaxpr: Jaxpr) -> list[list[int] | None]:
+    """Return the inputs that each output depends on, or None if it depends on an effect."""
+
+    @functools.cache
+    def of_jaxpr(own: Jaxpr) -> list[list[int] | None]:
+        outside = 1 << len(own.invars)
+        masks: dict[Any, int] = {variable: 1 << i for i, variable in enumerate(own.invars)}
+
+        def mask_of(atom: Any) -> int:
+            return masks.get(atom, 0) if isinstance(atom, Var) else 0
+
+        for equation in own.eqns:
+            given = [*map(mask_of, equation.invars)]
+            if equation.effects or equation.primitive.name not in ("jit", "pjit", "cond"):
+                mask = functools.reduce(or_, given, outside * bool(equation.effects))
+                masks |= dict.fromkeys(equation.outvars, mask)
+                continue
+            first = int(equation.primitive.name == "cond")  # whose index comes before the operands
+            inner = map(of_jaxpr, jaxprs_in_params(equation.params))
+            for variable, *branches in zip(equation.outvars, *inner):
+                used = [*given[:first], *(given[first + i] for each in branches for i in each)]
+                masks[variable] = functools.reduce(or_, used, 0)
+        return [
+            None if mask & outside else [i for i in range(mask.bit_length()) if mask >> i & 1]
+            for mask in map(mask_of, own.outvars)
+        ]
+
+    return of_jaxpr(jaxpr)
 
 
 def map_equations(edit: Callable[[JaxprEqn], JaxprEqn], item: Any) -> Any:

@@ -7,14 +7,13 @@ import functools
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import or_
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
@@ -23,7 +22,7 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator
 from xljax.ir.source import Source
 from xljax.ir.spec import TensorSpec
-from xljax.jaxprs import equations_in, part_of
+from xljax.jaxprs import equations_in, part_of, sources_of
 from xljax.ops.control_flow.operators import Call
 from xljax.ops.custom_rules import traced, with_rules_traced
 
@@ -82,21 +81,7 @@ class Custom(Operator):
 
     @functools.cached_property
     def sources(self) -> list[list[int] | None]:
-        jaxpr, outside = self.jaxpr.jaxpr, 1 << len(self.input_specs)
-        masks: dict[Any, int] = {variable: 1 << i for i, variable in enumerate(jaxpr.invars)}
-
-        def mask_of(atom: Any) -> int:
-            return 0 if isinstance(atom, Literal) else masks.get(atom, 0)
-
-        for equation in jaxpr.eqns:
-            mask = functools.reduce(
-                or_, map(mask_of, equation.invars), outside * bool(equation.effects)
-            )
-            masks |= dict.fromkeys(equation.outvars, mask)
-        return [
-            None if mask & outside else [i for i in range(mask.bit_length()) if mask >> i & 1]
-            for mask in map(mask_of, jaxpr.outvars)
-        ]
+        return sources_of(self.jaxpr.jaxpr)
 
     def gradient(self, op: Op, wrt: Sequence[int], given: Sequence[int]) -> Custom:
         """Return the operator from the `given` outputs' gradients and all inputs to `wrt`'s."""
