@@ -111,15 +111,30 @@ def test_state_lives_as_its_variable_does_and_only_norms_are_exchanged():
     assert all(row.bytes == 4 * row.count for row in report.traffic if row.kind == "collective")
 
 
-@pytest.mark.parametrize("is_global", [True, False])
-def test_there_is_a_warning_if_a_shared_update_depends_on_a_replicas_own_value(is_global, recwarn):
+@pytest.mark.parametrize(
+    ("transformation", "is_global"),
+    [
+        (CLIPPED, True),
+        (optax.apply_if_finite(optax.sgd(0.1), 3), True),
+        (optax.lamb(0.1), False),
+        (optax.MultiSteps(optax.adam(0.1), 2), False),
+        (
+            optax.GradientTransformation(optax.adam(0.1).init, jax.jit(optax.adam(0.1).update)),
+            False,
+        ),
+    ],
+    ids=["clipped", "if_finite", "lamb", "in a branch", "jitted"],
+)
+def test_there_is_a_warning_if_a_shared_update_depends_on_a_replicas_own_value(
+    transformation, is_global, recwarn
+):
     with xljax.Ir(replication=2).main_graph as graph:
         each = graph.ir.replica_grouping(group_size=1)
         params = [
             xljax.variable(1.0, name="all"),
             xljax.variable([1.0, 2.0], None, "own", True, each),
         ]
-        trees.Optimizer(CLIPPED if is_global else optax.lamb(0.1), params).update_(params)
+        trees.Optimizer(transformation, params).update_(params)
     messages = [str(w.message) for w in recwarn if w.category is ProgramWarning]
     assert len(messages) == is_global
     assert all("update of `all`" in m and "depends on `own`" in m for m in messages)
@@ -131,3 +146,41 @@ def test_splits_that_fit_no_one_grid_are_refused():
         params = [xljax.variable(jnp.ones(6), replica_grouping=g, split_axis=0) for g in groupings]
         with pytest.raises(ValueError, match="one grid"):
             trees.Optimizer(CLIPPED, params)
+
+
+def test_there_is_a_warning_for_a_keyword_that_differs_between_replicas():
+    with xljax.Ir(replication=2).main_graph as graph:
+        w, each = xljax.variable(1.0), graph.ir.replica_grouping(group_size=1)
+        loss = xljax.variable([1.0, 2.0], name="loss", replica_grouping=each)
+        with pytest.warns(ProgramWarning, match="depends on `loss`"):
+            trees.Optimizer(optax.polyak_sgd(), w).update_(w, value=loss)
+
+
+@pytest.mark.parametrize("ipus", [(1, 1), (1, 2)])
+def test_the_step_runs_where_the_variables_are_and_takes_its_gradients_as_a_keyword(ipus):
+    def update(grads, state, params, *, grad, scale):  # its state is a copy of the gradients
+        return jax.tree.map(lambda g: -scale * g * optax.tree.norm(grad), grads), grad
+
+    transformation = optax.GradientTransformationExtraArgs(lambda params: params, update)
+    model = {"scalar": np.float32(3), "sharded": MODEL["odd"]}
+    with xljax.Ir(replication=2).main_graph as graph, xljax.in_sequence():
+        with xljax.ipu(ipus[0]):
+            params = {"scalar": xljax.variable(model["scalar"])}
+            grads = {"scalar": params["scalar"] * 1}
+        with xljax.ipu(ipus[1]):
+            params["sharded"], _ = xljax.replica_sharded_variable(model["sharded"])
+        grads["sharded"] = xljax.constant(model["sharded"]) * 1  # on IPU 0
+        optimizer = trees.Optimizer(transformation, params)
+        optimizer.update_(grads, grad=grads, scale=xljax.constant(0.25) * 2)
+    with xljax.Session(graph.ir, "ipu_model") as session:
+        session.run()
+    actual = trees.read(session, optimizer)
+    factor = 1 - 0.5 * np.sqrt(sum(np.sum(x**2) for x in model.values()))
+    for name, x in model.items():
+        np.testing.assert_allclose(actual.params[name], factor * x, 1e-5)
+        np.testing.assert_allclose(actual.state[name], x, 1e-6)
+
+
+def test_optimizers_of_one_transformation_are_alike_as_pytrees(ir):
+    first, second = (trees.Optimizer(CLIPPED, xljax.variable(1.0)) for _ in range(2))
+    assert jax.tree.structure(first) == jax.tree.structure(second)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from xljax.dataflow.nodes import Block, Node, Origin, Value, nodes_in
 from xljax.ir.settings import Placement, Settings
@@ -11,12 +11,13 @@ from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.copies import IpuCopy
 
 
-def place(block: Block, known: Mapping[Value, Placement], settings: Settings) -> None:
+def place(block: Block, placements: Sequence[Placement | None], settings: Settings) -> None:
     """Run each node where its arrays are, and anything else at `settings`, with copies between.
 
-    Arrays that meet in a node are kept together. `known` says where some inputs are, and where
-    some outputs have to be.
+    Arrays that meet in a node are kept together. `placements` says where the inputs are, as far as
+    that is known. Each output is a new value for the input of its index, and ends up beside that.
     """
+    known = {v: placement for v, placement in zip(block.inputs, placements) if placement}
     leaders: dict[Value, Value] = {}
 
     def leader(v: Value) -> Value:
@@ -30,6 +31,8 @@ def place(block: Block, known: Mapping[Value, Placement], settings: Settings) ->
             leaders[leader(v)] = leader(arrays[0])
 
     nodes = [*nodes_in([block])]
+    for old, new in zip(block.inputs, block.outputs):
+        unite(old, new)
     for node in nodes:
         if not node.blocks:
             unite(*node.inputs, *node.outputs)
@@ -76,7 +79,8 @@ def place(block: Block, known: Mapping[Value, Placement], settings: Settings) ->
             for v in node.outputs:
                 v.placement = home_of(v) if node.blocks else here
             placed.append(node)
-        own.outputs = [moved(v, known.get(v) or home_of(v)) for v in own.outputs]
+        beside = own.inputs if own is block else own.outputs
+        own.outputs = [moved(v, known.get(w) or home_of(w)) for v, w in zip(own.outputs, beside)]
         own.nodes = placed
 
     for each in dict.fromkeys([block, *(inner for node in nodes for inner in node.blocks)]):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import numbers
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import jax
@@ -33,14 +34,30 @@ from xljax.trees.storage import Remote, assign_, counterparts, on_host, whole_va
 Reduction: TypeAlias = Literal["mean", "add"]
 
 
-class _Rule(NamedTuple):
+@dataclass(frozen=True)
+class _Rule:
     """What stays the same when an optimiser is passed to a graph."""
 
     transformation: Any
     reduction: Reduction | None
-    homes: tuple[Home, ...]
+    homes: tuple[Home, ...] = field(compare=False)  # or no two optimisers would be alike as pytrees
     """For each parameter, and then for each tensor of the state."""
-    mesh: tuple[tuple[str, int], ...]
+    mesh: Mapping[str, int] = field(compare=False)
+
+
+class _Operand(NamedTuple):
+    """A tensor that a step takes, with the variable that it is laid out like."""
+
+    tensor: Tensor
+    home: Home | None
+    placement: Placement | None
+
+    def joined(self) -> Tensor:
+        """Return a stand-in that has the shape of all replicas' parts together."""
+        t, home = self.tensor, self.home
+        if home is None or not home.is_part:
+            return t
+        return Tensor._create(t.graph, t.id, TensorSpec(home.held_shape, t.dtype), t.source)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -91,7 +108,7 @@ class Optimizer:
         with on_host():
             self.state = self._initial_state(transformation, homes, name)
         homes += map(Home.of, pytrees.leaves_of(self.state))
-        self._rule = _Rule(transformation, reduction, tuple(homes), tuple(mesh.items()))
+        self._rule = _Rule(transformation, reduction, tuple(homes), mesh)
 
     @in_transaction
     def update_(self, grads: Any, /, **extra_args: Any) -> None:
@@ -105,6 +122,7 @@ class Optimizer:
                 For `optax.lookahead`, it is like `params.fast`. That of a sharded variable is
                 whole, or is a shard of a gradient that has been reduced over the shards' group.
             extra_args: Further arguments of the transformation's `update`: tensors or any others.
+                They are not reduced, except for `grads` itself if a variable is split or sharded.
         """
         homes, context = self._rule.homes, get_current_context()
         trained = pytrees.leaves_of(self.params, is_inexact_tensor)
@@ -118,76 +136,82 @@ class Optimizer:
         grads = [*counterparts(self._varied(), is_inexact_tensor, grads, "grads", shapes)]
 
         known: dict[Tensor, Placement] = {}
-        own = {h: placement_of(t, known) for h, t in zip(homes, held[: len(trained)])}
-        own |= {h: p for h, t in zip(graded, grads) if not own[h] and (p := placement_of(t, known))}
-        is_spread = len({placement.ipu for placement in own.values() if placement}) > 1
-        owners = {**self._owners(homes), **{home: home for home in own}}
-        placements = [own[owners[h]] if is_spread and h in owners else None for h in homes]
-        ipus = {h: (p or context.settings().placement).ipu for h, p in zip(homes, placements)}
+        own = {h: p for h, t in zip(homes, held) if (p := placement_of(t, known))}
+        own = {h: p for h, t in zip(graded, grads) if (p := placement_of(t, known))} | own
+        own = {h: own[owner] for h, owner in self._owners(homes).items() if owner in own} | own
+        used, here = {p.ipu for p in own.values()}, context.settings().placement.ipu
+        here = next(iter(used)) if len(used) == 1 else here
+        extras = [_Operand(t, None, placement_of(t, known)) for t in pytrees.leaves_of(extra_args)]
+        is_spread = bool((used | {x.placement.ipu for x in extras if x.placement}) - {here})
 
-        for index, home in enumerate(graded):
-            with ipu(ipus[home]):
-                grads[index] = home.reduced(grads[index], self._rule.reduction)
+        def ipu_of(home: Home) -> Any:
+            return own[home].ipu if home in own else here
+
+        reduced = []
+        for home, grad in zip(graded, grads):
+            with ipu(ipu_of(home)):
+                if (placement := placement_of(grad, known)) and placement.ipu != ipu_of(home):
+                    grad = grad.copy_to_ipu(ipu_of(home))
+                reduced.append(
+                    _Operand(home.reduced(grad, self._rule.reduction), home, own.get(home))
+                )
+        if any(home.is_part for home in homes):  # as a line search takes them again
+            by_grad = dict(zip(grads, reduced))
+            extras = [by_grad.get(extra.tensor, extra) for extra in extras]
         with in_sequence():
             for index, home in enumerate(homes):
                 if home.is_remote:
-                    with ipu(ipus[home]):
+                    with ipu(ipu_of(home)):
                         held[index] = home.load()
-            placements += (own[home] if is_spread else None for home in graded)
-            results = self._add_step([*held, *grads], [*homes, *graded], placements, extra_args)
+            operands = [_Operand(t, home, own.get(home)) for t, home in zip(held, homes)]
+            with ipu(here):
+                results = self._add_step([*operands, *reduced, *extras], extra_args, is_spread)
             by_ipu = defaultdict(list)
             for home, old, new in zip(homes, held, results):
                 if home.is_remote:
-                    with ipu(ipus[home]):
+                    with ipu(ipu_of(home)):
                         home.store(new)
                 else:
-                    by_ipu[ipus[home]].append((old, new))
+                    placement = placement_of(new, known)
+                    by_ipu[placement.ipu if placement else ipu_of(home)].append((old, new))
             for number, pairs in by_ipu.items():
                 with ipu(number):
                     assign_(*zip(*pairs))
 
     def _add_step(
-        self,
-        operands: list[Tensor],
-        homes: Sequence[Home],
-        placements: Sequence[Placement | None],
-        extra_args: Any,
+        self, operands: Sequence[_Operand], extra_args: Any, is_spread: bool
     ) -> Sequence[Tensor]:
-        """Return the new parameters and state, given those and then the gradients."""
-        context, transformation = get_current_context(), self._rule.transformation
-        count, kept = len(pytrees.leaves_of(self.params, is_inexact_tensor)), len(self._rule.homes)
+        """Return the new parameters and state, given those, the gradients and the extra tensors."""
+        context, rule, is_array = get_current_context(), self._rule, pytrees.is_array
+        count, kept = len(pytrees.leaves_of(self.params, is_inexact_tensor)), len(rule.homes)
+        end = len(operands) - len(pytrees.leaves_of(extra_args))
         like_state = pytrees.with_leaves(self.state, [np.zeros(())] * (kept - count))
-        varied, is_array = self._varied(), pytrees.is_array
 
-        def optimizer_step(held: Sequence[Any], extra_args: Any) -> list[Any]:
-            whole = [home.whole(x) for home, x in zip(homes, held)]
+        def optimizer_step(params: Any, state: Any, grads: Any, extras: Any) -> list[Any]:
+            given = zip(operands, (*params, *state, *grads, *extras))
+            whole = [operand.home.whole(x) if operand.home else x for operand, x in given]
             params = pytrees.only_leaves(self.params, whole, is_inexact_tensor)
             state = pytrees.wrap_keys(pytrees.with_leaves(like_state, whole[count:], is_array))
-            grads = pytrees.only_leaves(varied, whole[kept:], is_inexact_tensor)
-            updates, new_state = transformation.update(grads, state, params, **extra_args)
+            grads = pytrees.only_leaves(self._varied(), whole[kept:], is_inexact_tensor)
+            extras = pytrees.wrap_keys(
+                pytrees.with_leaves(pytrees.for_jax(extra_args), whole[end:])
+            )
+            updates, new_state = rule.transformation.update(grads, state, params, **extras)
             stepped = jax.tree.map(lambda p, u: p if u is None else p + u, params, updates)
             new = pytrees.unwrap_keys(jax.tree.map(_like, (params, state), (stepped, new_state)))
-            return [home.held(x) for home, x in zip(homes, pytrees.leaves_of(new, is_array))]
+            return [home.held(x) for home, x in zip(rule.homes, pytrees.leaves_of(new, is_array))]
 
-        joined = [
-            Tensor._create(t.graph, t.id, TensorSpec(home.held_shape, t.dtype), t.source)
-            if home.is_part
-            else t
-            for home, t in zip(homes, operands)
-        ]
-        step, _, _ = trace_op(optimizer_step, (joined, extra_args), {})
-        variables = [home.variable for home in homes]
-        warn_of_drift(step, variables[:count], kept - count, variables[kept:])
-        extras, mesh = pytrees.leaves_of(extra_args), dict(self._rule.mesh)
-        if not any(placements) and not any(home.is_part for home in homes):
-            return (
-                runnable(step, context.graph.ir, context.settings())
-                .emit(*operands, *extras)
-                .results
-            )
-        specs = [*(home.spec(mesh) for home in homes), *[()] * len(extras)]
-        placements = [*placements, *map(placement_of, extras)]
-        return add_divided(step, [*operands, *extras], specs, placements, mesh)
+        joined = [operand.joined() for operand in operands]
+        parts = joined[:count], joined[count:kept], joined[kept:end], joined[end:]
+        step, _, _ = trace_op(optimizer_step, parts, {})
+        variables = [x.home.variable if x.home else x.tensor for x in operands]
+        warn_of_drift(step, variables, count)
+        tensors = [operand.tensor for operand in operands]
+        if not is_spread and not any(home.is_part for home in rule.homes):
+            return runnable(step, context.graph.ir, context.settings()).emit(*tensors).results
+        specs = [operand.home.spec(rule.mesh) if operand.home else () for operand in operands]
+        placements = [operand.placement if is_spread else None for operand in operands]
+        return add_divided(step, tensors, specs, placements, rule.mesh)
 
     def _varied(self) -> Any:
         """Return the part of the parameters that has gradients."""

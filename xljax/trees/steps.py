@@ -47,35 +47,31 @@ def add_divided(
         reader, [block], keys, mesh, dict(zip(keys, specs)), settings, kind=Kind.DATA
     )
     block.updates = {}
-    pairs = (*zip(block.outputs, placements), *zip(block.inputs, placements))
-    place(block, {v: placement for v, placement in pairs if placement}, settings)
+    place(block, placements, settings)
     own = [t.spec for t in operands]
     graph = ProgramWriter(ir).graph_of(block, settings, specs=(own, own[:count]))
     return Call(graph).emit(*operands).results
 
 
-def warn_of_drift(
-    step: Custom, params: Sequence[Variable], state_count: int, graded: Sequence[Variable]
-) -> None:
+def warn_of_drift(step: Custom, operands: Sequence[Tensor], trained: int) -> None:
     """Warn if a variable's update depends on a value that differs among those who share it.
 
-    The step takes the parameters, the state and the gradients of `graded`, and gives the first two.
+    The step gives new parameters, of which there are `trained`, and new state. It takes the same,
+    and then gradients and other tensors. In `operands`, a gradient is given as its variable.
     """
-    owners: list[Variable | None] = [*params, *[None] * state_count, *graded]
-    varying = {t.replica_grouping: t for t in reversed(params) if t._values_on_host > 1}
-    for grouping in varying:
-        causes = {
-            index: t
-            for index, t in enumerate(owners)
-            if t is not None and t._values_on_host > 1 and t.replica_grouping == grouping
-        }
+    state = range(trained, len(step.output_specs))  # which differs only if its sources do
+    held = {i: t for i, t in enumerate(operands) if isinstance(t, Variable) and i not in state}
+    varying = {index: t for index, t in held.items() if t._values_on_host > 1}
+    for grouping in dict.fromkeys(t.replica_grouping for t in varying.values()):
+        causes = {index: t for index, t in varying.items() if t.replica_grouping == grouping}
         count = 0
         while count < len(causes):
             count = len(causes)
             for index, sources in enumerate(step.sources):
                 if index not in causes and (reached := causes.keys() & (sources or ())):
                     causes[index] = causes[min(reached)]
-        for index, t in enumerate(params):
+        for index in range(trained):
+            t = held[index]
             if index in causes and (t._split or not _is_within(t.replica_grouping, grouping)):
                 t.ir._warn(
                     f"The update of {t.describe()} depends on {causes[index].describe()}, as it "
