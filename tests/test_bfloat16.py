@@ -55,10 +55,17 @@ def test_data_without_a_named_dtype_still_mixes_with_float32():
         for specs in ((t, t), (w, t)):
             results += ops.call(ir.create_graph(lambda a, b: a * b, *specs), w, t)
         results += ops.repeat(ir.create_graph(lambda a, b: a + b, t, t), 2, w, t)
+        results += [
+            ops.where(xljax.constant(True), w, t),
+            ops.var_updates.copy_var_update_(t * 1, w),
+        ]
+        results += [ops.scatter(t, xljax.constant([[0, 0], [1, 1]]), w)]
+        results += [ops.dynamic_update(t, xljax.constant([0]), w, [0], [2], True)]
+        results += [xljax.custom_op(jax.lax.add)(w, t)]
         return [*results, *gradients(lambda a, b: a * b, (w, t), required=[1])[1]]
 
     expected = [wide + x, wide @ x, x @ wide, x + wide, np.maximum(wide, x), wide, wide]
-    expected += [wide * x, wide * x, wide + x + x, wide]
+    expected += [wide * x, wide * x, wide + x + x, *[wide] * 4, wide + x, wide]
     for actual, wanted in zip(run(build, x), expected, strict=True):
         np.testing.assert_allclose(actual, wanted, 1e-6, 1e-6, strict=True)
 
@@ -110,6 +117,28 @@ def test_such_data_is_passed_by_reference_carried_and_chosen_beside_float32(ir):
         [1, 256],
         [1.5, 257],
     ]
+
+
+def test_such_data_is_modified_at_one_call_site(ir):
+    w, x = xljax.variable(narrow([1, 2])), xljax.constant([0.5, 1.0])
+    site = ops.call_with_info(ir.create_graph(ops.add_, x, x), w, x)
+    with pytest.warns(ProgramWarning, match="is rounded to"):
+        site.set_parent_input_modified(w)
+    with xljax.Session(ir) as session:
+        session.run()
+    assert_same(session.get_tensor_data(w), narrow([1.5, 3]))
+
+
+def test_such_data_is_trained_in_a_float32_pipeline(ir):
+    w, spec = xljax.variable(narrow([8])), xljax.TensorSpec((1,), xljax.float32)
+    first = xljax.transforms.Stage(ir.create_graph(ops.mul, w, w), narrow([[3], [1]]), w)
+    last = xljax.transforms.Stage(ir.create_graph(lambda y, w: ops.sum(y + w), spec, spec), w)
+    with xljax.in_sequence():
+        _, grads = xljax.transforms.pipeline([first, last], 2, grads_required=[w])
+        trees.Optimizer(optax.apply_if_finite(optax.sgd(1.0, 0.5), 1), w).update_(grads)
+    with xljax.Session(ir, "ipu_model") as session:
+        session.run()
+    assert_same(session.get_tensor_data(w), narrow([8 - (2 + 1)]))
 
 
 def test_a_named_bfloat16_is_as_strict_as_other_dtypes(ir):

@@ -9,10 +9,13 @@ from typing import Any
 from jax import Array
 
 from xljax.dataflow.opening import runnable
+from xljax.errors import ProgramError
+from xljax.ir import dtypes
 from xljax.ir.building import pytrees
 from xljax.ir.building.builder import check_operand
 from xljax.ir.building.context import get_current_context
 from xljax.ir.building.inference import describe_use
+from xljax.ir.building.promotion import fitted, is_lenient
 from xljax.ir.graph import Graph
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
@@ -55,8 +58,16 @@ def custom_op(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def _emit(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     context = get_current_context()
-    custom, tensors, returned = trace_op(fn, args, kwargs, context.graph)
     with context.graph.ir.transaction():
+        try:
+            custom, tensors, returned = trace_op(fn, args, kwargs, context.graph)
+        except ProgramError:
+            given = fn, args, kwargs
+            if not any(map(is_lenient, tensors := pytrees.leaves_of(given))):
+                raise
+            widened = [fitted(t, dtypes.float32) for t in tensors]
+            fn, args, kwargs = pytrees.with_leaves(given, widened)
+            custom, tensors, returned = trace_op(fn, args, kwargs, context.graph)
         op = runnable(custom, context.graph.ir, context.settings()).emit(*tensors)
     return pytrees.with_leaves(returned, op.results, pytrees.is_array)
 

@@ -91,7 +91,7 @@ class Operator:
     has_effects: ClassVar[bool] = False
     """Whether the op matters even if its outputs do not."""
     takes_widest_float: ClassVar[bool] = False
-    """Whether the casts of `building.promotion` apply although the op takes mixed dtypes."""
+    """Whether the casts of `building.promotion` apply although `infer` takes mixed dtypes."""
 
     differentiable: ClassVar[tuple[int, ...] | None] = None
     """The inputs that get a gradient. None means all."""

@@ -76,6 +76,7 @@ def dynamic_slice(
 
 class DynamicUpdate(Windowed):
     operands = ("t", "index", "t_update")
+    takes_widest_float = True
     differentiable = (0, 2)
 
     @property

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -9,8 +12,9 @@ from jax import Array
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
 from xljax.ir.building.builder import check_together
-from xljax.ir.building.context import get_current_context
+from xljax.ir.building.context import get_current_context, in_transaction
 from xljax.ir.building.inference import infer_outputs
+from xljax.ir.building.promotion import fitted_operands
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator, Saves
 from xljax.ir.spec import TensorSpec
@@ -113,7 +117,7 @@ def isfinite(t: Tensor) -> Tensor:
     return identity(logical_not(logical_or(isnan(t), isinf(t))), "isfinite_out")
 
 
-def _on_booleans(operator: Operator, *conditions: Tensor, data: tuple[Tensor, ...] = ()) -> Tensor:
+def _on_booleans(operator: Operator, *conditions: Tensor, data: Sequence[Any] = ()) -> Tensor:
     """Add an op, after a cast for each condition that needs one. If it raises, add nothing."""
     inputs = (*conditions, *data)
     named = dict(zip(operator.operands, inputs))
@@ -173,6 +177,9 @@ class Where(Elementwise):
         return jnp.where(condition, dy, 0), jnp.where(condition, 0, dy)
 
 
+@in_transaction
 def where(condition: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
     """Return `lhs` where `condition` is non-zero and `rhs` elsewhere."""
-    return _on_booleans(Where(), condition, data=(lhs, rhs))
+    require(condition=condition, lhs=lhs, rhs=rhs)
+    data = fitted_operands(Where(), (lhs, rhs))
+    return _on_booleans(Where(), condition, data=data)

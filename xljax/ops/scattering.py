@@ -79,6 +79,7 @@ def _fits(part: Shape, whole: Shape) -> bool:
 
 class Scatter(IndexedWrite):
     operands = ("t", "indices", "values")
+    takes_widest_float = True
     differentiable = (0, 2)
     saves = Saves.CONTROLS
 

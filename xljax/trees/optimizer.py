@@ -128,12 +128,12 @@ class Optimizer:
         trained = pytrees.leaves_of(self.params, is_inexact_tensor)
         held = [_on_device(t) for t in (*trained, *pytrees.leaves_of(self.state))]
         home_of = dict(zip(trained, homes))
-        graded = [home_of[t] for t in pytrees.leaves_of(self._varied(), is_inexact_tensor)]
+        graded = [home_of[t] for t in pytrees.leaves_of(_varied(self.params), is_inexact_tensor)]
         shapes = {t: (h.variable.shape, h.variable._home.spec.shape) for t, h in home_of.items()}
         for t, home in zip(held, homes):
             if not home.is_remote:
                 check_operand(context.graph, "The target", t)
-        grads = [*counterparts(self._varied(), is_inexact_tensor, grads, "grads", shapes)]
+        grads = [*counterparts(_varied(self.params), is_inexact_tensor, grads, "grads", shapes)]
 
         known: dict[Tensor, Placement] = {}
         own = {h: p for h, t in zip(homes, held) if (p := placement_of(t, known))}
@@ -192,11 +192,15 @@ class Optimizer:
             whole = [operand.home.whole(x) if operand.home else x for operand, x in given]
             params = pytrees.only_leaves(self.params, whole, is_inexact_tensor)
             state = pytrees.wrap_keys(pytrees.with_leaves(like_state, whole[count:], is_array))
-            grads = pytrees.only_leaves(self._varied(), whole[kept:], is_inexact_tensor)
+            grads = pytrees.only_leaves(_varied(self.params), whole[kept:], is_inexact_tensor)
             extras = pytrees.wrap_keys(
                 pytrees.with_leaves(pytrees.for_jax(extra_args), whole[end:])
             )
-            updates, new_state = rule.transformation.update(grads, state, params, **extras)
+            try:
+                updates, new_state = rule.transformation.update(grads, state, params, **extras)
+            except TypeError:  # as from a branch in which float32 gradients widen 16-bit state
+                grads = jax.tree.map(_like, _varied(params), grads)
+                updates, new_state = rule.transformation.update(grads, state, params, **extras)
             stepped = jax.tree.map(lambda p, u: p if u is None else p + u, params, updates)
             new = pytrees.unwrap_keys(jax.tree.map(_like, (params, state), (stepped, new_state)))
             return [home.held(x) for home, x in zip(rule.homes, pytrees.leaves_of(new, is_array))]
@@ -213,10 +217,6 @@ class Optimizer:
         placements = [operand.placement if is_spread else None for operand in operands]
         return add_divided(step, tensors, specs, placements, rule.mesh)
 
-    def _varied(self) -> Any:
-        """Return the part of the parameters that has gradients."""
-        return self.params.fast if type(self.params).__name__ == "LookaheadParams" else self.params
-
     def _owners(self, homes: Sequence[Home]) -> dict[Home, Home]:
         """Return the parameter that each tensor of the state belongs to, if it belongs to one."""
         places = pytrees.by_place(self.state)
@@ -226,7 +226,7 @@ class Optimizer:
 
     def _by_path(self, homes: Sequence[Home]) -> dict[tuple[Any, ...], Home]:
         home_of = dict(zip(pytrees.leaves_of(self.params, is_inexact_tensor), homes))
-        places = pytrees.by_place(self._varied(), is_inexact_tensor)
+        places = pytrees.by_place(_varied(self.params), is_inexact_tensor)
         return {place.steps: home_of[t] for place, t in places.items()}
 
     def _initial_state(self, transformation: Any, homes: Sequence[Home], name: str) -> Any:
@@ -299,6 +299,11 @@ class Optimizer:
             children = jax.tree.map(lambda x: x.variable if isinstance(x, Remote) else x, children)
         self._rule, (self.params, self.state) = rule, children
         return self
+
+
+def _varied(params: Any) -> Any:
+    """Return the part of the parameters that has gradients."""
+    return params.fast if type(params).__name__ == "LookaheadParams" else params
 
 
 def _owner(by_path: dict[tuple[Any, ...], Home], place: pytrees.Place) -> Home | None:

@@ -12,8 +12,9 @@ from xljax.errors import ProgramError
 from xljax.ir.building import pytrees
 from xljax.ir.building.builder import check_operand, undone
 from xljax.ir.building.context import get_current_context, get_current_graph, in_sequence
-from xljax.ir.building.promotion import fitted, needs_cast
+from xljax.ir.building.promotion import fitted, fitted_result, needs_cast
 from xljax.ir.graph import Graph
+from xljax.ir.op import Op
 from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.storage.streams import Stream
 from xljax.ir.storage.variables import constant
@@ -88,11 +89,18 @@ def with_stand_ins(graph: Graph, arguments: Sequence[Tensor]) -> Iterator[list[T
     dtypes = {index: graph.inputs[index].dtype for index in by_reference(graph, arguments)}
     mixed = [index for index, dtype in dtypes.items() if needs_cast(arguments[index], dtype)]
     with in_sequence() if mixed else contextlib.nullcontext():
-        passed = [fitted(t, dtypes[i]) if i in mixed else t for i, t in enumerate(arguments)]
+        passed = [fitted_result(t, dtypes[i]) if i in mixed else t for i, t in enumerate(arguments)]
         yield passed
         for index in mixed:
-            target = arguments[index]
-            CopyVarUpdate(in_place=True).emit(target, fitted(passed[index], target.dtype))
+            copy_back(passed[index], arguments[index])
+
+
+def copy_back(stand_in: Tensor, target: Tensor) -> Op:
+    """Overwrite a tensor with the cast that stood in for it. Return the op that reads that."""
+    value = fitted_result(stand_in, target.dtype)
+    CopyVarUpdate(in_place=True).emit(target, value)
+    assert value.producer is not None
+    return value.producer
 
 
 def _flattened(item: Any) -> Iterable[Any]:

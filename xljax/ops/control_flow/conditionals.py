@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from xljax.ir.building.context import in_transaction
-from xljax.ir.building.from_functions import graph_input, graph_output
-from xljax.ir.building.promotion import fitted_result, is_lenient, needs_cast
 from xljax.ir.graph import Graph
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import require
 from xljax.ops.control_flow.arguments import InputsDict, bind, by_reference, is_tree
-from xljax.ops.control_flow.calls import call
+from xljax.ops.control_flow.calls import adapted
 from xljax.ops.control_flow.operators import Conditional
 from xljax.ops.control_flow.sites import ConditionalSiteInfo
 
@@ -87,10 +85,8 @@ def conditional_with_info(
     require(cond=cond)
     first = _bind_branch(then_branch, then_inputs, then_inputs_dict)
     second = _bind_branch(else_branch, else_inputs, else_inputs_dict)
-    then_branch, else_branch = (
-        _widened(then_branch, else_branch),
-        _widened(else_branch, then_branch),
-    )
+    then_branch = adapted(then_branch, outputs=else_branch.outputs)
+    else_branch = adapted(else_branch, outputs=then_branch.outputs)
     modified = [1 + index for index in by_reference(then_branch, first)]
     modified += [1 + len(first) + index for index in by_reference(else_branch, second)]
     operator = Conditional(then_branch, else_branch, len(first), modified=tuple(modified))
@@ -103,20 +99,3 @@ def _bind_branch(branch: Graph, inputs: Any, inputs_dict: InputsDict | None) -> 
     elif isinstance(inputs, Tensor) or (not isinstance(inputs, Sequence) and is_tree(inputs)):
         inputs = [inputs]
     return bind(branch, inputs, inputs_dict)
-
-
-def _widened(branch: Graph, other: Graph) -> Graph:
-    """Return a branch, or a caller of it that widens the outputs which are float32 in the other."""
-    pairs = [*zip(branch.outputs, other.outputs)]
-    if len(branch.outputs) != len(other.outputs) or not any(
-        is_lenient(own) and needs_cast(own, theirs.dtype) for own, theirs in pairs
-    ):
-        return branch
-    with branch.ir.create_empty_graph(f"{branch.id}__widened") as wrapper:
-        inputs = [
-            graph_input(**t.spec, name=t.name, by_ref=t in branch._by_ref_inputs)
-            for t in branch.inputs
-        ]
-        for t, theirs in zip(call(branch, inputs), other.outputs):
-            graph_output(fitted_result(t, theirs.dtype) if is_lenient(t) else t)
-    return wrapper

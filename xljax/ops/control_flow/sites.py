@@ -7,9 +7,11 @@ from typing import Any
 
 from xljax.errors import ProgramError
 from xljax.ir.aliasing import is_written
+from xljax.ir.building.promotion import needs_cast
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.tensor import Tensor
+from xljax.ops.control_flow.arguments import copy_back
 from xljax.ops.control_flow.operators import Repeat
 from xljax.ops.control_flow.rewiring import set_modified
 
@@ -77,6 +79,27 @@ class CallSiteInfo:
 
         With `infer_modified_regions`, do so only if the graph writes to that input.
         """
+        op = self._op
+        passed = parent_tensor if op.indices_of(parent_tensor) else self._cast_of(parent_tensor)
+        self._set_modified(passed, infer_modified_regions)
+        if passed is not parent_tensor and {*op.indices_of(passed)} & {*op.operator.writes}:
+            with op.graph:
+                op.graph.order(op, copy_back(passed, parent_tensor))
+
+    def _cast_of(self, t: Tensor) -> Tensor:
+        """Return the cast that `building.promotion` has passed in a tensor's place, or else it."""
+        for passed in self.inputs:
+            op = passed.producer
+            if (
+                op
+                and op.operator.name == "cast"
+                and op.operand(0) is t
+                and needs_cast(t, passed.dtype)
+            ):
+                return passed
+        return t
+
+    def _set_modified(self, parent_tensor: Tensor, infer_modified_regions: bool) -> None:
         self.parent_to_graph(parent_tensor)  # which raises unless it is passed
         op, marked = self._op, []
         for graph, first, _ in op.operator.callees:
@@ -131,13 +154,11 @@ class LoopSiteInfo(CallSiteInfo):
         assert isinstance(self._op.operator, Repeat)
         return super().outputs[: self._op.operator.carried]
 
-    def set_parent_input_modified(
-        self, parent_tensor: Tensor, infer_modified_regions: bool = False
-    ) -> None:
+    def _set_modified(self, parent_tensor: Tensor, infer_modified_regions: bool) -> None:
         parameter = self.parent_to_graph(parent_tensor)
         if len(self._op.indices_of(parent_tensor)) == 1:
             self._body.set_parent_input_modified(parameter, infer_modified_regions)
-        super().set_parent_input_modified(parent_tensor, infer_modified_regions)
+        super()._set_modified(parent_tensor, infer_modified_regions)
 
     def _parents(self) -> dict[Tensor, Tensor]:
         parents = super()._parents()

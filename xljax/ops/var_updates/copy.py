@@ -14,6 +14,7 @@ from xljax.ops.var_updates.base import Update
 
 class CopyVarUpdate(Update):
     operands = ("t", "X")
+    takes_widest_float = True
     sources = ((1,),)
 
     def validate(self, op: Op) -> None:

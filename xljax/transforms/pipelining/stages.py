@@ -20,6 +20,7 @@ from xljax.ir.storage.streams import Stream
 from xljax.ir.storage.variables import Constant
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.arguments import InputsDict, as_argument, match_inputs
+from xljax.ops.control_flow.calls import adapted
 from xljax.transforms.pipelining.copying import moved_to
 
 
@@ -104,6 +105,7 @@ def _bind(
     except ValueError as error:
         hint = f" It first takes the {len(received)} outputs of stage {index - 1}." * bool(index)
         raise ValueError(f"{error}{hint}") from None
+    graph = adapted(graph, values)
     for parameter, t in zip(graph.inputs, received):
         if t.spec != parameter.spec:
             raise ProgramError(
