@@ -355,3 +355,12 @@ def test_a_called_graph_cannot_use_a_stream_outside_a_run(ir):
         ops.repeat(inner, 1)
     with pytest.raises(ProgramError, match=r"only during a run, but `host_store`"):
         xljax.Session(ir)
+
+
+def test_a_small_loop_does_not_see_what_a_later_op_writes_to_a_copy_of_its_input():
+    def build(t, w):
+        looped = ops.repeat(t.ir.create_graph(ops.add, w, t), 2, w, t)
+        return [*looped, ops.scatter(t, xljax.constant([[0, 0], [1, 1]]), w)]
+
+    t, w = np.full((2, 2), 10, np.float32), np.ones((2, 2), np.float32)
+    np.testing.assert_array_equal(run(build, t, w), [w + 2 * t, w])

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
+from collections import Counter
 from typing import Any
 
 import jax
+
+_REGIONS = "xla_cpu_copy_insertion_use_region_analysis"
+_NAME = r"%[\w.-]+"
 
 
 def compile_plainly(lowered: jax.stages.Lowered, platform: str) -> jax.stages.Compiled:
@@ -16,12 +21,34 @@ def compile_plainly(lowered: jax.stages.Lowered, platform: str) -> jax.stages.Co
     options: dict[str, Any] = {"xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE"}
     if jax.__version_info__ < (0, 12):
         # Otherwise this XLA copies most variables that a step both reads and updates.
-        options["xla_cpu_copy_insertion_use_region_analysis"] = True
-    if jax.__version_info__ < (0, 11) and "optimization_barrier" in module_text(lowered):
+        options[_REGIONS] = True
+    text = module_text(lowered) if jax.__version_info__ < (0, 12) else ""
+    if jax.__version_info__ < (0, 11) and "optimization_barrier" in text:
         # This XLA removes barriers before it fuses, and cannot fuse a whole loop that has one.
         options["xla_disable_hlo_passes"] = "cse_barrier_expander,small-while-loop-hoisting"
     flags = os.environ.get("XLA_FLAGS", "")
-    return lowered.compile({name: value for name, value in options.items() if name not in flags})
+    options = {name: value for name, value in options.items() if name not in flags}
+    compiled = lowered.compile(options)
+    may_fuse_loops = "stablehlo.while" in text and "xla_disable_hlo_passes" not in options
+    if _REGIONS in options and may_fuse_loops and _fused_loop_shares(compiled.as_text() or ""):
+        # The analysis orders a loop and an op in place of a copy, and fusing forgets that order.
+        return lowered.compile(options | {_REGIONS: False})
+    return compiled
+
+
+def _fused_loop_shares(hlo: str) -> bool:
+    """Return whether a loop that XLA made one kernel takes a buffer that another op takes too."""
+    pending = re.findall(rf" call\(({_NAME})\).*xla_cpu_small_call", hlo)
+    if not pending:
+        return False
+    mentions = Counter(re.findall(_NAME, hlo))
+    views = dict(re.findall(rf"({_NAME}) = .*? (?:tuple|bitcast)\(([^)]*)\)", hlo))
+    constants = set(re.findall(rf"({_NAME}) = \S+ constant\(", hlo))
+    while pending:
+        if (name := pending.pop()) not in constants and mentions[name] > 2:
+            return True
+        pending += re.findall(_NAME, views.get(name, ""))
+    return False
 
 
 def module_text(lowered: jax.stages.Lowered) -> str:
