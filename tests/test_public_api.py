@@ -36,6 +36,9 @@ def surface(value, path):
         yield path + (parameters(value.__init__) if own_init else "")
         for name in members(value):
             yield from surface(getattr(value, name, None), f"{path}.{name}")
+        if value is xljax.Ir:  # only an instance has options, and their class is not exported
+            yield f"{path}.options"
+            yield from (f"{path}.options.{name}" for name in members(type(value().options)))
     else:
         yield path + (parameters(value) if inspect.isroutine(value) else "")
 
