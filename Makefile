@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install -q
 # `$(WITH)test` stands for the environment with the extra `test`, and so for each extra.
 WITH := $(VENV)/.with-
 
-.PHONY: demo bench test lint docs install references newest-jax constraints
+.PHONY: demo bench test test-quick lint docs install references newest-jax constraints
 .NOTPARALLEL:
 
 demo: $(WITH)examples
@@ -15,10 +15,23 @@ demo: $(WITH)examples
 bench: $(WITH)gpt2
 	$(BIN)/python -m benchmarks
 
-# The tests' programs are tiny, so optimising their machine code takes longer than it saves.
-test: export JAX_DISABLE_MOST_OPTIMIZATIONS ?= 1
+# The tests' programs are tiny, so optimising their machine code takes longer than it saves, and
+# the threads of NumPy and PyTorch would only spin.
+test test-quick: export JAX_DISABLE_MOST_OPTIMIZATIONS ?= 1
+test test-quick: export OMP_NUM_THREADS ?= 1
+PYTEST := $(BIN)/python -m pytest -q -ra -n auto --maxprocesses 8 --dist loadgroup
+
+# Many tests start a process, which should find bytecode even if Python is told not to write any.
 test: $(WITH)test
-	$(BIN)/python -m pytest -q -ra -n auto --maxprocesses 8 --dist loadgroup
+	$(BIN)/python -m compileall -q xljax xljax_launcher compat
+	$(PYTEST)
+
+test-quick: $(WITH)test
+	$(PYTEST) tests/ir tests/test_errors.py tests/test_warnings.py tests/test_public_api.py \
+	    tests/ops/test_control_flow.py tests/ops/test_op_errors.py tests/compat/test_popxl.py \
+	    tests/runtime/test_weights.py tests/runtime/test_streams_in_runs.py \
+	    tests/transforms/test_autodiff.py tests/transforms/test_patterns.py \
+	    tests/transforms/test_pipeline.py
 
 lint: $(WITH)lint
 	$(BIN)/ruff check .

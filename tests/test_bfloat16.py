@@ -13,6 +13,8 @@ from xljax import bfloat16, fp8_utils, ops, trees
 from xljax.errors import CheckpointError, ProgramError, ProgramWarning, RunError
 from xljax.ops import collectives
 
+pytestmark = pytest.mark.real_compiler
+
 
 def narrow(values):
     return np.asarray(values, np.float32).astype(jnp.bfloat16)

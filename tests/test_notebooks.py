@@ -19,6 +19,8 @@ from libraries import need_libraries_of
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb"))
 
+pytestmark = pytest.mark.xdist_group("notebooks")  # so that each runs once
+
 
 def read(name):
     return nbformat.read(ROOT / "notebooks" / name, as_version=4)

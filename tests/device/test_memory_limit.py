@@ -7,6 +7,8 @@ from xljax import ops
 from xljax.device import memory_limit
 from xljax.errors import ProgramError
 
+pytestmark = pytest.mark.real_compiler
+
 MIB = 2**20
 
 

@@ -10,6 +10,8 @@ import xljax
 from helpers import store
 from xljax import ops
 
+pytestmark = pytest.mark.real_compiler
+
 ENTRIES, WIDTH = 8192, 64
 
 

@@ -137,12 +137,14 @@ def test_complex_values_are_reduced_and_moved():
 
 
 @pytest.mark.usefixtures("each_layout")
+@pytest.mark.real_compiler
 def test_float16_is_rounded_only_once():
     xs = np.float16([[2048, 60000], [1, 60000], [1, -60000], [2, -30000]])
     check(lambda t: reductions(t, xs, 1, 4, ["add", "mean"]), xs)
 
 
 @pytest.mark.usefixtures("each_layout")
+@pytest.mark.real_compiler
 def test_a_nan_on_any_replica_reaches_the_minimum_and_maximum():
     xs = np.where(np.eye(4, 20_000), np.nan, floats(4, 20_000)).astype(np.float32)
     check(lambda t: reductions(t, xs, 1, 4, ["min", "max"]), xs)
@@ -150,6 +152,7 @@ def test_a_nan_on_any_replica_reaches_the_minimum_and_maximum():
 
 @pytest.mark.parametrize("dtype", [xljax.float8_143, xljax.float8_152])
 @pytest.mark.usefixtures("each_layout")
+@pytest.mark.real_compiler
 def test_float8_is_moved_bit_for_bit(dtype):
     raw = np.arange(256, dtype=np.uint8).reshape(2, 128)[:, :127].copy()
 

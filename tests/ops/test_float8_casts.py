@@ -9,6 +9,8 @@ from op_checks import FLOAT8, assert_refused
 from xljax import fp8_utils, ops
 from xljax.errors import DeviceError, ProgramError
 
+pytestmark = pytest.mark.real_compiler
+
 
 def packed(values):
     return fp8_utils.host_pow2scale_cast_to_fp8(np.float32(values), FLOAT8)

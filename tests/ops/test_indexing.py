@@ -108,6 +108,7 @@ def test_integer_tensors_get_gradients():
 
 
 @pytest.mark.parametrize("dtype", [xljax.float8_143, xljax.float8_152, xljax.bool, xljax.float64])
+@pytest.mark.real_compiler
 def test_moving_ops_keep_the_bits_of_any_dtype(dtype):
     data = xljax.ir.host.data.to_numpy([0.1, 0.0, 3.0], dtype)
 
@@ -127,6 +128,7 @@ def test_a_window_that_would_leave_the_tensor_is_moved_to_its_end():
     np.testing.assert_array_equal(run(build, np.arange(4.0), np.int32([3, -3])), [[2, 3]] * 2)
 
 
+@pytest.mark.real_compiler
 def test_an_update_in_place_does_not_copy_its_target():
     function = compiled(
         lambda: update(zeros(512, 512), integers(), zeros(512), ops.dynamic_update_)

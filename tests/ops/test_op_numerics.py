@@ -9,6 +9,8 @@ from helpers import floats, gradients, run, run_gradients
 from xljax import ops
 from xljax.errors import ProgramError
 
+pytestmark = pytest.mark.real_compiler
+
 
 def gradients_of(cases):
     """Return the gradient of each `(function, array)`, from one program."""

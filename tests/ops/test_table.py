@@ -146,10 +146,15 @@ def check_gradients(call, actual):
         assert_close(call, array, wanted, f"gradient {index}")
 
 
+def marks_of(row):
+    """XLA's quicker code generator gets the least numbers of `float8_152` wrong."""
+    return [pytest.mark.real_compiler] if "pow2scale" in row.op.__name__ else []
+
+
 @pytest.mark.parametrize(
     ("row", "dtype"),
     [
-        pytest.param(row, dtype, id=f"{row.op.__name__}-{dtype}")
+        pytest.param(row, dtype, id=f"{row.op.__name__}-{dtype}", marks=marks_of(row))
         for row in ROWS
         for dtype in row.dtypes
         if dtype != "bfloat16"
@@ -164,6 +169,7 @@ def test_values_and_gradients_match_the_reference(row, dtype):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.real_compiler
 def test_the_first_case_of_each_row_matches_in_bfloat16(family):
     """It takes float16's paths, so time is saved with fewer cases and one program for a family."""
     rows = [row for row in FAMILIES[family] if "bfloat16" in row.dtypes]

@@ -177,6 +177,7 @@ def test_repeated_float16_indices_add_up_in_float32():
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize(("axis", "shape"), [(0, (3, 512)), (1, (512, 3))])
+@pytest.mark.real_compiler
 def test_sparse_accumulation_does_not_copy_its_target(dtype, axis, shape):
     def build():
         t, x = zeros(512, 512, dtype=dtype), zeros(*shape, dtype=dtype)

@@ -158,6 +158,7 @@ def test_each_dtype_crosses_streams_variables_and_buffers_unchanged(ir, data):
 
 
 @pytest.mark.parametrize("dtype", [xljax.float8_143, xljax.float8_152], ids=str)
+@pytest.mark.real_compiler
 def test_float8_streams_carry_bytes_without_conversion(dtype):
     session, x, y = echo((128,), dtype, transfers=2)
     raw = np.arange(256, dtype=np.uint8).reshape(2, 128)

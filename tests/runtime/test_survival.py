@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from programs import run_python
+from quick_compiles import QUICK_FLAGS
 from survival_scenarios import ALL
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -28,7 +29,7 @@ RUNNER = """
 
 @pytest.fixture(scope="module")
 def process():
-    return run_python(RUNNER, check=False)
+    return run_python(RUNNER, check=False, XLA_FLAGS=QUICK_FLAGS)
 
 
 @pytest.mark.xdist_group("survival")  # so that the process runs once

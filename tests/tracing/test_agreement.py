@@ -1,36 +1,45 @@
-"""Collectives inside conditionals. A mistake here hangs or aborts, so each test is a process."""
+"""Collectives inside conditionals. A mistake here hangs or aborts, so a child process runs them."""
 
 import functools
 import inspect
 import itertools
-import os
-import subprocess
-import sys
-from pathlib import Path
+import traceback
 
 import numpy as np
 import pytest
 
 import xljax
 from helpers import compile_program, equations
+from programs import run_python
+from quick_compiles import QUICK_FLAGS
 from xljax import ops
 from xljax.errors import RunError
 from xljax.ops import collectives as cc
 
+RISKY_TESTS = []
 
-def in_own_process(test):
-    if __name__ == "__main__":
-        return test
 
+@functools.cache
+def child():
+    """Run this file as a script, once for all of its risky tests."""
+    code = """
+        import faulthandler, runpy
+        faulthandler.dump_traceback_later(300, exit=True)
+        runpy.run_path(sys.argv[1], run_name="__main__")
+    """
+    return run_python(code, __file__, check=False, XLA_FLAGS=QUICK_FLAGS)
+
+
+def in_child_process(test):
+    RISKY_TESTS.append(test)
+
+    @pytest.mark.xdist_group("agreement")  # so that the process runs once
     @functools.wraps(test)
-    def launch():
-        path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-        command = [sys.executable, "-W", "error", __file__, test.__name__]
-        environment = os.environ | {"PYTHONPATH": path}
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
-        assert done.returncode == 0, done.stderr
+    def check():
+        assert f"passed {test.__name__}\n" in child().stdout, child().stderr
+        assert child().returncode == 0, child().stderr
 
-    return launch
+    return check
 
 
 def choose(cond, if_true, if_false, *ts):
@@ -86,7 +95,7 @@ def sweep_one_session(build, model, replicas, conditions):
     assert outcomes == {False, True}
 
 
-@in_own_process
+@in_child_process
 def test_a_split_group_raises_with_both_lines_and_the_session_goes_on():
     def deep(x):
         def body(x):
@@ -113,7 +122,7 @@ def test_a_split_group_raises_with_both_lines_and_the_session_goes_on():
         np.testing.assert_array_equal(results[output], [-1 - 2 + 2 * 2 * (3 + 4)] * 4)
 
 
-@in_own_process
+@in_child_process
 def test_branches_are_never_paired_and_only_whole_groups_diverge():
     for replicas, first, second in [(4, (2, 2), (2, 2)), (8, (1, 2), (2, 2)), (6, (1, 2), (3, 2))]:
         a, b = groups(replicas, *first), groups(replicas, *second)
@@ -131,7 +140,7 @@ def test_branches_are_never_paired_and_only_whole_groups_diverge():
         sweep(build, model, replicas)
 
 
-@in_own_process
+@in_child_process
 def test_branches_that_store_to_remote_buffers_are_guarded_alike():
     a, b = groups(8, 1, 2), groups(8, 2, 2)
 
@@ -154,7 +163,7 @@ def test_branches_that_store_to_remote_buffers_are_guarded_alike():
     sweep(build, model, 8)
 
 
-@in_own_process
+@in_child_process
 def test_groupings_may_connect_sets_of_replicas_of_unequal_size():
     a, b = groups(20, 2, 2), groups(20, 5, 2)
     x, cond = np.arange(20, dtype=np.float32), np.arange(20) == 0
@@ -173,7 +182,7 @@ def test_groupings_may_connect_sets_of_replicas_of_unequal_size():
         np.testing.assert_array_equal(session.run(feed)[output], expected)
 
 
-@in_own_process
+@in_child_process
 def test_nested_conditionals_in_a_loop_compare_only_among_the_replicas_that_reach_them():
     pairs = groups(4, 1, 2)
 
@@ -194,7 +203,7 @@ def test_nested_conditionals_in_a_loop_compare_only_among_the_replicas_that_reac
     sweep(build, model, 4, conditions=2)
 
 
-@in_own_process
+@in_child_process
 def test_gathers_scatters_and_gradients_are_guarded_too():
     everyone = groups(2, 1, 2)
 
@@ -239,4 +248,9 @@ def test_branches_that_wait_for_nobody_are_not_guarded():
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    for risky_test in RISKY_TESTS:
+        try:
+            risky_test()
+            print("passed", risky_test.__name__, flush=True)
+        except BaseException:  # which includes pytest's failures
+            traceback.print_exc()

@@ -1,6 +1,7 @@
 """The code that XLA has to compile grows only in proportion to the depth of a residual model."""
 
 import numpy as np
+import pytest
 
 import xljax
 from helpers import compile_program
@@ -34,6 +35,7 @@ def test_barriers_leave_the_result_as_it_is():
     np.testing.assert_allclose(residual(4)[0], x, atol=1e-4)
 
 
+@pytest.mark.real_compiler
 def test_four_times_the_depth_is_about_four_times_the_code(monkeypatch):
     shallow, deep = residual(3)[1], residual(12)[1]
     assert deep < 4.5 * shallow

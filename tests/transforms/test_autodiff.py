@@ -275,6 +275,7 @@ class TestRecompute:
 
         assert_close(run(build, A, B), B + 2 * C / np.cosh(A) ** 2)
 
+    @pytest.mark.real_compiler
     def test_it_lowers_the_peak_memory_of_a_deep_stack(self):
         def layer(x, w):
             for _ in range(6):
