@@ -1,4 +1,4 @@
-"""The two layouts of replicas: which is chosen, and what each makes of a program."""
+"""The two layouts of replicas: what a program computes, holds and skips in each."""
 
 import re
 from unittest import mock
@@ -14,6 +14,8 @@ from xljax.device.rewrites import early_sums, matmuls
 from xljax.errors import ProgramError
 from xljax.ops.collectives import replicated_all_reduce, replicated_reduce_scatter
 from xljax.ops.var_updates import copy_var_update_
+
+pytestmark = pytest.mark.real_compiler
 
 REPLICAS = 4
 
@@ -37,19 +39,38 @@ def branch(x):
     return ops.conditional(ops.cast(ops.sum(x), xljax.bool), graph, graph, [x], [x])[0]
 
 
-@pytest.mark.parametrize(
-    ("build", "layout", "devices"),
-    [
-        (ops.relu, "auto", 1),
-        (branch, "auto", REPLICAS),
-        (lambda x: ops.conv(x, x), "auto", 1),
-        (ops.relu, "spread", REPLICAS),
-        (branch, "packed", 1),
-    ],
-)
-def test_replicas_are_packed_unless_they_may_branch_apart_or_are_told(build, layout, devices):
-    replicas, _, _ = compiled(build, floats(REPLICAS, 1, 1, 2, 2), layout=layout)
-    assert replicas.per_device == REPLICAS // devices
+@pytest.mark.parametrize("product", [ops.matmul, ops.conv])
+@pytest.mark.parametrize(("layout", "copies"), [("auto", 1), ("spread", REPLICAS)])
+def test_replicas_that_run_the_same_ops_hold_their_weights_once_unless_spread(
+    product, layout, copies
+):
+    x, w = floats(REPLICAS, 1, 1, 8, 8), floats(64, 1, 8, 8, seed=1)
+
+    def build(x):
+        x.ir.options.replica_layout = layout
+        return product(x, xljax.variable(w))
+
+    session, feed, output = compile_program(build, x, replicas=REPLICAS)
+    with session:
+        y = session.run(feed)[output]
+    expected = x @ w if product is ops.matmul else (x * w).sum((2, 3, 4))
+    np.testing.assert_allclose(y.ravel(), expected.ravel(), atol=1e-4)
+
+    function = session._engine.executable.phases[xljax.ExecutionContext.Normal].function
+    devices = jax.tree.leaves(function.input_shardings)[0].num_devices
+    assert devices * function.memory_analysis().argument_size_in_bytes // w.nbytes == copies
+
+
+@pytest.mark.parametrize(("layout", "skips"), [("auto", True), ("packed", False)])
+def test_replicas_that_branch_apart_skip_the_other_branch_unless_packed(layout, skips):
+    def build(x, condition):
+        first, second = (x.ir.create_graph(f, x) for f in (lambda t: t @ t, ops.tanh))
+        return ops.conditional(condition, first, second, [x], [x])[0]
+
+    x, conditions = floats(REPLICAS, 2, 2), np.bool_([1, 0, 0, 1])
+    _, text, y = compiled(build, x, conditions, layout=layout)
+    np.testing.assert_allclose(y, np.where(conditions[:, None, None], x @ x, np.tanh(x)), atol=1e-5)
+    assert (" conditional(" in text) == skips
 
 
 def test_a_layout_that_cannot_be_had_is_refused():
@@ -75,7 +96,8 @@ def test_packed_replicas_share_exactly_the_state_that_stays_equal():
         return reduced, local, downstream, pairs, grouped
 
     replicas, _, values = compiled(build, np.float32([1, 2, 3, 4]))
-    assert {key.name for key in replicas.shared} - {"LIVE"} == {"read", "reduced"}
+    variables = {key.name for key in replicas.shared if isinstance(key, xljax.Variable)}
+    assert variables == {"read", "reduced"}
     assert [v.tolist() for v in values] == [
         [11] * 4,
         [2, 3, 4, 5],
@@ -226,8 +248,8 @@ def test_replicas_that_certainly_agree_on_a_condition_stay_packed_and_take_one_b
         conditions = ops.greater(total, total), ops.equal(total, total)
         return [ops.conditional(c, tell, keep, [x], [x])[0] for c in conditions]
 
-    replicas, _, _ = compiled(build, np.float32([1, 2, 3, 4]))
-    assert replicas.per_device == REPLICAS
+    _, text, _ = compiled(build, np.float32([1, 2, 3, 4]))
+    assert " all-reduce(" not in text  # no device waits for another
     assert [line[-2:] for line in capsys.readouterr().out.splitlines()] == ["1.", "2.", "3.", "4."]
 
 

@@ -10,6 +10,8 @@ import xljax
 from helpers import floats, run, store
 from xljax import TensorByRef, ops
 
+pytestmark = pytest.mark.real_compiler
+
 HEADS, LENGTH, WIDTH, STEPS = 2, 128, 32, 3
 
 
@@ -39,6 +41,29 @@ def test_a_cache_is_updated_in_place_and_read_where_it_lies(ir):
         x = weights / weights.sum(3, keepdims=True) @ cache
     np.testing.assert_allclose(value, x, atol=1e-5)
     assert not copies
+
+
+def test_a_cache_whose_old_contents_are_still_needed_is_seen_to_be_copied(ir):
+    """This test and the next show that the others here would notice a copy."""
+
+    @xljax.in_sequence()
+    def step(x, position, cache: TensorByRef):
+        old = ops.identity(cache)
+        cache = ops.dynamic_update_(cache, position, x, [0], [1], True)
+        return x @ cache.T @ old / cache.nelms, position + 1
+
+    x, cache = floats(1, WIDTH), floats(LENGTH, WIDTH, seed=1)
+    inputs = xljax.variable(x), xljax.constant(5), xljax.variable(cache)
+    y, _ = ops.repeat(ir.create_graph(step, *inputs), STEPS, *inputs)
+    _, copies = run_and_list_copies(ir, y, cache.size)
+    assert f"{LENGTH},{WIDTH}" in copies
+
+
+def test_a_transposed_matrix_that_is_stored_is_seen_to_be_copied(ir):
+    table = floats(LENGTH, WIDTH)
+    value, copies = run_and_list_copies(ir, xljax.variable(table).T, table.size)
+    np.testing.assert_array_equal(value, table.T)
+    assert f"{WIDTH},{LENGTH}" in copies
 
 
 def test_a_small_window_of_a_large_tensor_is_differentiated():
