@@ -34,7 +34,9 @@ from xljax.ops.control_flow.operators import LOOP_HEADER, Call, Conditional, Rep
 from xljax.ops.copies import Identity, Move
 from xljax.ops.custom import Custom, OpenedCall
 from xljax.ops.exchange import Exchange, transfers_of
+from xljax.ops.float8 import CheckLog2Scale, ScaledCast
 from xljax.ops.printing import PrintTensor
+from xljax.ops.products import Pow2Scaled
 
 
 def type_of_tensor(t: Tensor | TensorSpec) -> Type:
@@ -159,6 +161,10 @@ def _is_default(name: str | None) -> bool:
     return bool(name and re.search(r"_out(__t\d+)?$", name))
 
 
+def _is_kept(operator: Operator) -> bool:
+    return bool(operator.collective) or isinstance(operator, Move | AllReduce | PrintTensor)
+
+
 def _origin(op: Op) -> Origin:
     return Origin(op.operator.name.rstrip("_"), op.settings, op)
 
@@ -244,15 +250,11 @@ class _Frame:
             return builder.read(jaxpr, inputs, by_line(custom.title, op.settings), Line())
         if isinstance(operator, Call | Repeat):
             return self._call(op, operator, inputs)
-        has_checks = type(operator).checks is not Operator.checks
-        if (
-            has_checks
-            or operator.collective
-            or isinstance(operator, Move | AllReduce | PrintTensor)
-        ):
-            return builder.add(
-                dataclasses.replace(operator, in_place=False), inputs, types, _origin(op)
-            )
+        if isinstance(operator, Pow2Scaled | ScaledCast):
+            builder.add(CheckLog2Scale(operator.name), inputs[-1:], [], _origin(op))
+        elif type(operator).checks is not Operator.checks or _is_kept(operator):
+            kept = dataclasses.replace(operator, in_place=False)
+            return builder.add(kept, inputs, types, _origin(op))
         return self._opened(op, inputs)
 
     def _opened(self, op: Op, inputs: Sequence[Value]) -> list[Value]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax import Array, lax
 from xljax.errors import DeviceError, ProgramError
 from xljax.ir import dtypes
 from xljax.ir.op import Op
-from xljax.ir.operator import Check, Saves
+from xljax.ir.operator import Check, Operator, Saves
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
 from xljax.ops.bases import Elementwise
@@ -37,6 +37,27 @@ def log2_scale_checks(op: Op, log2_scale: Array) -> Sequence[Check]:
         f"The `log2_scale` of {op.describe()} must be in the range [-32, 32), but is {{value}}."
     )
     return (Check((log2_scale >= -32) & (log2_scale < 32), log2_scale, message, DeviceError),)
+
+
+@dataclass(frozen=True)
+class CheckLog2Scale(Operator):
+    """What is left of a float8 op's check when its arithmetic has become another op."""
+
+    title: str = field(repr=False)
+    has_effects = True
+
+    @property
+    def name(self) -> str:
+        return f"check_{self.title}"
+
+    def infer(self, log2_scale: TensorSpec) -> Sequence[TensorSpec]:
+        return ()
+
+    def apply(self, log2_scale: Array) -> Sequence[Array]:
+        return ()
+
+    def checks(self, op: Op, log2_scale: Array) -> Sequence[Check]:
+        return log2_scale_checks(op, log2_scale)
 
 
 def pow2(log2_scale: Array) -> Array:

@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec
 from xljax.dataflow.nodes import Block, Step, nodes_in
 from xljax.dataflow.reading import ProgramReader
 from xljax.dataflow.writing import GraphWriter, ProgramWriter
+from xljax.ir import dtypes
 from xljax.ir.building.context import get_current_context
 from xljax.ir.ir import Ir
 from xljax.ir.options import check_replica_count, share_replicas
@@ -132,6 +133,8 @@ class Partitioner:
         for phase, block in zip(self._phases, self.blocks):
             settings = self.settings._replace(phase=phase)
             GraphWriter(writer, main, settings, dict(zip(block.inputs, homes))).write(block)
+        if not main.ops and self._ir.main_graph.ops:  # a Session needs one
+            main.append(Init(TensorSpec((), dtypes.int32)), [], self.settings)
         return wide
 
     def _checked(self, specs: Mapping[Any, PartitionSpec]) -> dict[Any, Spec]:

@@ -37,10 +37,12 @@ class Placement:
         self.sharded = [*map(_as_given, sharded)]
         """Those of its gradient and its optimiser's state."""
         self.of_gradients = [
-            spec if is_trained and spec != other else None
+            tuple(names if DATA in (names or ()) else None for names in spec)
+            if is_trained and spec != other
+            else None
             for spec, other, is_trained in zip(sharded, split, objective.is_trained)
         ]
-        """The same, where the gradient would not come out like that by itself."""
+        """Where a gradient is sharded, if it would not come out like that by itself."""
 
     def of_state(
         self, optimizer: trees.Optimizer, model: Sequence[Tensor]

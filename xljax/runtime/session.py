@@ -69,7 +69,9 @@ class Session:
         self._device = device_for(ir, device_desc)
         target = self._device.target
         if isinstance(watch, list | tuple):
-            watch = [*map(self._own, watch)]
+            names = {t.name: t for t in map(self._own, watch) if self._is_of_original(t)}
+            watch = [t.name if self._is_of_original(t) else t for t in map(self._own, watch)]
+            self._originals |= names
         self._engine = Engine(
             compile(
                 ir,
@@ -219,7 +221,8 @@ class Session:
         asked = list(tensors)
         tensors = [*map(self._own, asked)]
         for tensor in tensors:
-            variable_data.check_holder(self._ir, tensor, DataTensor)
+            ir = tensor.ir if self._is_of_original(tensor) else self._ir
+            variable_data.check_holder(ir, tensor, DataTensor)
         with self._copies.lock:
             own = self._refresh() if any(isinstance(t, Variable) for t in tensors) else {}
             drift.warn_of_reading(self._ir, (t for t in tensors if t not in own))
@@ -305,6 +308,11 @@ class Session:
     def _own(self, tensor: Any) -> Any:
         """Return this program's variable for one of the program that it was partitioned from."""
         return self._handles.get(tensor, tensor) if isinstance(tensor, Tensor) else tensor
+
+    def _is_of_original(self, t: Any) -> bool:
+        """Return whether a tensor, not a variable, is of the program that this one comes from."""
+        original = next((key.ir for key in self._handles), None)
+        return isinstance(t, Tensor) and not isinstance(t, Variable) and t.ir is original
 
     def _together(self, what: str) -> AbstractContextManager[bool]:
         return self._engine.executable.replicas.together(what)

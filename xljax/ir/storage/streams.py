@@ -63,7 +63,12 @@ class Stream:
 
     def describe(self) -> str:
         """Return the name, type and source line, as error messages give them."""
-        return f"stream {self.tensor.describe()}"
+        whole = (
+            f", which is a block of {self._split.whole(self.shape)}"
+            if self._split and self._split.cuts
+            else ""
+        )
+        return f"stream {self.tensor.describe()}{whole}"
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}[{self.tensor_id} {self.dtype} {self.shape}]"

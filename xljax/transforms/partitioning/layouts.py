@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -35,10 +36,16 @@ PARTIAL = Layout(-2)
 class Axis:
     """One axis of a mesh."""
 
-    name: str
+    names: tuple[str, ...]
+    """Several, if neighbouring axes always split the same dimension and so act as one."""
     group: Groups
     later: Mapping[str, int]
     """The sizes of the axes that the program is still to be divided along."""
+
+    @property
+    def title(self) -> str:
+        """What messages call it."""
+        return " and ".join(f"`{name}`" for name in self.names)
 
     @property
     def size(self) -> int:
@@ -56,8 +63,8 @@ class Axis:
     def layout_of(self, spec: Spec) -> Layout:
         """Return the layout that a spec gives along this axis."""
         for dim, names in enumerate(spec):
-            if names and self.name in names:
-                major = names[: names.index(self.name)]
+            if names and self.names[0] in names:
+                major = names[: names.index(self.names[0])]
                 return Layout(dim, math.prod(self.later.get(name, 1) for name in major))
         return SAME
 
@@ -78,12 +85,25 @@ def needs_whole(layout: Layout, needs: Iterable[Layout]) -> bool:
     return any(not need.is_split or need.dim == layout.dim for need in others)
 
 
-def axes_of(mesh: Mapping[str, int]) -> list[Axis]:
+def stretched(layout: Layout, needs: Iterable[Layout]) -> Layout:
+    """Return the need that splits the same dimension in the most stretches, or else the layout."""
+    return max([layout, *(need for need in needs if layout.is_split and need.dim == layout.dim)])
+
+
+def axes_of(mesh: Mapping[str, int], specs: Iterable[Spec]) -> list[Axis]:
     """Return those axes of a mesh that have several places. The last changes fastest."""
-    sizes, replicas = [*mesh.items()], math.prod(mesh.values())
-    later = [dict(sizes[index + 1 :]) for index in range(len(sizes))]
-    return [
-        Axis(name, Groups(replicas, math.prod(rest.values()), size), rest)
-        for (name, size), rest in zip(sizes, later)
-        if size > 1
-    ]
+    sizes = {name: size for name, size in mesh.items() if size > 1}
+    uses = {tuple(filter(sizes.get, names or ())) for spec in specs for names in spec}
+    runs: list[tuple[str, ...]] = []
+    for name in sizes:
+        pair = (runs[-1][-1], name) if runs else None
+        if pair and all(pair in itertools.pairwise(use) for use in uses if set(use) & set(pair)):
+            runs[-1] += (name,)
+        else:
+            runs.append((name,))
+    axes, replicas, later = [], math.prod(sizes.values()), sizes
+    for run in runs:
+        later = {name: size for name, size in later.items() if name not in run}
+        group = Groups(replicas, math.prod(later.values()), math.prod(sizes[name] for name in run))
+        axes.append(Axis(run, group, later))
+    return axes

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from xljax.dataflow.nodes import Step
+from xljax.dataflow.nodes import Step, Type
 from xljax.dataflow.parts import evaluate
 from xljax.ir.spec import Shape
 from xljax.ir.storage.splits import Cut
@@ -17,8 +17,18 @@ from xljax.transforms.partitioning.ways import Way
 
 
 def _slice(p: Any, shapes: Sequence[Shape], whole: Shape) -> dict[str, Any]:
-    limits = zip(p["limit_indices"], shapes[0], whole)
-    return {"limit_indices": tuple(limit if own == size else own for limit, own, size in limits)}
+    return {
+        key: tuple(index * own // (size or 1) for index, own, size in zip(p[key], shapes[0], whole))
+        for key in ("start_indices", "limit_indices")
+    }
+
+
+def _pad(p: Any, shapes: Sequence[Shape], whole: Shape) -> dict[str, Any]:
+    counts = (size // own if own else 1 for own, size in zip(shapes[0], whole))
+    pairs = zip(p["padding_config"], counts)
+    return {
+        "padding_config": tuple((low // n, high // n, inner) for (low, high, inner), n in pairs)
+    }
 
 
 def _conv(p: Any, shapes: Sequence[Shape], whole: Shape) -> dict[str, Any]:
@@ -34,6 +44,7 @@ _SIZES: dict[str, Callable[[Any, Sequence[Shape], Shape], dict[str, Any]]] = {
     "gather": lambda p, shapes, _: {"slice_sizes": tuple(map(min, p["slice_sizes"], shapes[0]))},
     "split": lambda p, shapes, _: {"sizes": tuple(shape[p["axis"]] for shape in shapes[1:])},
     "slice": _slice,
+    "pad": _pad,
     "conv_general_dilated": _conv,
 }
 """The parameters that hold sizes, given the local shapes and the first operand's whole one."""
@@ -116,3 +127,13 @@ def _scatter(step: Step, cut: Cut, rank: Array, rows: Array, indices: Array, new
 def once(rank: Array, x: Array) -> Array:
     """Return a whole value as a partial sum."""
     return jnp.where(rank == 0, x, jnp.zeros((), x.dtype))
+
+
+def is_first(rank: Array) -> Array:
+    """Return whether a replica is the first along an axis."""
+    return rank == 0
+
+
+def zeros(types: Sequence[Type]) -> list[Array]:
+    """Return the terms that add nothing to sums of these types."""
+    return [jnp.zeros(*t) for t in types]

@@ -17,7 +17,14 @@ from xljax.dataflow.nodes import Block, Node, Origin, Step, Value, work_of
 from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ops.control_flow.operators import Conditional, Repeat
 from xljax.ops.exchange import Exchange, MultiExchange, RemoteExchange
-from xljax.transforms.partitioning.layouts import PARTIAL, SAME, Axis, Layout, needs_whole
+from xljax.transforms.partitioning.layouts import (
+    PARTIAL,
+    SAME,
+    Axis,
+    Layout,
+    needs_whole,
+    stretched,
+)
 from xljax.transforms.partitioning.ways import Way, Ways
 
 Layouts: TypeAlias = tuple[Layout, ...]
@@ -47,6 +54,8 @@ class Plan:
     layouts: dict[Value, Layout]
     kinds: dict[Value, Kind]
     needs: dict[Value, Needs]
+    opaque: Sequence[tuple[Node, Value, Layout]]
+    """Each split operand of a node that is computed whole only for lack of a rule."""
     inputs: Layouts = ()
     """What it is best given. Its caller makes those changes of layout that all uses need."""
     outputs: Layouts = ()
@@ -75,13 +84,25 @@ class Planner:
     Args:
         axis: The axis of the mesh.
         stored: The layout of each stream and remote buffer for which it is settled.
-        moves_weights: Whether a split weight is gathered if the data is split another way, even
-            where moving the data would cost less for that one op.
+        moves_weights: Where a product's weight and data are split in different ways, whether the
+            weight is moved to suit the data, or the other way round.
+        is_wishful: Whether to plan as if a split could get other stretches for nothing. The needs
+            of such a plan show in which stretches the variables are best stored.
     """
 
-    def __init__(self, axis: Axis, stored: Mapping[Any, Layout], moves_weights: bool) -> None:
+    def __init__(
+        self,
+        axis: Axis,
+        stored: Mapping[Any, Layout],
+        moves_weights: bool,
+        is_wishful: bool = False,
+    ) -> None:
         self.axis, self.stored, self._moves_weights = axis, stored, moves_weights
-        self.has_moved_weights = False
+        self.is_wishful = is_wishful
+        self.has_met_conflict = False
+        """Whether `moves_weights` has decided anything."""
+        self.has_missed_stretches = False
+        """Whether a node could have kept a split if that had had other stretches."""
         self._ways: dict[Hashable, Ways] = {}
         self._choices: dict[Hashable, Way] = {}
         self._plans: dict[Hashable, Plan] = {}
@@ -126,17 +147,29 @@ class Planner:
             return now > 0, now + 2 * sum(t.nbytes for t in ways.outputs if is_reduced)
 
         keeping = {index: way for index in split if (way := ways.keeping(index, layouts[index]))}
-        candidates = [*keeping.values(), *ways.divided]
-        if not (ways.is_product and candidates):
-            candidates.append(ways.whole)
-        best = min(candidates, key=cost)
+        for index in set(split) - keeping.keys():
+            if way := next(
+                (w for w in ways.divided if w.inputs[index].dim == layouts[index].dim), None
+            ):
+                self.has_missed_stretches = True
+                if self.is_wishful:
+                    return way
+        if self.is_wishful and keeping and len({_dims(way) for way in keeping.values()}) == 1:
+            return max(keeping.values())
         of_data = [way for index, way in keeping.items() if kinds[index] is Kind.DATA]
-        if self._moves_weights and of_data and Kind.WEIGHT in (kinds[index] for index in split):
+        of_weights = [way for index, way in keeping.items() if kinds[index] is Kind.WEIGHT]
+        if of_data and of_weights and set(of_data).isdisjoint(of_weights):
             # Where each replica has its own experts, the data goes to them.
-            is_batch = ways.is_product and SAME not in best.inputs and PARTIAL not in best.outputs
-            if best not in of_data and not is_batch:
-                self.has_moved_weights, best = True, min(of_data, key=cost)
-        return best
+            is_batch = SAME not in of_weights[0].inputs and PARTIAL not in of_weights[0].outputs
+            self.has_met_conflict |= ways.is_product and not is_batch
+            stay = ways.is_product and (is_batch or not self._moves_weights)
+            return min(of_weights if stay else of_data, key=cost)
+        if of_data and self._moves_weights and Kind.WEIGHT in (kinds[index] for index in split):
+            return min(of_data, key=cost)
+        candidates = [*keeping.values(), *ways.divided]
+        return min(
+            candidates if ways.is_product and candidates else [*candidates, ways.whole], key=cost
+        )
 
     def transfer(self, node: Node, exchange: Exchange, layouts: Layouts) -> Way:
         """Return the way of an exchange. A stream or buffer that is not settled takes any split."""
@@ -182,6 +215,7 @@ class Planner:
                 if kinds[index] is not Kind.WEIGHT:
                     kinds[index] = max(kinds[index], plan.kinds[body.outputs[output]])
                 elif entry[index].is_split or SAME in needs:
+                    entry[index] = stretched(entry[index], needs if self.is_wishful else ())
                     continue  # a weight stays as it waits
                 is_summed = left == PARTIAL and needs.keys() - {PARTIAL}
                 entry[index] = _first_step(PARTIAL, needs) if is_summed else left
@@ -191,9 +225,17 @@ class Planner:
             rows[output] = entry[index]
         plan = self.plan(body, tuple(entry), tuple(kinds), tuple(rows))
         carried = set(fed_back.values())
-        inputs = (entry[i] if i in carried else plan.inputs[i] for i in range(len(given)))
+        inputs = [entry[i] if i in carried else plan.inputs[i] for i in range(len(given))]
+        # A `scan` that uses a whole weight in each step, as a recurrent net does, gathers it once.
+        for i, v in enumerate(body.inputs[:-1]) if node.origin.op is None else ():
+            if i not in carried and plan.needs.get(v, {}).keys() == {SAME}:
+                inputs[i] = SAME
         outputs = (x if k in fed_back else stacked(x) for k, x in enumerate(plan.outputs))
         return Way(tuple(inputs), tuple(outputs), plans=(plan,))
+
+
+def _dims(way: Way) -> tuple[int, ...]:
+    return tuple(layout.dim for layout in (*way.inputs, *way.outputs))
 
 
 def stacked(row: Layout) -> Layout:
@@ -240,6 +282,8 @@ class _Draft:
         )
         self._needs: dict[Value, Needs] = defaultdict(dict)
         self._reduced: list[Value] = []
+        self._of_products: set[Value] = set()
+        self._opaque: list[tuple[Node, Value, Layout]] = []
         for v, layout in zip(block.inputs, given):
             self._set(v, layout)
         ways = [*map(self._forwards, block.nodes)]
@@ -249,10 +293,13 @@ class _Draft:
                 self._needs[v].setdefault(layout, []).append(None)
         for node, way in zip(block.nodes, ways):
             self._register(node, way)
+            for v, layout in zip(node.outputs, way.outputs):
+                if v.is_wanted and layout == PARTIAL:  # whoever watches it is to see the sum
+                    self._needs[v].setdefault(SAME, []).append(None)
         for index in reversed(range(len(ways))):
             ways[index] = self._backwards(block.nodes[index], ways[index])
 
-        self.plan = plan = Plan(block, ways, self._layouts, self._kinds, self._needs)
+        self.plan = plan = Plan(block, ways, self._layouts, self._kinds, self._needs, self._opaque)
         plan.inputs = tuple(map(self._asked, block.inputs))
         plan.outputs = tuple(
             fixed if self._needs[v] else self._layouts[v]
@@ -272,7 +319,7 @@ class _Draft:
 
     def _set(self, v: Value, layout: Layout) -> None:
         self._layouts[v] = self._seen[v] = layout
-        if layout == PARTIAL and self._uses[v] > 1:
+        if layout == PARTIAL and self._uses[v] + v.is_wanted > 1:
             self._reduced.append(v)
             self._seen[v] = self._scattered.get(v, SAME)
 
@@ -295,6 +342,14 @@ class _Draft:
             results = [Kind.WEIGHT if each else Kind.DATA for each in is_weight]
         else:
             way = planner.choose(ways := planner.ways(node), layouts, kinds)
+            # Terms may overflow a narrow type though their sum fits. A product's are left to risk
+            # that, as they would be by hand.
+            if ways.is_product or not self._of_products.isdisjoint(node.inputs):
+                self._of_products.update(node.outputs if PARTIAL in way.outputs else ())
+            elif ways.narrows and PARTIAL in way.outputs:
+                way = ways.whole
+            if ways.is_opaque:
+                self._opaque += ((node, v, x) for v, x in zip(node.inputs, layouts) if x.is_split)
             results = [Kind.DATA if ways.is_product else max(kinds, default=Kind.CONSTANT)] * count
         for v, layout, kind in zip(node.outputs, way.outputs, results):
             self._set(v, layout)
@@ -326,6 +381,8 @@ class _Draft:
                 old if old.is_split or new == PARTIAL else new
                 for old, new in zip(way.outputs, steps)
             )
+            if self._planner.is_wishful:
+                wanted = tuple(map(stretched, wanted, needs))
             best = self._planner.enter(node, *self._operands(node), wanted)
         else:
             best = self._cheapest(node, way)
@@ -335,6 +392,9 @@ class _Draft:
 
     def _cheapest(self, node: Node, way: Way) -> Way:
         ways, axis = self._planner.ways(node), self._axis
+        if self._planner.is_wishful and way.is_divided:
+            needed = stretched(way.outputs[0], self._needs[node.outputs[0]])
+            return (needed.is_split and ways.keeping(len(node.inputs), needed)) or way
         if way.is_divided and (ways.is_product or node.action.name == "gather"):
             return way
 
@@ -361,6 +421,8 @@ class _Draft:
         return min([way, *others] if way.is_divided else [*others, way], key=cost)
 
     def _asked(self, v: Value) -> Layout:
+        if self._planner.is_wishful and self._layouts[v].is_split:
+            return stretched(self._layouts[v], self._needs[v])
         layout, step = self._layouts[v], _first_step(self._layouts[v], self._needs[v])
         is_gathered_late = layout.is_split and not step.is_split and self._kinds[v] is Kind.WEIGHT
         return layout if is_gathered_late else step

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xljax.dataflow.building import Reader
-from xljax.dataflow.nodes import Block, Node
+from xljax.dataflow.nodes import Block, Node, Step, nodes_in
 from xljax.errors import ProgramWarning
 from xljax.ir.ir import Ir
 from xljax.ir.settings import Settings
@@ -19,9 +20,9 @@ from xljax.ir.storage.splits import Cut, Split
 from xljax.ir.storage.streams import Stream
 from xljax.ops.exchange import Exchange, RemoteExchange
 from xljax.ops.marks import Spec
-from xljax.transforms.partitioning.layouts import PARTIAL, SAME, Axis, Layout, axes_of
+from xljax.transforms.partitioning.layouts import PARTIAL, SAME, Axis, Layout, axes_of, stretched
 from xljax.transforms.partitioning.planning import Kind, Plan, Planner, transfers
-from xljax.transforms.partitioning.rewriting import Rewriter
+from xljax.transforms.partitioning.rewriting import Rewriter, merge_all_reduces
 from xljax.transforms.partitioning.ways import Way
 
 
@@ -53,16 +54,26 @@ def partition_blocks(
         specs: How some keys, streams and remote buffers are split. Any other is split if all its
             uses need that, and is otherwise whole.
         settings: Those of the collectives whose cause has no line.
-        kind: What the inputs are.
+        kind: What the inputs are. Weights are whole on the host, so any stretches will do.
         sharding_axes: Those along which split weights go to the data, even if that costs more.
     """
     cuts: dict[Any, dict[Axis, Cut]] = defaultdict(dict)
-    for axis in axes_of(mesh):
+    steps = (node.action for node in nodes_in(blocks) if isinstance(node.action, Step))
+    constraints = [step.params["spec"] for step in steps if step.name == "constrain"]
+    for axis in (axes := axes_of(mesh, [*specs.values(), *constraints])):
         given = {key: axis.layout_of(spec) for key, spec in specs.items()}
-        options = [_Settled(axis, blocks, state, given, kind, moves_weights=True)]
-        if options[0].planner.has_moved_weights and axis.name not in sharding_axes:
-            options.append(_Settled(axis, blocks, state, given, kind, moves_weights=False))
-        best = min(options, key=lambda option: sum(plan.cost for plan in option.plans))
+        settle = functools.partial(_Settled, axis, blocks, state, kind)
+        options = [first := settle(given, moves_weights=True)]
+        if first.planner.has_met_conflict and set(axis.names).isdisjoint(sharding_axes):
+            options.append(settle(given, moves_weights=False))
+        best = min(options, key=_Settled.cost)
+        if best.planner.has_missed_stretches and kind is Kind.WEIGHT:
+            wished = best.wished_for(given)
+            best = (
+                best
+                if wished == given
+                else min(best, settle(wished, best.moves_weights), key=_Settled.cost)
+            )
         rewriter, entry = Rewriter(reader, best.planner, settings), best.entry()
         blocks = [rewriter.block(plan, entry) for plan in best.plans]
         for source, message in rewriter.warnings.items():
@@ -70,6 +81,8 @@ def partition_blocks(
         for key, layout in best.layouts.items():
             if layout.is_split:
                 cuts[key][axis] = axis.cut(layout)
+    if axes[1:]:
+        merge_all_reduces(blocks)
     return Partitioned(blocks, cuts)
 
 
@@ -89,14 +102,14 @@ class _Settled:
         axis: Axis,
         blocks: Sequence[Block],
         state: Sequence[Hashable],
-        given: Mapping[Any, Layout],
         kind: Kind,
+        given: Mapping[Any, Layout],
         moves_weights: bool,
     ) -> None:
         self._blocks, self._state, self._kinds = blocks, state, (kind,) * len(state)
-        self.layouts = dict(given)
+        self.layouts, self.moves_weights = dict(given), moves_weights
         self.planner = Planner(axis, given, moves_weights)
-        self.plans = self._plan()
+        self.plans = self._plan(self.planner)
         suggested = self._suggestions()
         self.layouts |= {
             key: min(each) if len(each) == 1 else SAME for key, each in suggested.items()
@@ -105,17 +118,34 @@ class _Settled:
         is_open = [key for key, each in suggested.items() if each != {SAME}]
         if any(len(suggested[key]) > 1 or not isinstance(key, Stream) for key in is_open):
             self.planner = Planner(axis, self.layouts, moves_weights)
-            self.plans = self._plan()
+            self.plans = self._plan(self.planner)
+
+    def cost(self) -> int:
+        return sum(plan.cost for plan in self.plans)
+
+    def wished_for(self, given: Mapping[Any, Layout]) -> dict[Any, Layout]:
+        """Return the given layouts in the stretches that their uses need.
+
+        One matrix for queries, keys and values is best stored with a block of each on a replica.
+        """
+        planner = Planner(self.planner.axis, self.layouts, self.moves_weights, is_wishful=True)
+        plans, needs = self._plan(planner), dict[Any, list[Layout]]()
+        for plan in plans:
+            for key, layout in zip(self._state, plan.inputs):
+                needs.setdefault(key, []).append(layout)
+        for plan, node, _ in _transfers_in(plans):
+            loads = (member for member in transfers(node.action) if member.loads)  # type: ignore
+            for member, v in zip(loads, node.outputs):
+                needs.setdefault(member.resources[0], []).extend(plan.needs.get(v, ()))
+        return {key: stretched(layout, needs.get(key, ())) for key, layout in given.items()}
 
     def entry(self) -> tuple[Layout, ...]:
         return tuple(self.layouts.get(key, SAME) for key in self._state)
 
-    def _plan(self) -> list[Plan]:
+    def _plan(self, planner: Planner) -> list[Plan]:
         kept = [self.layouts.get(key) for key in self._state]
         return [
-            self.planner.plan(
-                b, self.entry(), self._kinds, tuple(kept[i] for i in b.updates.values())
-            )
+            planner.plan(b, self.entry(), self._kinds, tuple(kept[i] for i in b.updates.values()))
             for b in self._blocks
         ]
 

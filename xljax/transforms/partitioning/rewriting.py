@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from xljax.dataflow.building import Builder, Reader
+from xljax.dataflow.building import NO_GRAPH, Builder, Reader
 from xljax.dataflow.collectives import reshaped
-from xljax.dataflow.nodes import Block, Node, Origin, Step, Type, Value
+from xljax.dataflow.nodes import Block, Node, Origin, Step, Type, Value, nodes_in
+from xljax.dataflow.parts import is_held_as_is
 from xljax.ir.settings import Settings
 from xljax.ops.collectives.exchanging import ReplicatedAllToAll
 from xljax.ops.collectives.gathering import TiledAllGather, TiledSlice
 from xljax.ops.collectives.ranks import ReplicaIndex
 from xljax.ops.collectives.reducing import ReplicatedAllReduce
 from xljax.ops.collectives.scattering import TiledReduceScatter
-from xljax.ops.control_flow.operators import Call, Repeat
-from xljax.ops.exchange import Exchange
+from xljax.ops.control_flow.operators import Call, Conditional, Repeat
 from xljax.transforms.partitioning import local
 from xljax.transforms.partitioning.layouts import PARTIAL, SAME, Layout, needs_whole
 from xljax.transforms.partitioning.planning import Kind, Layouts, Plan, Planner
@@ -74,6 +76,7 @@ class _Local:
         for node, way in zip(old.nodes, plan.ways):
             self._add(node, way)
         outputs = [self._get(v, layout, None) for v, layout in zip(old.outputs, plan.outputs)]
+        self._warn_of_opaque()
         updates = {k: i for k, i in old.updates.items() if plan.outputs[k] == self._given[i]}
         return Block(old.name, inputs, self._builder.nodes, outputs, updates)
 
@@ -93,9 +96,7 @@ class _Local:
         for v, new, layout in zip(node.outputs, results, way.outputs):
             self._makers[v] = node.origin
             if way.reduction:
-                reason = (
-                    f"{node.origin.describe()} reduces an axis that is split over `{axis.name}`"
-                )
+                reason = f"{node.origin.describe()} reduces an axis that is split over {axis.title}"
                 fields = {"op": way.reduction, "reason": reason}
                 new = self._collective(
                     ReplicatedAllReduce, new, new.type, node.origin.settings, **fields
@@ -106,7 +107,13 @@ class _Local:
         for v, layout in zip(node.outputs, way.outputs):
             # A sum is reduced at once, as a block of it takes less room.
             if layout == PARTIAL and (needs := self._plan.needs.get(v)) and PARTIAL not in needs:
-                self._get(v, SAME if len(needs) > 1 else next(iter(needs)), None)
+                total = self._get(v, SAME if len(needs) > 1 else next(iter(needs)), None)
+                if v.name and (terms := self._forms[v][PARTIAL]).name == v.name:
+                    total.name, total.is_wanted, terms.name = (
+                        v.name,
+                        v.is_wanted,
+                        f"{v.name}_partial",
+                    )
 
     def _step(
         self, step: Step, way: Way, inputs: list[Value], types: Sequence[Type], origin: Origin
@@ -114,6 +121,8 @@ class _Local:
         builder, axis = self._builder, self._axis
         if step.name == "constrain" and max(axis.later.values(), default=1) == 1:
             return inputs
+        if step.has_effects and types and all(is_held_as_is(t.dtype) for t in types):
+            return self._on_first_replica(step, inputs, origin)
         if way.is_divided:
             operands = [v.type for v in inputs]
             params = local.local_params(step, [t.shape for t in (*operands, *types)])
@@ -126,6 +135,25 @@ class _Local:
         if step.name in ("broadcast_in_dim", "convert_element_type") and self._is_zero(*inputs):
             self._zeros.update(results)
         return results
+
+    def _on_first_replica(self, step: Step, inputs: list[Value], origin: Origin) -> list[Value]:
+        """Call the host once, as it may answer differently each time, and give all the results."""
+        builder, blocks = self._builder, list[Block]()
+        for name in ("callback", "skipped"):
+            inner, own = Builder(builder.reader), [Value(v.type) for v in inputs]
+            if blocks:
+                results = inner.apply(local.zeros, [], origin, step.outputs)
+            else:
+                results = inner.add(step, own, step.outputs, origin)
+            blocks.append(Block(name, own, inner.nodes, results))
+        is_first = builder.apply(local.is_first, [self._rank(origin)], origin)
+        action = Conditional(NO_GRAPH, NO_GRAPH, 0)
+        results = builder.add(action, inputs + is_first, step.outputs, origin, *blocks)
+        fields = {"op": "add", "reason": f"only the first replica runs {origin.describe()}"}
+        return [
+            self._collective(ReplicatedAllReduce, x, x.type, origin.settings, **fields)
+            for x in results
+        ]
 
     def _is_zero(self, v: Value) -> bool:
         return v in self._zeros or (v.data is not None and not v.data.any())
@@ -175,8 +203,6 @@ class _Local:
             return self._builder.apply(local.once, [self._rank(origin), x], origin)[0]
 
         reason = self._reason(v, layout, need, user)
-        if node and is_direct and layout.is_split and v.type.nbytes >= _LARGE:
-            self._warn_if_without_rule(node, reason)
         # A layout of several stretches is a plain one, once those have a dimension of their own.
         stretched = sorted({x for x in (layout, need) if x.outer > 1})
         dims = [x.dim + sum(other.dim <= x.dim for other in stretched) for x in (layout, need)]
@@ -202,7 +228,7 @@ class _Local:
         return self._builder.add(operator, [x], [result], Origin(operator.name, settings))[0]
 
     def _reason(self, v: Value, layout: Layout, need: Layout, user: Origin | None) -> str:
-        maker, over, block = self._makers.get(v), f"over `{self._axis.name}`", self._plan.block
+        maker, over, block = self._makers.get(v), f"over {self._axis.title}", self._plan.block
         name = (
             f"`{v.name}`" if v.name else f"a result of {maker.describe()}" if maker else "a value"
         )
@@ -216,14 +242,34 @@ class _Local:
             return f"{name} is {state}, and `{variable}` is kept {form}"
         return f"{name} is {state}, and the caller of `{block.name}` needs it {form}"
 
-    def _warn_if_without_rule(self, node: Node, reason: str) -> None:
-        action = node.action
-        is_for_host = isinstance(action, Exchange) or action.has_effects
-        if not is_for_host and self._rewriter.planner.ways(node).rule is None:
-            self._rewriter.warnings[node.origin.settings.source] = (
-                f"A large tensor is gathered only because there is no rule to divide "
-                f"`{action.name}`: {reason}."
-            )
+    def _warn_of_opaque(self) -> None:
+        for node, v, layout in self._plan.opaque:
+            if v.type.nbytes >= _LARGE:
+                self._rewriter.warnings[node.origin.settings.source] = (
+                    "A large tensor is gathered only because there is no rule to divide "
+                    f"`{node.action.name}`: {self._reason(v, layout, SAME, node.origin)}."
+                )
+
+
+def merge_all_reduces(blocks: Sequence[Block]) -> None:
+    """Make one sum of two that follow each other, along neighbouring axes of the mesh."""
+    for block in dict.fromkeys([*blocks, *(b for node in nodes_in(blocks) for b in node.blocks)]):
+        uses = Counter([*block.outputs, *(v for node in block.nodes for v in node.inputs)])
+        sums: dict[Value, Any] = {}
+        merged = set()
+        for node in block.nodes:
+            if not isinstance(own := node.action, ReplicatedAllReduce) or not own.reason:
+                continue
+            sums[node.outputs[0]] = node
+            if (earlier := sums.get(node.inputs[0])) and uses[node.inputs[0]] == 1:
+                inner, outer = sorted(n.action.group for n in (earlier, sums[node.outputs[0]]))
+                if own.op == earlier.action.op and inner.stride * inner.size == outer.stride:
+                    group = inner._replace(size=inner.size * outer.size)
+                    reason = f"{earlier.action.reason}; {own.reason}"
+                    node.action = dataclasses.replace(own, group=group, reason=reason)
+                    node.inputs = earlier.inputs
+                    merged.add(earlier)
+        block.nodes = [node for node in block.nodes if node not in merged]
 
 
 _ALL_REDUCE: tuple[Any, dict[str, Any]] = ReplicatedAllReduce, {"op": "add"}

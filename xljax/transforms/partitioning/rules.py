@@ -121,6 +121,27 @@ def _joined(axis_key: str) -> Labelling:
     return labelling
 
 
+def _piece(params: Params, shapes: Sequence[Shape]) -> Labels:
+    """A slice or a padding. If the short array is one of equal stretches, both can be split."""
+    labels: list[list[Dim]] = [[*range(len(shape))] for shape in shapes]
+    if "padding_config" in params:
+        starts = [
+            None if inner or min(low, high) < 0 else low
+            for low, high, inner in params["padding_config"]
+        ]
+    else:
+        strides = params["strides"] or [1] * len(shapes[0])
+        starts = [
+            start if step == 1 else None for start, step in zip(params["start_indices"], strides)
+        ]
+    for d, start in enumerate(starts):
+        short, long = sorted((shapes[0][d], shapes[-1][d]))
+        is_even = start is not None and short and not (long % short or start % short)
+        for own, shape in ((labels[0], shapes[0]), (labels[-1], shapes[-1])):
+            own[d] = [(None, shape[d] // short), (d, short)] if is_even else None
+    return labels
+
+
 def _stacked(params: Params, shapes: Sequence[Shape]) -> Labels:
     dims, axis = [*range(min(map(len, shapes)))], params["axis"]
     return [dims if len(s) == len(dims) else [*dims[:axis], None, *dims[axis:]] for s in shapes]
@@ -215,8 +236,8 @@ _ROWS: dict[str, Labelling] = {
     "sort": _but(lambda p, _: [p["dimension"]]),
     "top_k": _but(lambda p, shapes: [p.get("axis", -1) % len(shapes[0])]),
     "rev": _but(lambda p, _: p["dimensions"]),
-    "pad": _but(lambda p, _: (d for d, sizes in enumerate(p["padding_config"]) if any(sizes))),
-    "slice dynamic_slice dynamic_update_slice": _but(_resized),
+    "slice pad": _piece,
+    "dynamic_slice dynamic_update_slice": _but(_resized),
     """reduce_window reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add
     select_and_scatter_add""": _but(_windowed),
     "reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum": _reduce,

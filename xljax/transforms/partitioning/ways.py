@@ -55,6 +55,12 @@ class Ways:
                     before *= size
         self.divided = [*filter(None, (self._splitting(label, 1) for label in self._factors))]
         """One way for each factor that can be split."""
+        step = node.action
+        self.narrows = step.name == "convert_element_type" and types[0].nbytes > types[1].nbytes
+        self.is_opaque = not step.has_effects and (
+            not self.rule or (self.is_product and not self.divided)
+        )
+        """Whether it could be divided, but no rule says how."""
         self._open: set[int] | None = None
         if isinstance(node.action, Step) and node.action.name == "constrain":
             self._constrain(node.action.params["spec"], axis)
@@ -95,13 +101,20 @@ class Ways:
         inputs, outputs = layouts[:count], tuple(layouts[count:])
         if SAME not in outputs:
             return Way(tuple(inputs), outputs)
-        if not all(_adds_up(t) or (t.dtype == bool and reduction != "add") for t in self.outputs):
+        if not all(_can_reduce(reduction, t) for t in self.outputs):
             return None
         if reduction != "add":
             return Way(tuple(inputs), outputs, reduction)
         if self.rule.addend is not None:
             inputs[self.rule.addend] = PARTIAL
         return Way(tuple(inputs), (PARTIAL,) * len(outputs))
+
+
+def _can_reduce(reduction: str, t: Type) -> bool:
+    """An all-reduce's "and" and "or" are logical, and complex numbers have no order."""
+    if reduction in ("and", "or"):
+        return t.dtype == bool
+    return _adds_up(t) and not (reduction in ("max", "min") and t.dtype.kind == "c")
 
 
 def _adds_up(t: Type) -> bool:
