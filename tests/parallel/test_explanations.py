@@ -1,9 +1,13 @@
 """What a partitioned program says about itself, what it refuses, and how its Session is used."""
 
+import itertools
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import io_callback
 from jax.sharding import PartitionSpec as P
 
 import xljax
@@ -115,3 +119,34 @@ def test_a_mesh_or_spec_that_does_not_fit_is_named(mlp, mesh, spec, error, messa
     ir, _, up, *_ = mlp
     with pytest.raises(error, match=message):
         parallel.partition(ir, mesh, {up: spec})
+
+
+def test_what_is_no_sum_of_its_blocks_results_is_still_right():
+    calls = itertools.count(1)
+
+    @xljax.custom_op
+    def awkward(bits, terms):
+        number = io_callback(lambda: np.int32(next(calls) % 2), jax.ShapeDtypeStruct((), jnp.int32))
+        extreme = jnp.max(terms + 1j)
+        return lax.reduce_or(bits, [0]), terms.sum().astype(jnp.float16), extreme, bits * number
+
+    with xljax.Ir().main_graph as graph:
+        bits, terms = xljax.variable([1, 2, 4, 8]), xljax.variable([1e5, 1.0, -1e5, 0.0])
+        for t in awkward(bits, terms):
+            store(t)
+        store(
+            ops.cast(
+                ops.pow2scale_cast_to_fp8(terms / 1e4, xljax.constant(1), xljax.float8_143),
+                xljax.float32,
+            )
+        )
+    check_partition(graph.ir, {"a": 2}, dict.fromkeys([bits, terms], P("a")), runs=2)
+    assert next(calls) == 5
+
+
+def test_a_watched_sum_is_whole(mlp):
+    ir, xs, up, down, _ = mlp
+    wide = parallel.partition(ir, {"tensor": 2}, {up: P(None, "tensor"), down: P("tensor")})
+    with xljax.Session(wide, "ipu_model", watch=[h := ir.main_graph.get_tensor("h")]) as session:
+        session.run({xs: X})
+    np.testing.assert_allclose(session.watched[h], [np.maximum(X @ UP, 0) @ DOWN] * 2, 1e-4)

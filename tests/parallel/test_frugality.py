@@ -215,3 +215,50 @@ def test_random_masks_and_zeros_are_made_at_their_local_size():
     wide = check_partition(graph.ir, {"data": 4}, {x: P("data")})
     assert not exchanged(wide)
     assert max(t.nelms for t in wide.main_graph.tensors) == 4 * 6
+
+
+@pytest.mark.parametrize(
+    "cut", [lambda x: jnp.split(x, 3, -1), lambda x: [x[:, i : i + 8] for i in (0, 8, 16)]]
+)
+def test_a_fused_matrix_is_stored_with_a_block_of_each_part(cut):
+    def loss(model, x):
+        q, k, v = cut(x @ model[0])
+        return jnp.tanh((q * k * v) @ model[1]).mean()
+
+    ir, optimizer, stream = training(
+        loss, [floats(4, 24) / 2, floats(8, 4) / 2], x := floats(16, 4)
+    )
+    specs = dict(zip(optimizer.params, [COLUMNS, ROWS]))
+    assert_exchanges(
+        check_partition(ir, {"tensor": 2}, specs, {stream: x}, 2), all_reduce=16 * 4 * 4 + 4
+    )
+
+
+def test_activations_that_are_split_between_the_blocks_move_to_the_weights():
+    def loss(model, x):
+        for w in model["blocks"]:
+            x = models.block(parallel.constrain(x, P(None, "tensor")), w)
+        return (parallel.constrain(x, P(None, "tensor")) ** 2).mean()
+
+    ir, optimizer, _ = training(loss, {"blocks": MODEL["blocks"]}, floats(2, 16, WIDTH))
+    moved = exchanged(parallel.partition(ir, {"tensor": 4}, tensor_specs(optimizer.params)))
+    assert moved.total() + moved["all_reduce"] < 1.05 * 2 * 4 * 2 * HIDDEN / 4
+
+
+def test_a_sum_over_two_axes_is_one_all_reduce(step):
+    ir, optimizer, stream = step
+    specs = {stream: P(("a", "b"))}
+    assert_exchanges(parallel.partition(ir, {"a": 2, "b": 2}, specs), all_reduce=W)
+    specs[optimizer.params["blocks"][0]["gain1"]] = P("a")  # so that the axes do not act as one
+    assert_exchanges(parallel.partition(ir, {"a": 2, "b": 2}, specs), all_reduce=W)
+
+
+def test_a_recurrent_net_gathers_its_weight_once_each_way():
+    def loss(w, xs):
+        return lax.scan(lambda h, x: (jnp.tanh(h @ w + x), None), xs[0], xs)[0].mean()
+
+    ir, optimizer, stream = training(loss, floats(8, 8), floats(10, 64, 8), optax.sgd(1.0))
+    wide = parallel.partition(
+        ir, {"data": 2}, {stream: P(None, "data"), optimizer.params: P("data")}
+    )
+    assert exchanged(wide)["all_gather"] <= 2 * 8 * 8 * 4

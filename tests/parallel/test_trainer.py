@@ -1,5 +1,6 @@
 """A plan changes no result: a Trainer against plain `jax.jit` and optax on the whole batch."""
 
+import dataclasses
 import functools
 import random
 
@@ -288,3 +289,69 @@ def test_two_processes_share_the_mesh_and_equal_one(tmp_path):
     result = launch(tmp_path, "--num-instances", 2, "train.py")
     assert result.returncode == 0, result.stdout + result.stderr
     assert safetensors.numpy.load_file(tmp_path / "run")["model.w"].shape == (4, 4)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"stages": 2}, {"stages": 2, "micro_batches": 2}, {"micro_batches": 2}], ids=str
+)
+def test_unusual_state_leaves_and_weights(options):
+    """The second micro-batch has no weight, and only what the last stage holds is trained."""
+
+    def loss(model, batch, state):
+        h = parallel.stage_boundary(batch["x"] @ model["frozen"] * state["now"])
+        y = jnp.abs(h * model["gain"] * state["now"]).sum(1)
+        count = (y > 0).sum()
+        new = {"now": state["now"] + 1, "seen": state["seen"] + count, "last": state["seen"]}
+        return Loss(y.sum() / count * batch["factor"], count, new)
+
+    x = np.float32([[1, 2], [3, 4], [0, 0], [0, 0]])
+    model = {"frozen": np.eye(2), "gain": 2.0, "key": jax.random.key(0)}
+    batch, state = (
+        {"x": x, "factor": 0.5, "key": jax.random.key(1)},
+        {"now": 3, "seen": 1, "last": 0},
+    )
+    plan = dataclasses.replace(Plan(**options), mesh={"data": 2})
+    optimizer, is_gain = optax.sgd(1.0, 0.9), lambda leaf: leaf.ndim == 0
+    trainer = Trainer(loss, model, optimizer, batch, plan, state=state, trainable=is_gain)
+    slope = 10 * 3 * 3 / 2 * 0.5
+    assert (trainer.step(batch), trainer.model["gain"]) == (2 * slope, 2 - slope)
+    count = plan.micro_batches
+    assert trainer.state == {"now": 3 + count, "seen": 3, "last": 3 if count > 1 else 1}
+    assert "all_reduce" in str(trainer.ir)
+
+
+def test_state_on_both_sides_of_every_cut_is_named():
+    def loss(w, x, state):
+        y = jnp.tanh(parallel.stage_boundary((x - state) @ w) @ w)
+        return Loss(y.sum(), state=y.mean())
+
+    with pytest.raises(ValueError, match=r"`stages`.*`state` is"):
+        Trainer(loss, np.eye(2), optax.sgd(1), floats(2, 2), Plan(stages=2, micro_batches=2), 0.0)
+
+
+def test_an_nnx_model_trains_its_params_and_nothing_else():
+    from flax import nnx
+
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(
+        nnx.BatchNorm(2, use_running_average=True, rngs=rngs), nnx.Dropout(0, rngs=rngs)
+    )
+    arguments = (lambda model, x: model(x).sum(), model, optax.adam(1.0), floats(4, 2))
+    trainer = Trainer(*arguments, trainable=nnx.Param)
+    trainer.step(floats(4, 2))
+    norm = trainer.model.layers[0]
+    np.testing.assert_allclose([norm.bias[...], norm.mean[...]], [[-1, -1], [0, 0]], atol=1e-4)
+    with pytest.raises(TypeError, match="`trainable`.*True or False"):
+        Trainer(*arguments, trainable="bias")
+
+
+def test_a_lookahead_is_given_the_gradients_of_its_fast_weights_and_evaluations_see_writes():
+    model, optimizer = (
+        optax.LookaheadParams(*np.float32([0, 0])),
+        optax.lookahead(optax.sgd(1), 1, 0.5),
+    )
+    trainer = Trainer(lambda model, x: model.fast * x, model, optimizer, 4.0)
+    trainer.step(4.0)
+    assert (*trainer.model, trainer.evaluate(1.0)) == (-2, -2, -2)
+    trainer.session.write_variable_data(trainer.ir.main_graph.get_tensor("model.fast"), 7)
+    assert trainer.evaluate(1.0) == 7

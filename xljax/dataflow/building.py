@@ -197,7 +197,7 @@ class Builder:
             origin = origins(line or Line(), name)
             return self.add(Call(NO_GRAPH, True), inputs, step.outputs, origin, block)
         if is_transparent and (expansion := expansions.of(step)):
-            jaxpr = reader.traced(step, expansion, step.inputs)
+            jaxpr = reader.traced(step, expansion, step.inputs, any(map(is_wide, step.outputs)))
             return self.read(jaxpr, inputs, origins, line)
         key = step, *inputs
         if line and self.merges and key in self._computed:

@@ -61,6 +61,12 @@ class Cutter:
         self._results = whole.outputs[: len(whole.outputs) - len(updates)]
         self._made = {v: i for i, node in enumerate(self._nodes) for v in node.outputs}
         self._last_use: dict[Value, int] = {}
+        self._counters = {
+            old
+            for old, new in updates.items()
+            if new not in self._made and updates.keys() & self._roots.get(new, ()) <= {old}
+        }
+        """State that follows from its own last value, so that each stage can keep a copy."""
         self._uses: dict[Value, list[int]] = {v: [] for v in updates}
         """Where each array of the state is read or made anew."""
         for index, inputs in enumerate([*(node.inputs for node in self._nodes), self._results]):
@@ -71,12 +77,9 @@ class Cutter:
         for old, new in updates.items():
             self._uses[old] += [self._made[new]] if new in self._made else []
         for old, new in updates.items():  # one that is made from others shares their segment
-            for root in self._uses.keys() & self._roots.get(new, ()):
+            for root in (self._uses.keys() & self._roots.get(new, ())) - {old}:
+                self._counters.discard(root)
                 self._uses[old] = self._uses[root] = self._uses[old] + self._uses[root] or [0]
-
-    def roots_of(self, v: Value) -> Collection[Value] | None:
-        """Return the inputs that a value follows from, unless it is an activation."""
-        return None if v in self._made else self._roots.get(v, ())
 
     def into_stages(self, count: int) -> list[Segment]:
         """Cut where the stages cost about the same, and little travels between them."""
@@ -85,8 +88,14 @@ class Cutter:
         places = [place for place in marks if place in free] if marks else [*free]
         if len(places) < count - 1:
             what = "calls of `stage_boundary`" if marks else "places between its ops"
-            state = " at which no array of its state is in use on both sides" * bool(self._updates)
-            raise misfit("stages", f"is {count}, but the loss has only {len(places)} {what}{state}")
+            problem = f"is {count}, but the loss has only {len(places)} {what}"
+            spans = {v.name: max(uses) - min(uses) for v, uses in self._pinned().items()}
+            if any(spans.values()):
+                problem += (
+                    " at which no state is in use on both sides, as "
+                    f"`{max(spans, key=spans.__getitem__)}` is. With one micro-batch it may be"
+                )
+            raise misfit("stages", problem)
         costs = [0, *itertools.accumulate(map(_cost, self._nodes))]
         share, usual = costs[-1] / count or 1, statistics.median(widths) or 1
         cuts: list[int] = []
@@ -111,19 +120,17 @@ class Cutter:
                 heavy[: _PRODUCTS_RECOMPUTED[-1] + 1][-1],
             )
             cuts.append(min(range(first + 1, last + 1), key=widths.__getitem__))
-        return self.at(cuts[1:], shares_state=True)
+        return self.at(cuts[1:])
 
-    def at(self, cuts: Sequence[int], shares_state: bool = False) -> list[Segment]:
+    def at(self, cuts: Sequence[int]) -> list[Segment]:
         """Return the segments between some cuts, each of which is before the node of its index."""
         segments, alive = list[Segment](), list[Value]()
         for start, end in itertools.pairwise([0, *cuts, len(self._nodes) + 1]):
             own, is_last = self._nodes[start:end], end > len(self._nodes)
             updated = {
-                old: new
-                for old, new in self._updates.items()
-                if start
-                <= (self._made.get(new, 0) if shares_state else max(self._uses[old], default=0))
-                < end
+                old: self._updates[old]
+                for old, uses in self._uses.items()
+                if any(start <= use < end for use in uses or [0])
             }
             sent = [v for node in own for v in node.outputs if self._last_use.get(v, -1) >= end]
             outputs = [*dict.fromkeys([*(self._results if is_last else sent), *updated.values()])]
@@ -151,9 +158,12 @@ class Cutter:
             changes[self._last_use.get(v, index) + 1] -= v.type.nbytes
         return [*itertools.accumulate(changes)]
 
+    def _pinned(self) -> dict[Value, list[int]]:
+        return {v: uses for v, uses in self._uses.items() if uses and v not in self._counters}
+
     def _free_places(self) -> dict[int, None]:
         """Return the places at which each array of the state is used on one side only."""
-        spans = (range(min(uses) + 1, max(uses) + 1) for uses in self._uses.values() if uses)
+        spans = (range(min(uses) + 1, max(uses) + 1) for uses in self._pinned().values())
         taken = set(itertools.chain.from_iterable(spans))
         return dict.fromkeys(place for place in range(1, len(self._nodes)) if place not in taken)
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr
+from jax.tree_util import DictKey, SequenceKey
 
 from xljax.dataflow.building import Reader, is_wide
 from xljax.dataflow.nodes import Type
@@ -45,6 +46,10 @@ class Objective:
     key: Any
     is_trained: list[bool]
     """For each array of the model."""
+    batch_ranks: list[int]
+    """For each array of the batch, how many of its dimensions may be split. The first is rows."""
+    is_weak: list[bool]
+    """For each array of the model, the batch, the state and the key, whether it was a number."""
     reader: Reader = field(default_factory=lambda: Reader(keeps_rules=True))
     _traced: dict[Any, Traced] = field(default_factory=dict)
 
@@ -68,10 +73,17 @@ class Objective:
                 "plans from `jax.ShapeDtypeStruct`s, use `parallel.compare`."
             )
         model = jax.tree.map(lambda x: _placeholder(x) if _is_struct(x) else x, model)
-        flags = _trained(model, trainable)
-        kept = (on_host(x, is_abstract) for x in (model, with_arrays(state), key))
-        own, state, key = kept
-        self = cls(loss, own, on_host(with_arrays(batch), True), state, key, flags)
+        converted = jax.tree.map_with_path(_as_parameter, model)
+        given = zip(
+            *map(
+                jax.tree.leaves,
+                ((model, batch, state, key), (converted, with_arrays((batch, state)), key)),
+            )
+        )
+        is_weak = [x is not y for x, y in given if pytrees.is_array(y) or _is_struct(y)]
+        flags, batch = _trained(converted, trainable), on_host(with_arrays(batch), True)
+        model, state, key = on_host((converted, with_arrays(state), key), is_abstract)
+        self = cls(loss, model, batch, state, key, flags, _ranks(batch), is_weak)
         self.reader.opens_control_flow = False  # JAX's gradient of `scan` is the cheaper
         return self
 
@@ -81,16 +93,23 @@ class Objective:
 
     def rows(self, plan: Plan) -> list[Type]:
         """Return the type of each of the batch's arrays in one micro-batch."""
-        types = []
-        for place, array in pytrees.by_place(self.batch, pytrees.is_array).items():
-            if array.shape and array.shape[0] % plan.micro_batches:
-                raise misfit(
-                    "micro_batches",
-                    f"is {plan.micro_batches}, which does not divide the {array.shape[0]} rows of "
-                    f"`{place.name('batch')}`",
-                )
-            first = [size // plan.micro_batches for size in array.shape[:1]]
-            types.append(Type((*first, *array.shape[1:]), array.dtype))
+        types, count, first = [], plan.micro_batches, None
+        arrays = pytrees.by_place(self.batch, pytrees.is_array)
+        for (place, array), rank in zip(arrays.items(), self.batch_ranks):
+            shape, name = array.shape, f"`{place.name('batch')}`"
+            if rank and count > 1:
+                first = first or (name, len(array))
+                if len(array) != first[1]:
+                    raise misfit(
+                        "micro_batches",
+                        f"cuts the rows of a batch, but {first[0]} has {first[1]} and {name} has "
+                        f"{len(array)}. Put what has no rows in the model or the state",
+                    )
+                if len(array) % count:
+                    problem = f"is {count}, which does not divide the {len(array)} rows of {name}"
+                    raise misfit("micro_batches", problem)
+                shape = (len(array) // count, *shape[1:])
+            types.append(Type(shape, array.dtype))
         return types
 
     def trace(self, plan: Plan) -> Traced:
@@ -100,13 +119,17 @@ class Objective:
         types += (Type(x.shape, x.dtype) for x in arrays_of((self.state, self.key)))
         if (key := tuple(types)) not in self._traced:
             metrics: list[Any] = []
-            like = [jax.ShapeDtypeStruct(*t) for t in types]
-            with jax.enable_x64(any(map(is_wide, types))), jax.set_mesh(None):
-                jaxpr = traced(functools.partial(self._flat, metrics), like, replicas=1)
+            like = [
+                jax.ShapeDtypeStruct(*t, weak_type=weak) for t, weak in zip(types, self.is_weak)
+            ]
+            where = f"The loss `{pytrees.name_of(self.loss)}` ({user_source()})"
+            is_64 = jax.config.read("jax_enable_x64") or any(map(is_wide, types))
+            with jax.enable_x64(is_64), jax.set_mesh(None):
+                jaxpr = traced(functools.partial(self._flat, where, metrics), like, replicas=1)
             self._traced[key] = Traced(jaxpr, *metrics)
         return self._traced[key]
 
-    def _flat(self, found: list[Any], *arrays: Array) -> list[Array]:
+    def _flat(self, where: str, found: list[Any], *arrays: Array) -> list[Array]:
         trees = self.model, self.batch, self.state, self.key
         model, batch, state, key = pytrees.wrap_keys(
             pytrees.with_leaves(trees, arrays, pytrees.is_array)
@@ -114,7 +137,6 @@ class Objective:
         given = {name: x for name, x in (("state", state), ("key", key)) if x is not None}
         result = self.loss(model, batch, **given)
         result = result if isinstance(result, Loss) else Loss(result)
-        where = f"The loss `{pytrees.name_of(self.loss)}` ({user_source(1)})"
         for name, x in (("value", result.value), ("weight", result.weight)):
             if not isinstance(x, numbers.Real) and not (pytrees.is_array(x) and x.ndim == 0):
                 raise TypeError(
@@ -123,14 +145,17 @@ class Objective:
                 )
         new = pytrees.unwrap_keys(with_arrays(state if result.state is None else result.state))
         old, now = (
-            {place: x.shape for place, x in pytrees.by_place(tree, pytrees.is_array).items()}
+            {
+                place: (x.shape, jnp.issubdtype(x.dtype, jnp.inexact))
+                for place, x in pytrees.by_place(tree, pytrees.is_array).items()
+            }
             for tree in (self.state, new)
         )
         if old != now:
             name = next(p for p in (*old, *now) if old.get(p) != now.get(p)).name("state")
             raise ValueError(
-                f"{where} must give a state with the structure and the shapes of the Trainer's "
-                f"`state`, but they differ at `{name}`."
+                f"{where} must give a state with the structure, shapes and kinds of number of the "
+                f"Trainer's `state`, but they differ at `{name}`."
             )
         found.append(on_host(metrics := with_arrays(result.metrics), True))
         means = [*map(_as_float, (result.value, result.weight, *arrays_of(metrics)))]
@@ -168,6 +193,23 @@ def on_host(tree: Any, is_abstract: bool) -> Any:
     return jax.tree.map(converted, pytrees.for_jax(pytrees.unwrap_keys(keyed)))
 
 
+def _as_parameter(path: Any, leaf: Any) -> Any:
+    """A float in plain dicts and lists is a parameter, as for JAX. A module's is a setting."""
+    is_plain = all(isinstance(step, DictKey | SequenceKey) for step in path)
+    return (
+        np.asarray(leaf)
+        if isinstance(leaf, float) and is_plain and not pytrees.is_array(leaf)
+        else leaf
+    )
+
+
+def _ranks(batch: Any) -> list[int]:
+    """Return the rank of each array, or that of the keys which it holds."""
+    nodes = jax.tree.leaves(batch, is_leaf=lambda x: isinstance(x, pytrees.RandomKey))
+    held = ((x.data, 1) if isinstance(x, pytrees.RandomKey) else (x, 0) for x in nodes)
+    return [x.ndim - hidden for x, hidden in held if pytrees.is_array(x)]
+
+
 def _is_struct(leaf: Any) -> bool:
     return isinstance(leaf, jax.ShapeDtypeStruct)
 
@@ -185,15 +227,25 @@ def _as_float(x: Any) -> Array:
 def _trained(model: Any, trainable: Any) -> list[bool]:
     """Return whether each array of a model is trained."""
     flags: list[bool] = []
+    where = f"`trainable` ({user_source()})"
 
     def note(choice: Any, subtree: Any) -> None:
+        if isinstance(choice, type):  # such as `nnx.Param`, of which the chosen nodes are instances
+            for node in jax.tree.leaves(subtree, is_leaf=lambda x: isinstance(x, choice)):
+                note(isinstance(node, choice), node)
+            return
         for x in arrays_of(subtree):
+            if not isinstance(
+                flag := choice(x) if callable(choice) else choice, bool | np.bool_ | None
+            ):
+                raise TypeError(
+                    f"{where} must give True or False for each array, not {flag!r:.60}."
+                )
             is_float = not pytrees.is_key(x) and jnp.issubdtype(
                 pytrees.for_jax(x).dtype, jnp.inexact
             )
-            flags.append(is_float and bool(choice(x) if callable(choice) else choice))
+            flags.append(is_float and bool(flag))
 
-    where = f"`trainable` ({user_source()})"
     try:
         jax.tree.map(
             note, True if trainable is None else trainable, model, is_leaf=lambda x: x is None

@@ -17,11 +17,11 @@ from xljax.ir.graph import Graph
 from xljax.ir.storage.remote import RemoteBuffer, remote_buffer
 from xljax.ir.storage.variables import Variable, constant
 from xljax.ir.tensor import Tensor
-from xljax.parallel.cutting import Segment
 from xljax.parallel.plan import Plan
 from xljax.parallel.segments import SegmentedLoss, Tensors
 from xljax.transforms import GradGraphInfo, Stage, pipeline, recompute
 from xljax.transforms.gradients.autodiff import derive
+from xljax.transforms.pipelining.cycles import move, weighted
 from xljax.transforms.pipelining.rows import ReadRow, WriteRow
 from xljax.trees.homes import Home
 
@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
     """What all micro-batches give together."""
 
     rows: Sequence[Tensor]
-    """The weight, the value and then each metric, with a row for each micro-batch."""
+    """The value, the weight and then each metric, with a row for each micro-batch."""
     grads: Tensors
     """For the trained inputs that get one, the sum of the gradients, each times its weight."""
     scale: Tensor | None = None
@@ -90,7 +90,7 @@ class Passes:
     def _in_pipeline(self, fixed: Tensors, rows: Tensors, scale: Tensor | None) -> Outcome:
         segments, given = self._loss.segments, {**fixed, **rows}
         sent = [*(segment.received for segment in segments[1:]), self._loss.results]
-        stages = [self._stage(segment, given, own) for segment, own in zip(segments, sent)]
+        stages = [self._stage(number, given, own) for number, own in enumerate(sent)]
         required = {index: fixed[v] for index, v in enumerate(self._trained)}
         outputs, grads = pipeline(
             stages,
@@ -98,22 +98,31 @@ class Passes:
             grads_required=required or (),
             reduction="sum",
             loss_scale=scale if required else None,
+            weighted=self._loss.is_weighted,
         )
-        return Outcome(outputs[1:], {v: grads[index] for index, v in enumerate(self._trained)})
+        count = len(self._loss.means)
+        for old, rows_of_one in zip(self._loss.returned, outputs[count:]):
+            new = move(rows_of_one, len(stages) - 1, home := self._loss.ipus.get(old, 0))
+            with ipu(home):
+                trees.assign_(fixed[old], new.reshape(new.shape[1:]))
+        return Outcome(outputs[:count], {v: grads[index] for index, v in enumerate(self._trained)})
 
-    def _stage(self, segment: Segment, given: Tensors, sent: Sequence[Value]) -> Stage:
-        own = [v for v in dict.fromkeys([*segment.block.inputs, *segment.updated]) if v in given]
+    def _stage(self, number: int, given: Tensors, sent: Sequence[Value]) -> Stage:
+        segment, ipus = self._loss.segments[number], self._loss.ipus
+        own = {v: given[v] for v in (*segment.block.inputs, *segment.updated) if v in given}
+        own |= {v: move(own[v], ipus[v], number) for v in segment.updated}  # a later stage's copy
         inputs = [*segment.received, *own]
 
         def stage(*tensors: Tensor) -> list[Tensor]:
-            known = dict(zip(inputs, tensors))
+            state = dict(zip(inputs, tensors))
+            known = state | {v: ops.identity(state[v]) for v in segment.updated}
             self._loss.call(segment, known)
-            results = _copies(sent, known)
-            _update(segment.updated, known)
-            return results
+            new = _copies(segment.updated.values(), known)
+            trees.assign_([state[v] for v in segment.updated], new)
+            return _copies(sent, known)
 
         graph = trees.create_graph(stage, *(spec_of(v.type) for v in inputs))
-        return Stage(graph, *(given[v] for v in own), recompute=self._plan.recompute)
+        return Stage(graph, *own.values(), recompute=self._plan.recompute)
 
     def _in_loop(self, fixed: Tensors, rows: Tensors, scale: Tensor | None) -> Outcome:
         count, sums = self._plan.micro_batches, {}
@@ -128,11 +137,13 @@ class Passes:
             for stack, t in zip(stacks, results):
                 WriteRow(in_place=True)(stack, number, t)
             for v, total in zip(sums, totals):
-                if v in grads:
+                if v in grads and self._loss.is_weighted:
+                    ops.add_(total, weighted(grads[v], results[1], total.dtype))
+                elif v in grads:
                     ops.add_(total, ops.cast(grads[v], total.dtype))
             ops.add_(number, constant(1, dtypes.int32))
 
-        stacks = [ops.init((count, *v.type.shape), v.type.dtype) for v in self._loss.results[1:]]
+        stacks = [ops.init((count, *v.type.shape), v.type.dtype) for v in self._loss.means]
         tensors = [*fixed.values(), *rows.values()]
         arguments = ops.init((), dtypes.int32), stacks, [*sums.values()], tensors, scale
         ops.repeat(
@@ -143,16 +154,15 @@ class Passes:
     def _micro_batch(
         self, known: Tensors, scale: Tensor | None
     ) -> tuple[Sequence[Tensor], dict[Value, Tensor]]:
-        """Return the weight, value and metrics, and the gradients. Overwrite the state."""
-        own, count = self._loss, len(self._loss.results)
-        updates = {old: new for segment in own.segments for old, new in segment.updated.items()}
+        """Return the value, weight and metrics, and the gradients. Overwrite the state."""
+        own, count = self._loss, len(self._loss.means)
         inputs = [v for v in known if v in own.ipus]
 
         def loss(*tensors: Tensor) -> list[Tensor]:
             inside = dict(zip(inputs, tensors))
             for segment in own.segments:
                 own.call(segment, inside)
-            return _copies([*own.results, *updates.values()], inside)
+            return _copies(own.results, inside)
 
         graph = trees.create_graph(loss, *(spec_of(v.type) for v in inputs))
         parameters = dict(zip(inputs, graph.inputs))
@@ -164,12 +174,12 @@ class Passes:
             seed = constant(1, dtype) if scale is None else ops.cast(scale, dtype)
             dxs = ops.call(info.graph, seed, inputs_dict=info.inputs_dict(site))
             grads = {varied[t]: dx for t, dx in zip(info.outputs, dxs)}
-        _update(updates, {**known, **dict(zip(updates.values(), site.outputs[count:]))})
-        return site.outputs[1:count], grads
+        trees.assign_([known[v] for v in own.returned], site.outputs[count : len(own.results)])
+        return site.outputs[:count], grads
 
     def _gradient(self, graph: Graph, varied: Sequence[Tensor]) -> GradGraphInfo:
         loss, supplied = self._loss, {}
-        fixed = {*loss.model, *loss.batch, *loss.state, *loss.key, loss.share} - {*loss.trained}
+        fixed = {*loss.model, *loss.batch, *loss.state, *loss.key} - {*loss.trained}
         for segment in loss.segments if self._plan.recompute else ():
             own = loss.graph_of(segment)
             inputs = (t for v, t in zip(segment.block.inputs, own.inputs) if v not in fixed)
@@ -179,13 +189,6 @@ class Passes:
         return derive(graph, graph.outputs[:1], varied, supplied, exact=False)[graph]
 
 
-def _tensor_of(v: Value, known: Tensors) -> Tensor:
-    return known[v] if v in known else constant(v.data, v.type.dtype)
-
-
 def _copies(values: Iterable[Value], known: Tensors) -> list[Tensor]:
-    return [ops.identity(_tensor_of(v, known)) for v in values]
-
-
-def _update(updates: Mapping[Value, Value], known: Tensors) -> None:
-    trees.assign_([known[v] for v in updates], [_tensor_of(v, known) for v in updates.values()])
+    tensors = (known[v] if v in known else constant(v.data, v.type.dtype) for v in values)
+    return [*map(ops.identity, tensors)]

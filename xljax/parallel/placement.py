@@ -54,8 +54,8 @@ class Placement:
 
 
 def batch_spec(plan: Plan, shape: Shape, name: str) -> PartitionSpec:
-    """Return the spec of a stream that has a row of this shape for each micro-batch."""
-    given = PartitionSpec(*[*(plan.batch or ())][: len(shape)])
+    """Return the spec of a stream that has a row for each micro-batch, of this shape or longer."""
+    given = PartitionSpec(*[*plan._batch][: len(shape)])
     several = plan.micro_batches > 1
     what = f"Each of the {plan.micro_batches} `micro_batches` of " * several + f"`{name}`"
     return PartitionSpec(None, *_as_given(_fitted(given, shape, plan, what, "batch")))

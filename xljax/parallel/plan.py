@@ -62,7 +62,7 @@ class Plan:
 
     def __post_init__(self) -> None:
         mesh = checked_mesh(self.mesh)
-        self._set(mesh=mesh, batch=self._batch(mesh), dtype=self._dtype())
+        self._set(mesh=mesh, dtype=self._dtype())
         if self.replicas > MAX_REPLICAS:
             raise misfit("mesh", f"has {self.replicas} places, but the most is {MAX_REPLICAS}")
         if not isinstance(self.split, Mapping):
@@ -70,7 +70,7 @@ class Plan:
         self._set(split=dict(self.split))
         for pattern, spec in self.split.items():
             self._check_spec("split", spec, f" for {pattern!r}")
-        self._check_spec("batch", self.batch)
+        self._check_spec("batch", self._batch)
         if self.shard not in (None, "optimizer", "parameters"):
             raise misfit("shard", f'is None, "optimizer" or "parameters", not {self.shard!r}')
         if self.shard and DATA not in mesh:
@@ -98,8 +98,9 @@ class Plan:
     def _set(self, **values: Any) -> None:
         vars(self).update(values)
 
-    def _batch(self, mesh: Mapping[str, int]) -> Any:
-        default = PartitionSpec(DATA) if DATA in mesh else PartitionSpec()
+    @property
+    def _batch(self) -> PartitionSpec:
+        default = PartitionSpec(DATA) if DATA in self.mesh else PartitionSpec()
         return default if self.batch is None else self.batch
 
     def _dtype(self) -> dtypes.dtype | None:

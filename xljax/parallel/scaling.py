@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -62,6 +63,11 @@ def _next_scale(scale: Array, good_steps: Array, is_finite: Array) -> list[Array
     return [jnp.clip(scale * factor, 1, 2.0**100), good_steps % _PATIENCE]
 
 
+def varied(params: Any) -> Any:
+    """Return the part of a pytree like the parameters that optax wants the gradients of."""
+    return params.fast if type(params).__name__ == "LookaheadParams" else params
+
+
 class Guarded(NamedTuple):
     """An optax transformation that first divides the gradients, and whose step can be skipped."""
 
@@ -77,8 +83,9 @@ class Guarded(NamedTuple):
         """Return the updates and the new state. Optax may be told the `value` of the loss."""
         if divisor is not None:
             grads = jax.tree.map(lambda grad: grad / divisor, grads)
-        grads = jax.tree.map(lambda grad, param: grad.astype(param.dtype), grads, params)
-        takes_more = "ExtraArgs" in type(self.inner).__name__
+        grads = jax.tree.map(lambda grad, param: grad.astype(param.dtype), grads, varied(params))
+        parameters = inspect.signature(self.inner.update).parameters.values()
+        takes_more = any(p.name == "value" or p.kind is p.VAR_KEYWORD for p in parameters)
         updates, new = self.inner.update(
             grads, state, params, **{"value": value} if takes_more else {}
         )

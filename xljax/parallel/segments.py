@@ -7,16 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from xljax import ops
 from xljax.dataflow.building import Builder, by_line
-from xljax.dataflow.custom_ops import custom_op
 from xljax.dataflow.lines import Line
-from xljax.dataflow.nodes import Block, Origin, Step, Type, Value
-from xljax.dataflow.parts import evaluate
+from xljax.dataflow.nodes import Block, Origin, Type, Value
 from xljax.dataflow.reading import type_of_tensor
 from xljax.dataflow.writing import ProgramWriter
 from xljax.ir.building import pytrees
@@ -59,8 +56,6 @@ class SegmentedLoss:
         for v in self.batch:
             v.type = Type(v.type.shape[1:], v.type.dtype)
         self.trained = [v for v, is_trained in zip(self.model, objective.is_trained) if is_trained]
-        self.share = Value(Type((), np.dtype(np.float32)), "share")
-        """Takes the place of the weight, if that is known before the micro-batches run."""
 
         builder, title = Builder(objective.reader), pytrees.name_of(objective.loss)
 
@@ -77,22 +72,18 @@ class SegmentedLoss:
         origins = by_line(title, self._settings)
         value, weight, *rest = builder.read(jaxpr, ready + self.state + self.key, origins, Line())
         updates = {old: new for old, new in zip(self.state, rest) if new is not old}
-        given = [*self.model, *self.batch, *self.state, *self.key, self.share]
-
-        def cutter_of(*results: Value) -> Cutter:
-            whole = Block(title, given, builder.nodes, [*results, *updates.values()])
-            return Cutter(whole, {*self.model, *self.state}, updates)
-
-        self._weighing: Block | None = None
-        if plan.micro_batches == 1 or weight.data is not None:
-            weight = objective.reader.constant(1, np.float32)
-        elif (roots := cutter_of(weight).roots_of(weight)) and {*roots} <= {*self.batch}:
-            self._weighing = Block("weight", self.batch, builder.nodes, [weight])
-            weight = self.share
-        (weighted,) = builder.apply(_weighted, [value, weight], Origin("weighted", self._settings))
-        self.results = [weighted, weight, value, *rest[len(self.state) :]]
-        """What is differentiated, and then the weight, the value and each metric."""
-        cutter = cutter_of(*self.results)
+        self.is_weighted = plan.micro_batches > 1 and weight.data is None
+        weight = weight if self.is_weighted else objective.reader.constant(1, np.float32)
+        self.means = [value, weight, *rest[len(self.state) :]]
+        """The value, the weight and each metric."""
+        # The next micro-batch enters a stage before the last has left the pipeline.
+        in_stages = updates if plan.stages > 1 and plan.micro_batches > 1 else {}
+        self.returned = {old: new for old, new in updates.items() if old not in in_stages}
+        """The new state that the last segment gives, unless each stage updates its own."""
+        self.results = [*self.means, *self.returned.values()]
+        given = [*self.model, *self.batch, *self.state, *self.key]
+        whole = Block(title, given, builder.nodes, [*self.results, *in_stages.values()])
+        cutter = Cutter(whole, {*self.model, *self.state}, in_stages)
         if plan.stages > 1:
             self.segments = cutter.into_stages(plan.stages)
         else:
@@ -104,31 +95,6 @@ class SegmentedLoss:
         }
         """The first IPU that uses each input which is used at all."""
 
-    def weighed(self, batch: Sequence[Tensor]) -> Tensors:
-        """Return the rows of the batch and, if their weights follow from those, their shares.
-
-        The loss of a micro-batch without weight may be NaN, so that gets the rows of another.
-        """
-        if (weighing := self._weighing) is None:
-            return dict(zip(self.batch, batch))
-
-        def weight_of(*arrays: Array) -> Array:
-            values: dict[Value, Any] = dict(zip(weighing.inputs, arrays))
-            for node in weighing.nodes:
-                operands = [values.get(v, v.data) for v in node.inputs]
-                step = node.action
-                results = evaluate(step, *operands) if isinstance(step, Step) else operands
-                values.update(zip(node.outputs, results))
-            return values[weighing.outputs[0]].astype(jnp.float32)
-
-        @custom_op
-        def share_out(arrays: Sequence[Array]) -> list[Array]:
-            weights = jax.vmap(weight_of)(*arrays)
-            chosen = jnp.where(weights != 0, jnp.arange(len(weights)), jnp.abs(weights).argmax())
-            return [*(x[chosen] for x in arrays), weights / nonzero(weights.mean())]
-
-        return dict(zip([*self.batch, self.share], share_out(batch)))
-
     def graph_of(self, segment: Segment) -> Graph:
         """Return the graph of a segment."""
         return self._writer.graph_of(segment.block, self._settings)
@@ -137,15 +103,6 @@ class SegmentedLoss:
         """Add a call of a segment, and its results to the tensors that are known."""
         arguments = (known[v] for v in segment.block.inputs)
         known.update(zip(segment.block.outputs, ops.call(self.graph_of(segment), *arguments)))
-
-
-def nonzero(x: Array) -> Array:
-    """Return a divisor, with one in place of zero."""
-    return jnp.where(x == 0, 1, x)
-
-
-def _weighted(value: Array, weight: Array) -> Array:
-    return value * jax.lax.stop_gradient(weight).astype(value.dtype)
 
 
 def _prepare(dtype: Any, spec: Spec | None, x: Array) -> Array:

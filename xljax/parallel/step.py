@@ -33,8 +33,8 @@ from xljax.parallel.objective import Objective
 from xljax.parallel.partitioning import Partitioner, without_collecting
 from xljax.parallel.passes import Outcome, Passes
 from xljax.parallel.placement import Placement, batch_spec
-from xljax.parallel.plan import DATA, Plan
-from xljax.parallel.segments import SegmentedLoss, Tensors, nonzero
+from xljax.parallel.plan import DATA, Plan, misfit
+from xljax.parallel.segments import SegmentedLoss, Tensors
 from xljax.transforms.pipelining.cycles import move
 
 _UPDATE = "update"
@@ -69,7 +69,10 @@ def build(objective: Objective, plan: Plan, transformation: Any) -> Program:
         # A model may say how to use an axis that this plan does not have.
         partitioner.mesh |= dict.fromkeys(_constrained_axes(block) - plan.mesh.keys(), 1)
         _order_update(block)
-        partitioner.divide([DATA] * (plan.shard == "parameters"))
+        try:
+            partitioner.divide([DATA] * (plan.shard == "parameters"))
+        except ValueError as error:
+            raise misfit("mesh", f"does not fit a constraint in the model. {error}"[:-1]) from error
         if plan.offload:
             _offload(partitioner)
         wide = partitioner.write()
@@ -122,7 +125,7 @@ class _Step:
         batch = [*map(ops.host_load, streams)]
         tensors = [*map(pytrees.leaves_of, (model, batch, state, key))]
         self._loss = loss = SegmentedLoss(objective, plan, tensors, placement.of_gradients)
-        rows = dict(loss.weighed(batch))
+        rows = dict(zip(loss.batch, batch))
         if loss.key:
             (rows[loss.key[0]],) = pytrees.leaves_of(_keys(key, steps, plan.micro_batches))
         rows = {v: move(t, 0, loss.ipus[v]) for v, t in rows.items() if v in loss.ipus}
@@ -140,7 +143,7 @@ class _Step:
         optimizer_state = None
         if transformation:
             trained = (t if flag else None for t, flag in zip(tensors[0], objective.is_trained))
-            params = pytrees.only_leaves(model, trained, pytrees.is_tensor)
+            params = pytrees.wrap_keys(pytrees.only_leaves(model, trained, pytrees.is_tensor))
             optimizer = trees.Optimizer(scaling.Guarded(transformation), params)
             self.specs |= placement.of_state(optimizer, tensors[0])
             with name_scope(_UPDATE):
@@ -168,9 +171,9 @@ class _Step:
     def _streams(self, objective: Objective) -> list[Any]:
         """Add a stream for each array of the batch, with a row for each micro-batch."""
         streams, names = [], pytrees.paths_of(objective.batch, pytrees.is_array, "batch")
-        for name, row in zip(names, objective.rows(self._plan)):
+        for name, row, rank in zip(names, objective.rows(self._plan), objective.batch_ranks):
             streams.append(h2d_stream((self._plan.micro_batches, *row.shape), row.dtype, name))
-            self.specs[streams[-1]] = batch_spec(self._plan, row.shape, name)
+            self.specs[streams[-1]] = batch_spec(self._plan, row.shape[:rank], name)
         return streams
 
     def _store(self, t: Tensor, name: str) -> Stream:
@@ -209,7 +212,8 @@ class _Step:
             by_ipu[self._loss.ipus.get(v, 0)].append(grad)
         is_taken = scaling.adjust(scale, by_ipu) if scale else None
         extras = {"divisor": divisor, "is_taken": is_taken, "value": move(value, last, 0)}
-        optimizer.update_([*grads.values()], **extras)
+        each = pytrees.only_leaves(optimizer.params, grads.values(), pytrees.is_tensor)
+        optimizer.update_(scaling.varied(each), **extras)
         return is_taken
 
     def _keep(self, state: Tensors, new: Tensors, is_taken: Tensor | None) -> None:
@@ -233,8 +237,8 @@ def _keys(key: Array, steps: Array, count: int) -> Array:
 
 
 @custom_op
-def _means(weights: Array, *rows: Array) -> list[Array]:
+def _means(values: Array, weights: Array, *metrics: Array) -> list[Array]:
     """Return the sum of the weights, or else one, and each weighted mean over the micro-batches."""
-    total = nonzero(weights.sum())
+    total, rows = jnp.where(weights.sum() == 0, 1, weights.sum()), (values, *metrics)
     shares = ((weights / total).reshape(-1, *[1] * (x.ndim - 1)) for x in rows)
     return [total, *(jnp.where(share != 0, share * x, 0).sum(0) for share, x in zip(shares, rows))]

@@ -16,7 +16,7 @@ from xljax.ir.building import pytrees
 from xljax.ir.ir import Ir
 from xljax.ir.source import user_source
 from xljax.parallel import scaling
-from xljax.parallel.objective import Objective, on_host, with_arrays
+from xljax.parallel.objective import Objective, arrays_of, on_host, with_arrays
 from xljax.parallel.plan import Plan
 from xljax.parallel.step import Program, build
 from xljax.runtime.checkpoints.format import by_name
@@ -40,8 +40,9 @@ class Trainer:
         state: Any pytree that the loss updates without a gradient, such as batch statistics. It
             passes from one micro-batch to the next.
         key: A random key, from which each micro-batch of each step gets its own.
-        trainable: Which floating-point arrays of the model are trained: a function of a leaf, or
-            booleans in the model's structure. By default all are.
+        trainable: Which floating-point arrays of the model are trained: a function of a leaf, a
+            class of nodes such as `nnx.Param`, or booleans in the model's structure. By default
+            all are.
         session_options: Further arguments of `Session`, such as `debug_nans` or `platform`.
 
     Raises:
@@ -68,7 +69,8 @@ class Trainer:
         self._objective.forget_values()
         self._session: Session | None = None
         self._metrics: Any = None
-        self._evaluation_is_stale = True
+        self._evaluated: dict[Any, int] = {}
+        """The version of each variable that the evaluation has a copy of."""
 
     @property
     def plan(self) -> Plan:
@@ -125,7 +127,6 @@ class Trainer:
             ValueError: If the batch is of another shape, as a short last one is. Nothing changes.
         """
         inputs = self.inputs(batch)
-        self._evaluation_is_stale = True
         return self._results(self._program, self.session.run(inputs))
 
     def evaluate(self, batch: Any) -> np.floating:
@@ -136,11 +137,12 @@ class Trainer:
         """
         arrays = self._arrays(batch)
         program, session = self._evaluation
-        if self._evaluation_is_stale:
-            own, theirs = by_name(program.ir), by_name(self.ir)
-            values = self.session.get_tensors_data(theirs[name] for name in own)
-            session.write_variables_data(dict(zip(own.values(), values.values())))
-            self._evaluation_is_stale = False
+        theirs, versions = by_name(self.ir), self.ir._host_copies.versions
+        copies = {theirs[name]: own for name, own in by_name(program.ir).items()}
+        values = self.session.get_tensors_data(copies)
+        if stale := [t for t in copies if self._evaluated.get(t) != versions[t]]:
+            session.write_variables_data({copies[t]: values[t] for t in stale})
+            self._evaluated = dict(versions)
         return self._results(program, session.run(dict(zip(program.batch, arrays))))
 
     def inputs(self, batch: Any) -> dict[Any, np.ndarray]:
@@ -164,7 +166,6 @@ class Trainer:
         """
         first = dict(zip(scaling.NAMES, scaling.FIRST))
         self.session._load(path, optional=first)
-        self._evaluation_is_stale = True
 
     @functools.cached_property
     def _evaluation(self) -> tuple[Program, Session]:
@@ -189,14 +190,14 @@ class Trainer:
                 f"The batch ({user_source()}) must have the structure of the Trainer's first, "
                 f"{expected}, but has {structure}."
             )
-        arrays, count = [], self._plan.micro_batches
         for (place, like), x in zip(pytrees.by_place(first, lambda _: True).items(), leaves):
             if (problem := _difference(like, x)) is not None:
                 raise ValueError(f"`{place.name('batch')}` ({user_source()}) {problem}")
-            if pytrees.is_array(x):
-                rows = (x.shape[0] // count, *x.shape[1:]) if x.ndim else None
-                arrays.append(np.full(count, x) if rows is None else x.reshape(count, *rows))
-        return arrays
+        each = zip(arrays_of(given), self._program.batch, self._objective.batch_ranks)
+        return [
+            (np.reshape if rank else np.broadcast_to)(x, stream._split.whole(stream.shape))
+            for x, stream, rank in each
+        ]
 
 
 def _difference(like: Any, x: Any) -> str | None:

@@ -37,6 +37,8 @@ class Link(NamedTuple):
 
 
 Links: TypeAlias = dict[Link, Tensor]
+_WEIGHT = -1
+"""The position of a micro-batch's weight among the gradients that are sent back."""
 
 
 @dataclass
@@ -55,10 +57,12 @@ def add_cycles(
     micro_batches: int,
     arguments: dict[tuple[int, Tensor], Tensor],
     seed: Tensor | None,
+    is_weighted: bool,
 ) -> Memory:
     """Add all cycles of a pipeline to the current graph, as one loop. Return what they leave.
 
-    `seed` is the gradient of each micro-batch's loss. None stands for ones.
+    `seed` is the gradient of each micro-batch's loss. None stands for ones. If `is_weighted`, the
+    last stage's second output travels back with the gradients, and multiplies those of arguments.
     """
     memory = _allocate(stages, passes, micro_batches, arguments)
     *earlier, last = stages
@@ -69,21 +73,25 @@ def add_cycles(
             turn.sent = {Link(after, k): t for k, t in enumerate(outputs)}
         turns.append(turn)
 
-    def sent_back(stage: BoundStage, gradients: Mapping[int, Tensor]) -> Links:
-        if not stage.index or (before := stages[stage.index - 1]) not in passes:
+    def sent_back(turn: _Turn, gradients: Mapping[int, Tensor]) -> Links:
+        if not (stage := turn.stage).index or (before := stages[stage.index - 1]) not in passes:
             return {}
-        return {Link(before, k, True): gradients[k] for k in passes[before].provided}
+        links = {Link(before, k, True): gradients[k] for k in passes[before].provided}
+        return links | ({} if turn.weight is None else {Link(before, _WEIGHT, True): turn.weight})
 
     with _turn(last, "last", last.index, memory) as turn:
         outputs, activations = turn.forward(passes.get(last))
         for k, t in enumerate(outputs):
             turn.write(memory.outputs[k], t)
         if last in passes:
-            turn.sent = sent_back(last, turn.backward(passes[last], activations, seed))
+            turn.weight = outputs[1] if is_weighted else None
+            turn.sent = sent_back(turn, turn.backward(passes[last], activations, seed))
     turns.append(turn)
     for stage in filter(passes.__contains__, reversed(earlier)):
         with _turn(stage, "backward", 2 * last.index - stage.index, memory) as turn:
-            turn.sent = sent_back(stage, turn.backward(passes[stage]))
+            if is_weighted:
+                turn.weight = turn.receive(Link(stage, _WEIGHT, True), last.graph.outputs[1])
+            turn.sent = sent_back(turn, turn.backward(passes[stage]))
         turns.append(turn)
     _add_loop(turns, micro_batches)
     return memory
@@ -168,13 +176,15 @@ class _Turn:
         """The graph's further inputs, by the link or the tensor of the memory that each takes."""
         self.written: set[Tensor] = set()
         self.sent: Links = {}
+        self.weight: Tensor | None = None
+        """What the gradients of the micro-batch are multiplied by as they are added up."""
         self._micro_batch = self._take(counter, to_write=True)
 
     def forward(self, passes: Passes | None) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """Return the stage's outputs and its activations, and stash those that have to wait."""
         stage = self.stage
         received = enumerate(stage.graph.inputs[: stage.received])
-        inputs = [self._receive(Link(stage, k), like) for k, like in received]
+        inputs = [self.receive(Link(stage, k), like) for k, like in received]
         inputs += map(self._argument, stage.arguments)
         if passes is None:
             return Call(stage.graph, modified=stage.state).emit(*inputs).results, ()
@@ -207,7 +217,7 @@ class _Turn:
             inputs = [constant(np.ones(loss.shape), loss.dtype, "one"), *activations]
         else:
             provided = zip(passes.provided, passes.backward.inputs)
-            inputs = [self._receive(Link(stage, k, True), like) for k, like in provided]
+            inputs = [self.receive(Link(stage, k, True), like) for k, like in provided]
             for k, spec in enumerate(passes.activations):
                 inputs.append(self._read(self._memory.stashes[stage, k], spec))
         inputs += map(self._argument, passes.reread)
@@ -232,7 +242,8 @@ class _Turn:
         for link, t in self.sent.items():
             graph_output(move(t, self.stage.ipu, link.stage.ipu))
 
-    def _receive(self, link: Link, like: Tensor) -> Tensor:
+    def receive(self, link: Link, like: Tensor) -> Tensor:
+        """Return the input that takes a link."""
         self.inputs[link] = graph_input(**like.spec, name=like.name)
         return self.inputs[link]
 
@@ -245,6 +256,8 @@ class _Turn:
 
     def _accumulate(self, index: int, gradient: Tensor) -> None:
         total = self._memory.sums[self.stage.ipu, self.stage.arguments[index]]
+        if self.weight is not None:
+            gradient = weighted(gradient, self.weight, total.dtype)
         if index in self.stage.stacked:
             row = self._read(total, TensorSpec(gradient.shape, total.dtype))
             self.write(total, accumulate_(row, gradient))
@@ -260,6 +273,12 @@ class _Turn:
         if index in stage.stacked:
             return self._read(t, stage.graph.inputs[index].spec)
         return self._take(t, to_write=index in stage.state)
+
+
+def weighted(gradient: Tensor, weight: Tensor, dtype: dtypes.dtype) -> Tensor:
+    """Return a gradient times a weight. A weight of zero gives zeros, even from NaN."""
+    weight, zero = ops.cast(weight, dtype), constant(0, dtype)
+    return ops.where(ops.equal(weight, zero), zero, ops.cast(gradient, dtype) * weight)
 
 
 def _on_compute_tiles(t: Tensor) -> Tensor:

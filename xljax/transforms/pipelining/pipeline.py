@@ -52,6 +52,7 @@ def pipeline(
     reduction: Reduction = "mean",
     loss_scale: float | Tensor | None = None,
     collectives: CollectiveGradients = "popxl",
+    weighted: bool = False,
 ) -> PipelineResult:
     """Run micro-batches through stages that all work at once, each on another micro-batch.
 
@@ -75,6 +76,9 @@ def pipeline(
             outputs never include it. If it causes an overflow, some gradients are not finite.
         collectives: In training, which gradients the stages' collectives get: `"popxl"` or
             `"exact"`, as for `autodiff`.
+        weighted: Whether each micro-batch's gradients are multiplied by the last stage's second
+            output, a scalar such as a count of tokens, before the `reduction`. A micro-batch of
+            weight zero then adds nothing, even if its gradients are NaN.
 
     Returns:
         The last stage's outputs for all micro-batches, and the gradients.
@@ -106,6 +110,10 @@ def pipeline(
         required = Required(grads_required, bound)
         if loss_scale is not None and not required.tensors:
             raise ValueError(f"`loss_scale` {where} has no effect without `grads_required`.")
+        if weighted and [t.shape for t in bound[-1].graph.outputs[1:2]] != [()]:
+            raise ValueError(
+                f"`weighted` {where} needs a scalar second output of {bound[-1].name}."
+            )
         scale = None if loss_scale is None else LossScale(loss_scale, bound[-1], homes)
         passes = split_into_passes(bound, required.tensors, collectives) if required.tensors else {}
         required.check_reached(passes)
@@ -114,7 +122,7 @@ def pipeline(
         with inside, graph, ipu(bound[0].ipu), in_sequence():
             arguments = _distribute(bound, homes)
             seed = scale.take() if scale else None
-            memory = add_cycles(bound, passes, int(micro_batches), arguments, seed)
+            memory = add_cycles(bound, passes, int(micro_batches), arguments, seed, weighted)
             for t in memory.outputs.values():
                 graph_output(t)
             for t in required.tensors:
