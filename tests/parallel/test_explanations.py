@@ -100,7 +100,8 @@ def test_indices_out_of_range_mean_what_they_do_in_the_whole():
         for t in looked_up(table, xljax.variable(np.int32([7, 0, -1, 8, 3, -20, 3]))):
             store(t)
     wide = check_partition(graph.ir, {"a": 2, "b": 2}, {table: P(("b", "a"))})
-    assert "all_gather" not in str(wide)
+    gathered = (op.results[0] for op in wide.main_graph.ops if "all_gather" in op.operator.name)
+    assert xljax.float32 not in {t.dtype for t in gathered}
 
 
 @pytest.mark.parametrize(

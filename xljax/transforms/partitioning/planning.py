@@ -395,8 +395,10 @@ class _Draft:
         if self._planner.is_wishful and way.is_divided:
             needed = stretched(way.outputs[0], self._needs[node.outputs[0]])
             return (needed.is_split and ways.keeping(len(node.inputs), needed)) or way
-        if way.is_divided and (ways.is_product or node.action.name == "gather"):
-            return way
+        if way.is_divided and (
+            ways.is_product or node.action.name.startswith(("gather", "scatter"))
+        ):
+            return way  # a table or a matrix is not gathered to save a few bytes
 
         def cost(way: Way) -> int:
             total = 2 * sum(v.type.nbytes for v in node.outputs) if way.reduction else 0
