@@ -68,7 +68,10 @@ def test_gradient_graphs(program, seed):
     check_under_random_specs(ir, chance, mesh, {}, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(f, marks=[pytest.mark.real_compiler] * (f == "casts")) for f in FAMILIES],
+)
 def test_each_op_and_its_gradient(family):
     """A long search takes every case under every mesh. Otherwise one of each row has to do."""
     is_long = settings().max_examples > 1000

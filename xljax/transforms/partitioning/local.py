@@ -33,7 +33,8 @@ def _pad(p: Any, shapes: Sequence[Shape], whole: Shape) -> dict[str, Any]:
 
 def _conv(p: Any, shapes: Sequence[Shape], whole: Shape) -> dict[str, Any]:
     lhs, rhs, out = ([s[d] for d in spec] for s, spec in zip(shapes, p["dimension_numbers"]))
-    return {"feature_group_count": lhs[1] // rhs[1], "batch_group_count": lhs[0] // out[0]}
+    sizes = {"feature_group_count": (lhs[1], rhs[1]), "batch_group_count": (lhs[0], out[0])}
+    return {key: total // each for key, (total, each) in sizes.items() if each}
 
 
 _SIZES: dict[str, Callable[[Any, Sequence[Shape], Shape], dict[str, Any]]] = {

@@ -1,0 +1,57 @@
+"""`help(f)` is enough to use `f`: it mentions each parameter, and its examples run."""
+
+import doctest
+import inspect
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import xljax
+
+NAMESPACE = {"jax": jax, "jnp": jnp, "np": np, "xljax": xljax}
+NAMESPACE |= {name: getattr(xljax, name) for name in ("ops", "parallel", "transforms", "trees")}
+
+
+def exported(value, path):
+    """Yield the public functions, classes and methods."""
+    if inspect.ismodule(value):
+        for name in value.__all__:
+            yield from exported(getattr(value, name), f"{path}.{name}")
+    elif inspect.isfunction(value) or inspect.isclass(value):
+        if value.__module__.startswith("xljax"):
+            yield value, path
+            for name, method in inspect.getmembers(value, inspect.isfunction):
+                if inspect.isclass(value) and not name.startswith("_"):
+                    yield from exported(method, f"{path}.{name}")
+
+
+PATHS = dict(reversed([*exported(xljax, "xljax")]))
+WITH_EXAMPLES = [value for value in PATHS if ">>>" in (value.__doc__ or "")]
+
+
+@pytest.mark.parametrize("value", WITH_EXAMPLES, ids=PATHS.get)
+def test_an_example_gives_what_it_shows(value, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = doctest.DocTestParser().get_doctest(
+        value.__doc__, dict(NAMESPACE), PATHS[value], None, None
+    )
+    doctest.DebugRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(example)
+
+
+def unmentioned(function):
+    """Return the parameters that a docstring leaves out. An in-place form may name its twin."""
+    words = set(re.findall(r"\w+", inspect.getdoc(function) or ""))
+    if function.__name__.endswith("_") and function.__name__[:-1] in words:
+        return []
+    return [name for name in inspect.signature(function).parameters if name not in {"self", *words}]
+
+
+if __name__ == "__main__":
+    for value, path in sorted(PATHS.items(), key=lambda pair: pair[1]):
+        if inspect.isfunction(value) and (missing := unmentioned(value)):
+            print(
+                path, inspect.getsourcefile(inspect.unwrap(value)).partition("xljax/")[2], missing
+            )
