@@ -15,6 +15,7 @@ from benchmarks import (
     float16_matmul,
     importing,
     memory,
+    partitioning,
     pipelines,
     plans,
     processes,
@@ -28,6 +29,7 @@ from benchmarks.reporting import machine, print_table
 TABLES = (
     training,
     plans,
+    partitioning,
     processes,
     collectives,
     float16_matmul,

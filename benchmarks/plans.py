@@ -60,8 +60,9 @@ def tokens():
     return np.random.default_rng(0).integers(0, VOCABULARY, (ROWS, LENGTH + 1), np.int32)
 
 
-def with_xljax(plan):
+def with_xljax(plan, layout="auto"):
     trainer, batch = parallel.Trainer(loss, transformer(), OPTIMIZER, tokens(), plan), tokens()
+    trainer.ir.options.replica_layout = layout
     return lambda: trainer.step(batch)
 
 
@@ -87,7 +88,10 @@ def with_jit(plan):
             jax.tree.map_with_path(lambda path, x, on=on: sharding(path, x, on), tree)
             for tree, on in zip(kept, (plan.shard == "parameters", plan.shard))
         ]
-        options["in_shardings"] = (*shardings, NamedSharding(mesh, plan.batch))
+        options["in_shardings"] = (
+            *shardings,
+            NamedSharding(mesh, P("data" if "data" in plan.mesh else None)),
+        )
         options["out_shardings"] = (*shardings, NamedSharding(mesh, P()))
         kept = jax.device_put(kept, tuple(shardings))
     compiled, kept = (
@@ -110,16 +114,16 @@ def first_step(make, plan):
 
 def row(name, layout, quick):
     plan = PLANS[name]
-    steps = {"xljax": with_xljax(plan), "jit": with_jit(None), "xla": with_jit(plan)}
+    steps = {"xljax": with_xljax(plan, layout), "jit": with_jit(None), "xla": with_jit(plan)}
     for _ in range(2):
         np.testing.assert_allclose(values := [step() for step in steps.values()], values[1], 1e-4)
     times = interleaved(steps, 2 if quick else 9, 0.5)
     ours, theirs = (in_fresh_process(first_step, make, plan) for make in (with_xljax, with_jit))
     return {
-        "name": name,
-        "step": duration(times["xljax"]),
+        "Name": name,
+        "A step": duration(times["xljax"]),
         "/ jit": judged(times["xljax"] / times["jit"], OF_JIT),
         "/ XLA's partitioner": judged(times["xljax"] / times["xla"], OF_XLA),
-        "first step": duration(ours),
+        "The first step": duration(ours),
         "/ XLA's first": judged(ours / theirs, FIRST_OF_XLA),
     }

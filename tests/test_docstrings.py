@@ -20,12 +20,11 @@ def exported(value, path):
     if inspect.ismodule(value):
         for name in value.__all__:
             yield from exported(getattr(value, name), f"{path}.{name}")
-    elif inspect.isfunction(value) or inspect.isclass(value):
-        if value.__module__.startswith("xljax"):
-            yield value, path
-            for name, method in inspect.getmembers(value, inspect.isfunction):
-                if inspect.isclass(value) and not name.startswith("_"):
-                    yield from exported(method, f"{path}.{name}")
+    elif (inspect.isfunction(value) or inspect.isclass(value)) and "xljax" in value.__module__:
+        yield value, path
+        for name, method in inspect.getmembers(value, inspect.isfunction):
+            if inspect.isclass(value) and not name.startswith("_"):
+                yield from exported(method, f"{path}.{name}")
 
 
 PATHS = dict(reversed([*exported(xljax, "xljax")]))
