@@ -1,6 +1,6 @@
 """The time to partition a deep model's training step, and to size plans for Llama."""
 
-import resource
+import re
 import sys
 import time
 from pathlib import Path
@@ -44,7 +44,11 @@ def measure(name):
     function = partitioning() if kind == "partition" else comparing(shape)
     start = time.perf_counter()
     function()
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    seconds = time.perf_counter() - start
+    # `resource` would give the peak of the process that this one was forked from.
+    return seconds, 1024 * int(
+        re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+    )
 
 
 def row(name, layout, quick):

@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_par
 from xljax.dataflow import expansions
 from xljax.dataflow.collectives import COLLECTIVES, as_operator, uses_replicas
 from xljax.dataflow.lines import Line, line_of
-from xljax.dataflow.nodes import Block, Node, Origin, Step, Steps, Type, Value, work_of
+from xljax.dataflow.nodes import Block, Node, Origin, Step, Steps, Type, Value
 from xljax.ir.building.pytrees import is_key
 from xljax.ir.operator import Operator
 from xljax.ir.settings import Settings
@@ -212,7 +212,7 @@ class Builder:
             results = as_operator(self, step, inputs, origin)
         else:
             results = self.add(step, inputs, step.outputs, origin)
-            origin.work += work_of(step)
+            origin.work += step.work
             if name == "name" and reader.keeps_names:  # of `jax.ad_checkpoint.checkpoint_name`
                 results[0].name, results[0].is_wanted = params["name"], True
         if line and self.merges and not step.has_effects:

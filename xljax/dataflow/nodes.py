@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -70,6 +71,11 @@ class Step:
         """Whether it is a matrix product or a convolution, where a model's time goes."""
         return self.primitive.name in ("dot_general", "conv_general_dilated")
 
+    @functools.cached_property
+    def work(self) -> int:
+        """A rough measure of its time: the elements of its largest operand or result."""
+        return max((t.size for t in (*self.inputs, *self.outputs)), default=0)
+
 
 class Steps:
     """The steps of one program, so that what is worked out for one layer serves all."""
@@ -102,7 +108,7 @@ class Origin:
     op: Op | None = None
     """The op, if it is one of xljax's own."""
     work: int = 0
-    """What `work_of` gave for all its nodes together when they were read."""
+    """That of all its steps together when they were read."""
 
     def describe(self) -> str:
         """Return the name and source line, as messages give them."""
@@ -172,8 +178,3 @@ def nodes_in(blocks: Iterable[Block]) -> Iterator[Node]:
                 if block not in seen:
                     seen.add(block)
                     pending.append(block)
-
-
-def work_of(step: Step) -> int:
-    """Return a rough measure of a step's time: the elements of its largest operand or result."""
-    return max((t.size for t in (*step.inputs, *step.outputs)), default=0)

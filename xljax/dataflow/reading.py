@@ -25,6 +25,7 @@ from xljax.ir.ir import Ir
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator, View, as_values
 from xljax.ir.placement import placement_of
+from xljax.ir.schedule import reachable_graphs, schedule
 from xljax.ir.settings import Placement
 from xljax.ir.spec import TensorSpec
 from xljax.ir.storage.variables import Constant
@@ -49,12 +50,17 @@ class ProgramReader(Reader):
 
     Args:
         ir: The program.
-        inlines_calls: Whether all plain calls are written out, and not just those that must be.
+        maker: For a program that xljax has itself written, the reader of its custom ops. Then
+            nothing needs checking or parsing again, and all plain calls are written out.
     """
 
-    def __init__(self, ir: Ir, inlines_calls: bool = False) -> None:
+    def __init__(self, ir: Ir, maker: Reader | None = None) -> None:
         super().__init__(ir.replication_factor)
-        self.schedules, self.aliases = validate(ir), Aliases()
+        if maker:
+            self.steps, self._equations, self._jaxprs = maker.steps, maker._equations, maker._jaxprs
+        graphs = reachable_graphs(ir.main_graph)
+        self.schedules = {graph: schedule(graph) for graph in graphs} if maker else validate(ir)
+        self.aliases = Aliases()
         self._placed: dict[Tensor, Placement] | None = {} if len(ir._placements) > 1 else None
         self._blocks: dict[tuple[Any, ...], Block] = {}
         self._tensors: dict[Tensor, Value] = {}
@@ -63,7 +69,7 @@ class ProgramReader(Reader):
         self._repeated = {id(gradient.forward): gradient.repeated for gradient in gradients}
         self.paired = {*self._repeated, *map(id, gradients)}
         """The ids of the gradients and their forward operators, which have steps in common."""
-        self.inlined = set(self.schedules) if inlines_calls else self._holding(self.paired)
+        self.inlined = set(self.schedules) if maker else self._holding(self.paired)
         """The graphs whose calls are written out, so that a gradient can reuse forward values."""
 
     def _holding(self, paired: Collection[int]) -> set[Graph]:

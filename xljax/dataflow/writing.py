@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from xljax.dataflow.nodes import Block, Node, Step, Value, work_of
+from xljax.dataflow.nodes import Block, Node, Step, Value
 from xljax.dataflow.parts import Parts, is_held_as_is, spec_of
 from xljax.ir.graph import Graph
 from xljax.ir.host.data import to_host_type
@@ -234,7 +234,7 @@ class GraphWriter:
             if home.spec == part.output_specs[k]
         }
         if overwrites or origin.op:
-            work = sum(work_of(node.action) for node in unit if isinstance(node.action, Step))
+            work = sum(node.action.work for node in unit if isinstance(node.action, Step))
             share = Fraction(work, origin.work or 1)
             part = dataclasses.replace(
                 part, overwrites=(*overwrites.items(),), original=origin.op, share=share

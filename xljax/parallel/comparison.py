@@ -150,11 +150,11 @@ def compare(
             f"`plans` ({user_source()}) must be a dict of plans by name, not {plans!r:.60}."
         )
     objective = Objective.of(loss, model, batch, state, key, trainable, is_abstract=True)
-    costs = {}
+    costs, transformation = {}, checked_optimizer(optimizer)
     for name, plan in plans.items():
         try:
             with without_collecting():
-                program = build(objective, checked_plan(plan), checked_optimizer(optimizer))
+                program = build(objective, checked_plan(plan), transformation)
                 costs[name] = Cost(plan, estimate(program.ir, target))
         except ValueError as error:
             raise ValueError(f"The plan {name!r} cannot be used. {error}") from error

@@ -86,7 +86,7 @@ class Partitioner:
         ir: Ir,
         mesh: Mapping[str, int],
         specs: Mapping[Any, PartitionSpec],
-        inlines_calls: bool = False,
+        reader: ProgramReader | None = None,
     ) -> None:
         if not isinstance(ir, Ir):
             raise TypeError(f"`partition` ({user_source()}) takes an Ir, but got {ir!r:.60}.")
@@ -101,7 +101,7 @@ class Partitioner:
         """If false, the new variables take over the original's host values."""
         self._specs = self._checked(specs)
         self.settings = Settings(Placement(), ExecutionContext.Normal, (), user_source())
-        self.reader = reader = ProgramReader(ir, inlines_calls)
+        self.reader = reader = reader or ProgramReader(ir)
         phases = by_phase(reader.schedules[ir.main_graph])
         lasting = {
             root: None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from xljax import ops, trees
 from xljax.dataflow.custom_ops import custom_op
 from xljax.ir import dtypes
 from xljax.ir.building.context import ipu
+from xljax.ir.building.pytrees import is_array
 from xljax.ir.storage.variables import Variable, constant, variable
 from xljax.ir.tensor import Tensor
 from xljax.parallel.plan import Plan
@@ -68,14 +69,18 @@ def varied(params: Any) -> Any:
     return params.fast if type(params).__name__ == "LookaheadParams" else params
 
 
-class Guarded(NamedTuple):
+class Guarded:
     """An optax transformation that first divides the gradients, and whose step can be skipped."""
 
-    inner: Any
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        self._jitted = jax.jit(inner.update)  # so that one trace serves several plans
+        parameters = inspect.signature(inner.update).parameters.values()
+        self._takes_value = any(p.name == "value" or p.kind is p.VAR_KEYWORD for p in parameters)
 
     def init(self, params: Any) -> Any:
         """Return the first state, which is just that of the transformation."""
-        return self.inner.init(params)
+        return self._inner.init(params)
 
     def update(
         self, grads: Any, state: Any, params: Any, *, divisor: Any, is_taken: Any, value: Array
@@ -84,14 +89,9 @@ class Guarded(NamedTuple):
         if divisor is not None:
             grads = jax.tree.map(lambda grad: grad / divisor, grads)
         grads = jax.tree.map(lambda grad, param: grad.astype(param.dtype), grads, varied(params))
-        parameters = inspect.signature(self.inner.update).parameters.values()
-        takes_more = any(p.name == "value" or p.kind is p.VAR_KEYWORD for p in parameters)
-        updates, new = self.inner.update(
-            grads, state, params, **{"value": value} if takes_more else {}
-        )
+        update = self._jitted if all(map(is_array, jax.tree.leaves(state))) else self._inner.update
+        updates, new = update(grads, state, params, **{"value": value} if self._takes_value else {})
         if is_taken is None:
             return updates, new
         chosen = functools.partial(jnp.where, is_taken)
-        return jax.tree.map(lambda update: chosen(update, 0), updates), jax.tree.map(
-            chosen, new, state
-        )
+        return jax.tree.map(lambda x: chosen(x, 0), updates), jax.tree.map(chosen, new, state)

@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec
 from xljax import ops, trees
 from xljax.dataflow.custom_ops import custom_op
 from xljax.dataflow.nodes import Block, Step, Value, nodes_in
+from xljax.dataflow.reading import ProgramReader
 from xljax.dataflow.scheduling import one_result_at_a_time
 from xljax.dataflow.streaming import spill, stream_remote_entries
 from xljax.ir import dtypes
@@ -57,14 +58,16 @@ class Program(NamedTuple):
     """Their pytree."""
 
 
-def build(objective: Objective, plan: Plan, transformation: Any) -> Program:
+def build(objective: Objective, plan: Plan, transformation: scaling.Guarded | None) -> Program:
     """Return the program of a step or, without a transformation, that of an evaluation."""
     defaults = {"ipu_id": 0, "io_tile_set": False, "phase": ExecutionContext.Normal, "chains": {}}
     outside = get_current_context().override(graphs=[], scope=(), sequence_mode=None, **defaults)
     with without_collecting(), outside:
         with Ir().main_graph as graph, in_sequence():
             step = _Step(objective, plan, transformation)
-        partitioner = Partitioner(graph.ir, plan.mesh, step.specs, inlines_calls=True)
+        partitioner = Partitioner(
+            graph.ir, plan.mesh, step.specs, ProgramReader(graph.ir, objective.reader)
+        )
         (block,), partitioner.copies_values = partitioner.blocks, False
         # A model may say how to use an axis that this plan does not have.
         partitioner.mesh |= dict.fromkeys(_constrained_axes(block) - plan.mesh.keys(), 1)
@@ -111,7 +114,9 @@ def _order_update(block: Block) -> None:
 class _Step:
     """Adds the program for one replica to the current graph, and notes how to split it."""
 
-    def __init__(self, objective: Objective, plan: Plan, transformation: Any) -> None:
+    def __init__(
+        self, objective: Objective, plan: Plan, transformation: scaling.Guarded | None
+    ) -> None:
         self._plan, placement = plan, Placement(objective, plan)
         self.specs: dict[Any, PartitionSpec] = {}
         model = self._variables(objective.model, "model", placement.stored, plan.offload)
@@ -144,7 +149,7 @@ class _Step:
         if transformation:
             trained = (t if flag else None for t, flag in zip(tensors[0], objective.is_trained))
             params = pytrees.wrap_keys(pytrees.only_leaves(model, trained, pytrees.is_tensor))
-            optimizer = trees.Optimizer(scaling.Guarded(transformation), params)
+            optimizer = trees.Optimizer(transformation, params)
             self.specs |= placement.of_state(optimizer, tensors[0])
             with name_scope(_UPDATE):
                 is_taken = self._update(optimizer, outcome, scale, total, means[0])

@@ -222,11 +222,11 @@ def checked_plan(plan: Any) -> Plan:
     return plan
 
 
-def checked_optimizer(optimizer: Any) -> Any:
-    """Return a user's optimiser, once it is known to be one of optax's."""
+def checked_optimizer(optimizer: Any) -> scaling.Guarded:
+    """Return a user's optimiser as a step takes it, once it is known to be one of optax's."""
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             f"`optimizer` ({user_source()}) must be a transformation such as `optax.adam(1e-3)`, "
             f"not {optimizer!r:.60}."
         )
-    return optimizer
+    return scaling.Guarded(optimizer)

@@ -95,11 +95,18 @@ def _summed_product(step: Step) -> Array | None:
         return None
     if not contracted[0]:
         return None
-    operands = (
+    lhs, rhs = (
         lax.all_gather(jnp.asarray(x), REPLICA_AXIS, axis=axes[0], tiled=True)
         for x, axes in zip(step.arrays, contracted)
     )
-    return primitive.bind(*operands, **params)
+    is_plain = primitive is primitives.dot_general_p and not params["dimension_numbers"][1][0]
+    if not (is_plain and 0 in contracted[0] and 0 in contracted[1] and lhs.size > rhs.size):
+        return primitive.bind(lhs, rhs, **params)
+    # XLA copies an `lhs` whose first axis is contracted, so the smaller operand goes there.
+    precision = params["precision"] and params["precision"][::-1]
+    swapped = {"dimension_numbers": (contracted[::-1], ((), ())), "precision": precision}
+    product, moved = primitive.bind(rhs, lhs, **params | swapped), rhs.ndim - len(contracted[1])
+    return lax.transpose(product, [*range(moved, product.ndim), *range(moved)])
 
 
 def _in_turns(operands: Any, axes: Any, **params: Any) -> tuple[Array, int]:

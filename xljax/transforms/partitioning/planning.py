@@ -13,7 +13,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from xljax.dataflow.nodes import Block, Node, Origin, Step, Value, work_of
+from xljax.dataflow.nodes import Block, Node, Origin, Step, Value
 from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ops.control_flow.operators import Conditional, Repeat
 from xljax.ops.exchange import Exchange, MultiExchange, RemoteExchange
@@ -443,4 +443,4 @@ class _Draft:
         is_repeated = (
             isinstance(step := node.action, Step) and step.is_product and not way.is_divided
         )
-        return 4 * work_of(step) if is_repeated else 0  # type: ignore[arg-type]
+        return 4 * step.work if is_repeated else 0  # type: ignore[union-attr]

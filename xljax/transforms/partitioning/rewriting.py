@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -41,6 +42,16 @@ class Rewriter:
         self.warnings: dict[Any, str] = {}
         """By the line that they are about."""
         self._blocks: dict[Hashable, Block] = {}
+        self.local_type = functools.cache(self.axis.local)
+        self.local_step = functools.cache(self._local_step)
+
+    def _local_step(self, step: Step, way: Way) -> tuple[Step, Any]:
+        """Return a step at its local sizes, and what `local.by_rank` says of it."""
+        operands = [*map(self.local_type, step.inputs, way.inputs)]
+        results = [*map(self.local_type, step.outputs, way.outputs)]
+        params = local.local_params(step, [t.shape for t in (*operands, *results)])
+        own = self.reader.steps.get(step.primitive, params, operands, results)
+        return own, local.by_rank(step, way, self.axis)
 
     def block(self, plan: Plan, given: Layouts, is_recomputed: bool = False) -> Block:
         """Return the local block of a plan, for inputs of these layouts."""
@@ -83,7 +94,7 @@ class _Local:
     def _add(self, node: Node, way: Way) -> None:
         action, axis, builder = node.action, self._axis, self._builder
         inputs = [self._get(v, layout, node) for v, layout in zip(node.inputs, way.inputs)]
-        types = [axis.local(v.type, layout) for v, layout in zip(node.outputs, way.outputs)]
+        types = [self._rewriter.local_type(v.type, x) for v, x in zip(node.outputs, way.outputs)]
         if isinstance(action, Step):
             results = self._step(action, way, inputs, types, node.origin)
         else:
@@ -124,10 +135,7 @@ class _Local:
         if step.has_effects and types and all(is_held_as_is(t.dtype) for t in types):
             return self._on_first_replica(step, inputs, origin)
         if way.is_divided:
-            operands = [v.type for v in inputs]
-            params = local.local_params(step, [t.shape for t in (*operands, *types)])
-            special = local.by_rank(step, way, axis)
-            step = builder.reader.steps.get(step.primitive, params, operands, types)
+            step, special = self._rewriter.local_step(step, way)
             if special:
                 function, cut = special
                 return builder.apply(function, [self._rank(origin), *inputs], origin, step, cut)
