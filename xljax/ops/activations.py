@@ -38,7 +38,7 @@ class Relu(Unary):
     def apply(self, x: Array) -> Array:
         if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize == 1:
             return larger(x, 0)
-        # This keeps a NaN too, and lets XLA cancel the transposes around a convolution.
+        # Like `larger`, `clamp` keeps a NaN. It also lets XLA cancel transposes between convolutions.
         return lax.clamp(jnp.zeros((), x.dtype), x, jnp.array(jnp.inf, x.dtype))
 
     def grad(self, dy: Array, y: Array) -> Array:
@@ -46,12 +46,23 @@ class Relu(Unary):
 
 
 def relu(t: Tensor) -> Tensor:
-    """Return `max(t, 0)`, element by element."""
+    """Return `max(t, 0)`, element by element. A NaN stays NaN, and the gradient at 0 is 0.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     x = xljax.constant([-1.0, 0.0, 2.0])
+        ...     y = ops.relu(x)
+        >>> with xljax.Session(ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [0.0, 0.0, 2.0]
+    """
     return Relu()(t)
 
 
 def relu_(t: Tensor) -> Tensor:
-    """Apply `relu` in place."""
+    """Overwrite `t` with `relu(t)`, and return an alias of `t`."""
     return Relu(in_place=True)(t)
 
 
@@ -61,12 +72,16 @@ class Gelu(Unary):
 
 
 def gelu(t: Tensor) -> Tensor:
-    """Return the Gaussian error linear unit, in its approximation by `tanh`."""
+    """Return the Gaussian error linear unit of each element of `t`, approximated with `tanh`.
+
+    The formula is `t / 2 * (1 + tanh(sqrt(2 / pi) * (t + 0.044715 * t**3)))`, as in `jax.nn.gelu`.
+    For the exact function, which is PyTorch's default, use `geluerf`.
+    """
     return Gelu()(t)
 
 
 def gelu_(t: Tensor) -> Tensor:
-    """Apply `gelu` in place."""
+    """Overwrite `t` with `gelu(t)`, and return an alias of `t`."""
     return Gelu(in_place=True)(t)
 
 
@@ -76,12 +91,12 @@ class Geluerf(Unary):
 
 
 def geluerf(t: Tensor) -> Tensor:
-    """Return the Gaussian error linear unit, in its exact form."""
+    """Return the exact Gaussian error linear unit, `t / 2 * (1 + erf(t / sqrt(2)))`."""
     return Geluerf()(t)
 
 
 def geluerf_(t: Tensor) -> Tensor:
-    """Apply `geluerf` in place."""
+    """Overwrite `t` with `geluerf(t)`, and return an alias of `t`."""
     return Geluerf(in_place=True)(t)
 
 
@@ -91,12 +106,12 @@ class Swish(Unary):
 
 
 def swish(t: Tensor) -> Tensor:
-    """Return `t * sigmoid(t)`."""
+    """Return `t * sigmoid(t)`, element by element. This function is also known as SiLU."""
     return Swish()(t)
 
 
 def swish_(t: Tensor) -> Tensor:
-    """Apply `swish` in place."""
+    """Overwrite `t` with `swish(t)`, and return an alias of `t`."""
     return Swish(in_place=True)(t)
 
 
@@ -112,7 +127,7 @@ class Sigmoid(Unary):
 
 
 def sigmoid(t: Tensor) -> Tensor:
-    """Return `1 / (1 + exp(-t))`."""
+    """Return `1 / (1 + exp(-t))`, element by element."""
     return Sigmoid()(t)
 
 
@@ -127,7 +142,7 @@ class Tanh(Unary):
 
 
 def tanh(t: Tensor) -> Tensor:
-    """Return the hyperbolic tangent."""
+    """Return the hyperbolic tangent of each element of `t`."""
     return Tanh()(t)
 
 
@@ -157,7 +172,32 @@ class Softmax(RowWise):
 
 
 def softmax(t: Tensor, axis: int) -> Tensor:
-    """Return the softmax over `axis` and all later axes, taken together."""
+    """Return `exp(t)`, normalised to sum to 1 over `axis` and all later axes together.
+
+    JAX and PyTorch normalise over one axis alone, so they agree with this for the last axis.
+
+    Args:
+        t: The logits.
+        axis: The first of the axes to normalise over. A negative axis counts from the end.
+
+    Returns:
+        Probabilities, with the shape and dtype of `t`.
+
+    Raises:
+        ProgramError: If `axis` is out of range.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     logits = xljax.constant(np.zeros((2, 2)))
+        ...     rows, whole = ops.softmax(logits, axis=-1), ops.softmax(logits, axis=0)
+        >>> with xljax.Session(ir, watch=[rows, whole]) as session:
+        ...     _ = session.run()
+        >>> session.watched[rows].tolist()
+        [[0.5, 0.5], [0.5, 0.5]]
+        >>> session.watched[whole].tolist()
+        [[0.25, 0.25], [0.25, 0.25]]
+    """
     return Softmax(axis)(t)
 
 
@@ -171,5 +211,16 @@ class LogSoftmax(RowWise):
 
 
 def log_softmax(t: Tensor, axis: int) -> Tensor:
-    """Return the logarithm of `softmax`, stably. It too spans `axis` and all later axes."""
+    """Return the logarithm of `softmax(t, axis)`, without underflow for small probabilities.
+
+    Args:
+        t: The logits.
+        axis: The first of the axes to normalise over. All later axes are included.
+
+    Returns:
+        Log-probabilities, with the shape and dtype of `t`.
+
+    Raises:
+        ProgramError: If `axis` is out of range.
+    """
     return LogSoftmax(axis)(t)

@@ -1,4 +1,4 @@
-"""How op functions take their arguments, before there is an operator to check them."""
+"""Checks and conversions that op functions apply to their arguments before adding an op."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from xljax.ir.tensor import Tensor
 
 
 def require(**operands: Any) -> None:
-    """Check operands early, for an op function that looks at them before it adds its op."""
+    """Raise unless each operand is a tensor of the current graph. Call it before reading them."""
     graph = get_current_graph()
     for parameter, value in operands.items():
         check_operand(graph, parameter, value)
@@ -25,13 +25,13 @@ def require(**operands: Any) -> None:
 
 @contextlib.contextmanager
 def as_operand(value: Any, dtype: dtypes.dtype, name: str | None = None) -> Iterator[Tensor]:
-    """Give a tensor as it is, and host data as a constant that is removed if the block raises."""
+    """Yield a tensor unchanged, or host data as a constant that is removed if the block raises."""
     with get_ir().transaction():
         yield value if isinstance(value, Tensor) else constant(value, dtype, name)
 
 
 def warn_unless_fit(dtype: dtypes.dtype, **numbers: float) -> None:
-    """Warn of any of an op's attributes that the dtype in which it is used cannot hold."""
+    """Warn about each of the named numbers that `dtype` cannot hold."""
     for parameter, number in numbers.items():
         try:
             convert(number, dtype)
@@ -40,7 +40,7 @@ def warn_unless_fit(dtype: dtypes.dtype, **numbers: float) -> None:
 
 
 def known_ipu(t: Tensor, parameter: str) -> int:
-    """Return the IPU of a tensor, as the default of a parameter."""
+    """Return the IPU of `t`. If that is unknown, raise an error that asks for `parameter`."""
     if (placement := placement_of(t)) is None or placement.ipu is None:
         raise ValueError(
             f"Could not infer the ipu of {t.describe()}, as no op places it yet. "

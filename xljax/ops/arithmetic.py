@@ -38,7 +38,8 @@ __all__ = [
     "sub_",
 ]
 
-# More than the formulas need, but programs count the outputs that PopXL's autodiff adds.
+# This saves more than the gradients need. PopXL saves the same values, and programs rely on the
+# number of outputs that `autodiff` adds to the forward graph.
 _EVERYTHING = Saves.INPUTS | Saves.RESULT
 
 
@@ -53,12 +54,43 @@ class Add(Binary):
 
 
 def add(lhs: Tensor, rhs: Tensor) -> Tensor:
-    """Return `lhs + rhs`."""
+    """Return `lhs + rhs`, element by element. The shapes broadcast as in NumPy.
+
+    Both operands must be tensors. To add a number or an array, use the operator: `t + 1`.
+
+    Raises:
+        ProgramError: If the dtypes differ or the shapes do not broadcast.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     x = xljax.constant([[1, 2], [3, 4]])
+        ...     y = ops.add(x, xljax.constant([10, 20]))
+        >>> with xljax.Session(ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [[11, 22], [13, 24]]
+    """
     return Add()(lhs, rhs)
 
 
 def add_(lhs: Tensor, rhs: Tensor) -> Tensor:
-    """Add `rhs` to `lhs` in place."""
+    """Overwrite `lhs` with `add(lhs, rhs)`, and return an alias of `lhs`.
+
+    Raises:
+        ProgramError: If the dtypes differ or `rhs` does not broadcast to the shape of `lhs`.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     total = xljax.variable(0)
+        ...     _ = ops.add_(total, xljax.constant(5))
+        >>> with xljax.Session(ir) as session:
+        ...     _ = session.run()
+        ...     _ = session.run()
+        >>> session.get_tensor_data(total).item()
+        10
+    """
     return Add(in_place=True)(lhs, rhs)
 
 
@@ -73,12 +105,20 @@ class Sub(Binary):
 
 
 def sub(lhs: Tensor, rhs: Tensor) -> Tensor:
-    """Return `lhs - rhs`."""
+    """Return `lhs - rhs`, element by element. The shapes broadcast as in NumPy.
+
+    Raises:
+        ProgramError: If the dtypes differ or the shapes do not broadcast.
+    """
     return Sub()(lhs, rhs)
 
 
 def sub_(lhs: Tensor, rhs: Tensor) -> Tensor:
-    """Subtract `rhs` from `lhs` in place."""
+    """Overwrite `lhs` with `sub(lhs, rhs)`, and return an alias of `lhs`.
+
+    Raises:
+        ProgramError: If the dtypes differ or `rhs` does not broadcast to the shape of `lhs`.
+    """
     return Sub(in_place=True)(lhs, rhs)
 
 
@@ -93,12 +133,20 @@ class Mul(Binary):
 
 
 def mul(lhs: Tensor, rhs: Tensor) -> Tensor:
-    """Return `lhs * rhs`."""
+    """Return `lhs * rhs`, element by element. The shapes broadcast as in NumPy.
+
+    Raises:
+        ProgramError: If the dtypes differ or the shapes do not broadcast.
+    """
     return Mul()(lhs, rhs)
 
 
 def mul_(lhs: Tensor, rhs: Tensor) -> Tensor:
-    """Multiply `lhs` by `rhs` in place."""
+    """Overwrite `lhs` with `mul(lhs, rhs)`, and return an alias of `lhs`.
+
+    Raises:
+        ProgramError: If the dtypes differ or `rhs` does not broadcast to the shape of `lhs`.
+    """
     return Mul(in_place=True)(lhs, rhs)
 
 
@@ -106,7 +154,7 @@ class Div(Binary):
     saves = (_EVERYTHING, _EVERYTHING)
 
     def apply(self, lhs: Array, rhs: Array) -> Array:
-        # XLA multiplies by the reciprocal of a constant, which float16 may not hold.
+        # Widen first: XLA divides by a constant through its reciprocal, which may overflow float16.
         return lax.div(*jnp.broadcast_arrays(as_number(lhs), as_number(rhs)))
 
     def grad(self, dy: Array, lhs: Array, rhs: Array, y: Array, *, wrt: int) -> Array:
@@ -115,9 +163,22 @@ class Div(Binary):
 
 
 def div(lhs: Tensor, rhs: Tensor) -> Tensor:
-    """Return `lhs / rhs`. Integers stay integers, and truncate towards zero.
+    """Return `lhs / rhs`, element by element. The shapes broadcast as in NumPy.
 
-    An integer divided by zero gives an unspecified value, and no error.
+    The quotient of integers is an integer, truncated towards zero. An integer divided by zero gives
+    an unspecified value, and no error.
+
+    Raises:
+        ProgramError: If the dtypes differ or the shapes do not broadcast.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     y = ops.div(xljax.constant([7, -7]), xljax.constant(2))
+        >>> with xljax.Session(ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [3, -3]
     """
     return Div()(lhs, rhs)
 
@@ -134,7 +195,13 @@ class Fmod(Binary):
 
 
 def fmod(lhs: Tensor, rhs: Tensor) -> Tensor:
-    """Return the remainder of `lhs / rhs`, with the sign of `lhs`."""
+    """Return the remainder of `lhs / rhs`, which has the sign of `lhs`, as in `np.fmod`.
+
+    The shapes broadcast as in NumPy. Only `lhs` gets a gradient.
+
+    Raises:
+        ProgramError: If the dtypes differ or the shapes do not broadcast.
+    """
     return Fmod()(lhs, rhs)
 
 
@@ -157,7 +224,18 @@ class Pow(Binary):
 
 
 def pow(t: Tensor, e: Any) -> Tensor:
-    """Return `t ** e`. An exponent that is no tensor takes the dtype of `t`."""
+    """Return `t ** e`, element by element. The shapes broadcast as in NumPy.
+
+    Args:
+        t: The base. A negative power of an integer is truncated to 0, unless the base is 1 or -1.
+        e: The exponent: a tensor, or a number or array, which is converted to the dtype of `t`.
+
+    Returns:
+        A tensor with the broadcast shape and the dtype of `t`.
+
+    Raises:
+        ProgramError: If the dtypes differ or the shapes do not broadcast.
+    """
     require(t=t)
     with as_operand(e, t.dtype) as exponent:
         return Pow()(t, exponent)
@@ -174,7 +252,7 @@ class Negate(Unary):
 
 
 def negate(t: Tensor) -> Tensor:
-    """Return `-t`."""
+    """Return `-t`, element by element."""
     return Negate()(t)
 
 
@@ -203,12 +281,30 @@ def _incremented(t: Tensor, increment: float, modulus: float, in_place: bool) ->
 
 
 def increment_mod(t: Tensor, increment: float, modulus: float) -> Tensor:
-    """Return `fmod(t + increment, modulus)`. For an integer `t`, both numbers are truncated."""
+    """Return `fmod(t + increment, modulus)`, the next value of a counter that wraps around.
+
+    Args:
+        t: The counter, of any shape.
+        increment: The number to add. It is truncated if `t` holds integers.
+        modulus: The number to divide by. It is truncated if `t` holds integers.
+
+    Returns:
+        A tensor with the shape and dtype of `t`. Its sign is that of `t + increment`.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     y = ops.increment_mod(xljax.constant([0, 1, 2]), increment=1, modulus=3)
+        >>> with xljax.Session(ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [1, 2, 0]
+    """
     return _incremented(t, float(increment), float(modulus), in_place=False)
 
 
 def increment_mod_(t: Tensor, increment: float, modulus: float) -> Tensor:
-    """Apply `increment_mod` in place, as to a counter that wraps around."""
+    """Overwrite `t` with `increment_mod(t, increment, modulus)`, and return an alias of `t`."""
     return _incremented(t, float(increment), float(modulus), in_place=True)
 
 
@@ -248,10 +344,34 @@ def _scaled_add(X: Tensor, Y: Tensor, a: Factor, b: Factor, in_place: bool) -> T
 
 
 def scaled_add(X: Tensor, Y: Tensor, a: Factor = 1.0, b: Factor = 1.0) -> Tensor:
-    """Return `a * X + b * Y`, in the shape and dtype of `X`. Nothing is broadcast."""
+    """Return `a * X + b * Y`. Nothing is broadcast.
+
+    Args:
+        X: The first tensor.
+        Y: The second tensor, with as many elements as `X`. Its dtype may differ.
+        a: The factor of `X`: a number or a scalar tensor.
+        b: The factor of `Y`: a number or a scalar tensor.
+
+    Returns:
+        A tensor with the shape and dtype of `X`.
+
+    Raises:
+        TypeError: If a factor is neither a number nor a tensor.
+        ProgramError: At compile time, if `X` and `Y` have different numbers of elements.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     weights, gradient = xljax.constant([1.0, 2.0]), xljax.constant([4.0, -4.0])
+        ...     stepped = ops.scaled_add(weights, gradient, b=-0.25)
+        >>> with xljax.Session(ir, watch=[stepped]) as session:
+        ...     _ = session.run()
+        >>> session.watched[stepped].tolist()
+        [0.0, 3.0]
+    """
     return _scaled_add(X, Y, a, b, in_place=False)
 
 
 def scaled_add_(X: Tensor, Y: Tensor, a: Factor = 1.0, b: Factor = 1.0) -> Tensor:
-    """Overwrite `X` with `a * X + b * Y`."""
+    """Overwrite `X` with `a * X + b * Y`, and return an alias of `X`. See `scaled_add`."""
     return _scaled_add(X, Y, a, b, in_place=True)

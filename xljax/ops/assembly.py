@@ -46,12 +46,35 @@ class Concat(View):
 
 
 def concat(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
-    """Return a copy of the tensors, joined along an axis."""
+    """Join tensors along an existing axis, as `np.concatenate` does.
+
+    Args:
+        ts: One or more tensors of one dtype, whose shapes agree on every axis but `axis`.
+        axis: The axis to join along. A negative axis counts from the end.
+
+    Returns:
+        A new tensor, whose size on `axis` is the sum of those of `ts`.
+
+    Raises:
+        ValueError: If `ts` is empty.
+        TypeError: If the dtypes differ.
+        ProgramError: If the shapes do not agree, or `axis` is out of range.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     left, right = xljax.constant([[1], [2]]), xljax.constant([[3, 4], [5, 6]])
+        ...     y = ops.concat([left, right], axis=1)
+        >>> with xljax.Session(ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [[1, 3, 4], [2, 5, 6]]
+    """
     return Concat(axis)(*ts)
 
 
 def concat_(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
-    """Return a view that spans all the tensors."""
+    """Join tensors as `concat` does, but return a view: writing to it writes to those in `ts`."""
     return Concat(axis, in_place=True)(*ts)
 
 
@@ -80,7 +103,29 @@ class Stack(Operator):
 
 
 def stack(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
-    """Join tensors of one shape along a new axis of the result."""
+    """Join tensors along a new axis, as `np.stack` does.
+
+    Args:
+        ts: One or more tensors of one shape and dtype.
+        axis: The position of the new axis in the result. A negative axis counts from the end.
+
+    Returns:
+        A new tensor, whose size on `axis` is the number of tensors.
+
+    Raises:
+        ValueError: If `ts` is empty.
+        TypeError: If the dtypes differ.
+        ProgramError: If the shapes differ, or `axis` is out of range.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     y = ops.stack([xljax.constant([1, 2]), xljax.constant([3, 4])], axis=1)
+        >>> with xljax.Session(ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [[1, 3], [2, 4]]
+    """
     return Stack(axis)(*ts)
 
 
@@ -117,7 +162,30 @@ class Split(Operator):
 
 
 def split(t: Tensor, splits: int | Iterable[int], axis: int = 0) -> list[Tensor]:
-    """Cut along an axis, into a number of equal parts or into parts of the listed sizes."""
+    """Cut a tensor into parts along an axis.
+
+    Args:
+        t: The tensor to cut.
+        splits: The number of equal parts, or a list of the parts' sizes. Unlike in `np.split`, a
+            list does not hold offsets.
+        axis: The axis to cut along. A negative axis counts from the end.
+
+    Returns:
+        A list of the parts, in order. They are copies.
+
+    Raises:
+        ValueError: If the number of parts is not positive or does not divide the axis.
+        ProgramError: If the sizes are negative or do not sum to the length of the axis, or `axis`
+            is out of range.
+
+    Example:
+        >>> with xljax.Ir().main_graph:
+        ...     x = xljax.constant(np.zeros((2, 6)))
+        ...     print([part.shape for part in ops.split(x, 3, axis=1)])
+        ...     print([part.shape for part in ops.split(x, [1, 5], axis=1)])
+        [(2, 2), (2, 2), (2, 2)]
+        [(2, 1), (2, 5)]
+    """
     sizes = as_integers(splits)
     operator = Split(sizes if is_several(splits) else sizes[0], axis)
     return list(operator.emit(t).results)
@@ -149,18 +217,38 @@ class Pad(Operator):
         if self.mode == "constant":
             config = [(before, after, 0) for before, after in self.widths(x.ndim)]
             return lax.pad(x, scalar_like(x, self.value), config)
-        # The gradient adds up the copies of an element, which float16 should not do itself.
+        # Widen, so that the gradients of an element's copies are summed in float32.
         return jnp.pad(widened(x), self.widths(x.ndim), self.mode)
 
 
 def pad(t: Tensor, pad_width: Any, mode: PadMode = "constant", value: float = 0) -> Tensor:
-    """Return a copy with borders added, as `numpy.pad` does.
+    """Add borders to a tensor, as `np.pad` does.
 
     Args:
-        t: The tensor.
+        t: The tensor to pad.
         pad_width: A pair `(before, after)` for each axis. One pair or one int applies to all axes.
-        mode: Whether the borders hold `value`, repeat the edge, mirror `t` or wrap around.
-        value: The constant, which is converted to the dtype of `t`.
+        mode: What the borders hold: `value` (`"constant"`), the nearest element (`"edge"`), a
+            mirror image of `t` (`"reflect"`) or its opposite end (`"wrap"`).
+        value: The number for `"constant"`, which is converted to the dtype of `t`.
+
+    Returns:
+        A new tensor with the dtype of `t`, each axis of which is longer by `before + after`.
+
+    Raises:
+        ValueError: If a width is negative, the number of pairs is wrong, `mode` is unknown, or a
+            `value` other than 0 is given with a mode that does not use it.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     x = xljax.constant([1, 2, 3])
+        ...     zeros, mirrored = ops.pad(x, (1, 2)), ops.pad(x, (1, 2), "reflect")
+        >>> with xljax.Session(ir, watch=[zeros, mirrored]) as session:
+        ...     _ = session.run()
+        >>> session.watched[zeros].tolist()
+        [0, 1, 2, 3, 0, 0]
+        >>> session.watched[mirrored].tolist()
+        [2, 1, 2, 3, 2, 1]
     """
     require(t=t)
     warn_unless_fit(t.dtype, value=float(value))

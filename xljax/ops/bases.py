@@ -49,7 +49,7 @@ def check_same_dtype(first: TensorSpec, *others: TensorSpec) -> None:
 
 
 def check_broadcasts_to(shape: Shape, target: Shape) -> None:
-    """Raise unless a shape can be repeated to fill another."""
+    """Raise unless `shape` broadcasts to `target`."""
     if broadcast_shapes(target, shape) != target or min(target, default=0) < 0:
         raise ProgramError(f"Broadcasting failed: {shape} does not fit into {target}.")
 
@@ -61,7 +61,7 @@ def broadcast(first: TensorSpec, *others: TensorSpec) -> TensorSpec:
         return first
     shape = broadcast_shapes(*(spec.shape for spec in specs))
     wholes = {spec.meta_shape for spec in specs if spec.meta_shape and spec.shape == shape}
-    # A scalar is cut into the same shards as any other tensor of one element.
+    # All tensors of one element are sharded alike, so a scalar's meta shape fits the others'.
     if len(wholes) > 1 and math.prod(max(wholes)) == 1:
         wholes.discard(())
     if len(wholes) > 1:
@@ -70,7 +70,7 @@ def broadcast(first: TensorSpec, *others: TensorSpec) -> TensorSpec:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    """Return the shape that NumPy's rules give."""
+    """Return the shape that `shapes` broadcast to under NumPy's rules, or raise ProgramError."""
     rank = max(map(len, shapes))
     columns = [set(sizes) - {1} for sizes in zip(*((1,) * (rank - len(s)) + s for s in shapes))]
     if any(len(sizes) > 1 for sizes in columns):
@@ -79,7 +79,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def resolve_axis(axis: int, rank: int) -> int:
-    """Return an axis counted from the front."""
+    """Return `axis` as a non-negative index, or raise if it is out of range for `rank`."""
     if not hasattr(axis, "__index__"):
         raise TypeError(f"An axis must be an integer, not {axis!r}.")
     if not -rank <= axis < rank:

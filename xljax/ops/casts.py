@@ -41,14 +41,35 @@ class Cast(Elementwise):
 
 
 def cast(t: Tensor, data_type: dtypes.dtype) -> Tensor:
-    """Convert as C does: floats truncate towards zero, and anything non-zero is true.
+    """Convert a tensor to another dtype.
 
-    A float that an integer type cannot hold, such as NaN, gives an unspecified value.
+    As in C, a float becomes an integer by truncation towards zero, and anything non-zero becomes
+    true. A float that the integer type cannot hold, such as NaN, gives an unspecified value.
+
+    Args:
+        t: The tensor to convert. It gets a gradient only if it is a float of at least 16 bits.
+        data_type: The dtype of the result, or anything that `dtype.as_dtype` takes.
+
+    Returns:
+        A new tensor with the shape of `t`, even if `t` already has that dtype.
+
+    Raises:
+        TypeError: If `data_type` is a float8 type. Use `pow2scale_cast_to_fp8` for those.
+        ValueError: If `data_type` names no dtype.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     y = ops.cast(xljax.constant([1.9, -1.9]), xljax.int32)
+        >>> with xljax.Session(ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [1, -1]
     """
     return Cast(dtypes.dtype.as_dtype(data_type))(t)
 
 
 def cast_if_needed(t: Tensor, data_type: dtypes.dtype) -> Tensor:
-    """Return `t` if it has this dtype, and else a cast of it."""
+    """Return `t` itself if its dtype is `data_type`, and otherwise `cast(t, data_type)`."""
     require(t=t)
     return t if t.dtype is data_type else cast(t, data_type)

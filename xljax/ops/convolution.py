@@ -59,7 +59,7 @@ class Convolution(Product):
         return cls(*fields, **named)
 
     def check_ranks_and_groups(self, t: Shape, weight: Shape) -> None:
-        """Raise unless both operands are images whose channels can be grouped."""
+        """Raise unless the ranks are equal and at least 3, and `groups` divides `weight[0]`."""
         if not 3 <= len(t) == len(weight):
             raise ProgramError("`t` and `weight` must have the same rank, of at least 3.")
         if self.groups < 1 or weight[0] % self.groups:
@@ -69,7 +69,7 @@ class Convolution(Product):
             )
 
     def given_sweeps(self, t: Shape, weight: Shape) -> list[Sweep]:
-        """Return the sweeps with the padding that was given."""
+        """Return the kernel's path along each spatial axis, using `padding` and not `pad_type`."""
         return sweeps(t[2:], weight[2:], self.stride, self.dilation, self.padding)
 
 
@@ -131,11 +131,43 @@ def conv(
     partials_types: Sequence[str] | None = None,
     enable_conv_dithering: Sequence[int] | None = None,
 ) -> Tensor:
-    """Cross-correlate images with a `weight` of shape `(C_out, C_in / groups, *kernel)`.
+    """Convolve a batch of images with a kernel. As in PyTorch, the kernel is not flipped.
 
-    `padding` holds all the starts, then all the ends: `(top, left, bottom, right)`. It counts only
-    if `pad_type` is `"not_set"`. The defaults suit any number of spatial axes. The last three
-    arguments are hints with no effect on results: 16-bit floats always accumulate in float32.
+    The defaults suit any number of spatial axes. 16-bit floats always accumulate in float32.
+
+    Args:
+        t: The images, of shape `(N, C_in, *spatial)`.
+        weight: The kernel, of shape `(C_out, C_in / groups, *kernel)`.
+        stride: The step between windows, for each spatial axis.
+        padding: The number of zeros to add at the start of each spatial axis, and then at the end
+            of each: `(top, left, bottom, right)`. It is used only if `pad_type` is `"not_set"`.
+        dilation: The spacing of the kernel's elements, for each spatial axis.
+        groups: The number of groups of channels. Each group is convolved separately.
+        pad_type: `"not_set"` uses `padding`, and `"valid"` pads nothing. `"same_upper"` and
+            `"same_lower"` pad so that an axis has `ceil(size / stride)` outputs. If the padding is
+            odd, the extra zero goes at the end or at the start, respectively.
+        available_memory_proportions: A hint with no effect on results.
+        partials_types: A hint with no effect on results.
+        enable_conv_dithering: A hint with no effect on results.
+
+    Returns:
+        A tensor of shape `(N, C_out, *out)` with the dtype of `t`. On each spatial axis, `out` is
+        `(padded_size - dilation * (kernel - 1) - 1) // stride + 1`.
+
+    Raises:
+        ValueError: If `pad_type` is unknown.
+        ProgramError: If the ranks, channels and `groups` do not fit together, if `stride`,
+            `padding` or `dilation` has the wrong length, if a stride or dilation is below 1, or if
+            an operand is float8, which needs `conv_pow2scaled`.
+
+    Example:
+        >>> with xljax.Ir().main_graph:
+        ...     images = xljax.constant(np.zeros((8, 3, 32, 32)))
+        ...     weight = xljax.variable(np.zeros((16, 3, 3, 3)))
+        ...     print(ops.conv(images, weight).shape)
+        ...     print(ops.conv(images, weight, stride=(2, 2), padding=(1, 1, 1, 1)).shape)
+        (8, 16, 30, 30)
+        (8, 16, 16, 16)
     """
     hints = (available_memory_proportions, partials_types, enable_conv_dithering)
     return Conv.of((stride, padding, dilation), groups, pad_type, hints)(t, weight)
@@ -157,7 +189,32 @@ def conv_pow2scaled(
     available_memory_proportions: Sequence[float] | None = None,
     enable_conv_dithering: Sequence[int] | None = None,
 ) -> Tensor:
-    """Return `conv` of float8 tensors times `2**log2_scale`, in float16."""
+    """Return the convolution of float8 tensors, multiplied by `2**log2_scale`.
+
+    The op cannot be differentiated.
+
+    Args:
+        t: The float8 images, of shape `(N, C_in, *spatial)`.
+        weight: The float8 kernel, of shape `(C_out, C_in / groups, *kernel)`.
+        log2_scale: The exponent of the scale: an int32 scalar tensor in the range [-32, 32).
+        stride: The step between windows, for each spatial axis.
+        padding: The number of zeros to add at the start of each spatial axis, and then at each end.
+        dilation: The spacing of the kernel's elements, for each spatial axis.
+        groups: The number of groups of channels. Each group is convolved separately.
+        pad_type: How to choose the padding, as in `conv`.
+        available_memory_proportions: A hint with no effect on results.
+        enable_conv_dithering: A hint with no effect on results.
+
+    Returns:
+        A float16 tensor, with the shape that `conv` would give.
+
+    Raises:
+        TypeError: If `t` or `weight` is not float8, or `log2_scale` is not int32.
+        ValueError: If `log2_scale` is not a scalar, or `pad_type` is unknown.
+        ProgramError: If the shapes or sizes do not fit together, as in `conv`.
+        DeviceError: From `Session.run`, if `log2_scale` is out of range and
+            `ir.options.check_log2_scale` is on.
+    """
     hints = (available_memory_proportions, None, enable_conv_dithering)
     operator = ConvPow2scaled.of((stride, padding, dilation), groups, pad_type, hints)
     return operator(t, weight, log2_scale)
@@ -169,7 +226,7 @@ class ConvTranspose(Convolution):
     output_shape: Shape
 
     def sweeps(self, t: Shape, weight: Shape) -> list[Sweep]:
-        """Return sweeps whose padding is what to crop from the full result. Negative extends it."""
+        """Return sweeps whose padding is cropped from the result, or extends it if negative."""
         axes = self.given_sweeps(t, weight)
         extras = fitted(self.output_padding, len(axes), 0)
         if len(self.output_shape) == len(axes):
@@ -230,12 +287,46 @@ def conv_transpose(
     partials_types: Sequence[str] | None = None,
     enable_conv_dithering: Sequence[int] | None = None,
 ) -> Tensor:
-    """Apply the transpose of `conv`, with a `weight` of shape `(C_in, C_out / groups, *kernel)`.
+    """Apply a transposed convolution, which is the gradient of `conv` for its images.
 
-    `padding` is cropped from the result and `output_padding` added at its end. An `output_shape`
-    of spatial sizes replaces `padding`, and only then does `pad_type` count: an odd unit is cropped
-    at the start for `"same_upper"`, else at the end. One of full rank must match the result.
-    The last three arguments are hints with no effect on results.
+    With a stride above 1, it enlarges the images. The defaults suit any number of spatial axes. If
+    `stride`, `padding`, `dilation` or `output_padding` has too few entries, the missing ones take
+    their defaults, and surplus entries are ignored.
+
+    Args:
+        t: The images, of shape `(N, C_in, *spatial)`.
+        weight: The kernel, of shape `(C_in, C_out / groups, *kernel)`.
+        stride: The distance in the result between neighbouring inputs, for each spatial axis.
+        padding: How much to crop from the start of each spatial axis of the result, and then from
+            the end of each: `(top, left, bottom, right)`.
+        dilation: The spacing of the kernel's elements, for each spatial axis.
+        groups: The number of groups of channels. Each group is convolved separately.
+        pad_type: It matters only if `output_shape` holds the spatial sizes. If the amount to crop
+            is odd, the extra element comes off the start for `"same_upper"`, and otherwise off the
+            end. `"valid"` is then refused.
+        output_padding: How much to extend each spatial axis of the result at its end.
+        output_shape: The spatial sizes of the result, which then determine the cropping instead of
+            `padding`. A shape with all axes changes nothing, and must match the result.
+        available_memory_proportions: A hint with no effect on results.
+        partials_types: A hint with no effect on results.
+        enable_conv_dithering: A hint with no effect on results.
+
+    Returns:
+        A tensor of shape `(N, C_out, *out)` with the dtype of `t`. On each spatial axis, `out` is
+        `stride * (size - 1) + dilation * (kernel - 1) + 1 + output_padding`, less the cropping.
+
+    Raises:
+        ValueError: If `pad_type` is unknown.
+        ProgramError: If the ranks, channels, `groups` and `output_shape` do not fit together, if a
+            stride or dilation is below 1, or if an operand is float8, which needs
+            `conv_transpose_pow2scaled`.
+
+    Example:
+        >>> with xljax.Ir().main_graph:
+        ...     images = xljax.constant(np.zeros((8, 16, 4, 4)))
+        ...     weight = xljax.variable(np.zeros((16, 3, 2, 2)))
+        ...     print(ops.conv_transpose(images, weight, stride=(2, 2)).shape)
+        (8, 3, 8, 8)
     """
     hints = (available_memory_proportions, partials_types, enable_conv_dithering)
     sizes = {"output_padding": output_padding, "output_shape": output_shape}
@@ -261,7 +352,34 @@ def conv_transpose_pow2scaled(
     available_memory_proportions: Sequence[float] | None = None,
     enable_conv_dithering: Sequence[int] | None = None,
 ) -> Tensor:
-    """Return `conv_transpose` of float8 tensors times `2**log2_scale`, in float16."""
+    """Return the transposed convolution of float8 tensors, multiplied by `2**log2_scale`.
+
+    The op cannot be differentiated.
+
+    Args:
+        t: The float8 images, of shape `(N, C_in, *spatial)`.
+        weight: The float8 kernel, of shape `(C_in, C_out / groups, *kernel)`.
+        log2_scale: The exponent of the scale: an int32 scalar tensor in the range [-32, 32).
+        stride: The distance in the result between neighbouring inputs, for each spatial axis.
+        padding: How much to crop from the start of each spatial axis, and then from each end.
+        dilation: The spacing of the kernel's elements, for each spatial axis.
+        groups: The number of groups of channels. Each group is convolved separately.
+        pad_type: How to crop to `output_shape`, as in `conv_transpose`.
+        output_padding: How much to extend each spatial axis of the result at its end.
+        output_shape: The shape or the spatial sizes of the result, as in `conv_transpose`.
+        available_memory_proportions: A hint with no effect on results.
+        enable_conv_dithering: A hint with no effect on results.
+
+    Returns:
+        A float16 tensor, with the shape that `conv_transpose` would give.
+
+    Raises:
+        TypeError: If `t` or `weight` is not float8, or `log2_scale` is not int32.
+        ValueError: If `log2_scale` is not a scalar, or `pad_type` is unknown.
+        ProgramError: If the shapes or sizes do not fit together, as in `conv_transpose`.
+        DeviceError: From `Session.run`, if `log2_scale` is out of range and
+            `ir.options.check_log2_scale` is on.
+    """
     hints = (available_memory_proportions, None, enable_conv_dithering)
     sizes = {"output_padding": output_padding, "output_shape": output_shape}
     window = (stride, padding, dilation)

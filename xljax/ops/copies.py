@@ -46,7 +46,28 @@ def init(
     init_type: InitType = "zero",
     meta_shape: Iterable[int] | None = None,
 ) -> Tensor:
-    """Return a tensor that is zero each time the op runs, with either `init_type`."""
+    """Return a tensor of zeros. Unlike a variable, it is zero again each time the op runs.
+
+    Args:
+        shape: The shape of the tensor.
+        dtype: The dtype of the tensor.
+        name: A name for the tensor.
+        init_type: `"zero"` or `"undef"`. It is a hint with no effect: both give zeros.
+        meta_shape: If the tensor is a shard of one that is spread over replicas, the shape of that
+            whole tensor.
+
+    Raises:
+        ValueError: If `init_type` is unknown.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     zeros = ops.init((2,), xljax.float32)
+        >>> with xljax.Session(ir, watch=[zeros]) as session:
+        ...     _ = session.run()
+        >>> session.watched[zeros].tolist()
+        [0.0, 0.0]
+    """
     require_choice("init_type", init_type, InitType)
     return Init(TensorSpec(shape, dtype, () if meta_shape is None else meta_shape))(name=name)
 
@@ -66,7 +87,10 @@ class Identity(View, Unary):
 
 
 def identity(t: Tensor, output_name: str | None = None) -> Tensor:
-    """Return a copy, under a name of your choice."""
+    """Return a copy of `t`, which is named `output_name` if that is given.
+
+    Later in-place changes to `t` do not affect the copy. Gradients flow through it unchanged.
+    """
     return Identity()(t, name=output_name)
 
 
@@ -82,12 +106,12 @@ class Detach(Identity):
 
 
 def detach(t: Tensor) -> Tensor:
-    """Return a copy that no gradient flows through."""
+    """Return a copy of `t` through which no gradient flows, like `jax.lax.stop_gradient`."""
     return Detach()(t)
 
 
 def detach_(t: Tensor) -> Tensor:
-    """Return a view that no gradient flows through."""
+    """Return a view of `t` through which no gradient flows. Unlike `detach`, it copies nothing."""
     return Detach(in_place=True)(t)
 
 
@@ -125,7 +149,27 @@ class IpuCopy(Move):
 
 
 def ipu_copy(t: Tensor, destination: int, source: int | None = None) -> Tensor:
-    """Return a copy on another IPU of the same replica. `source` defaults to the IPU of `t`."""
+    """Copy a tensor to another IPU of the same replica. The gradient is copied back.
+
+    Args:
+        t: The tensor to copy.
+        destination: The number of the IPU to copy to.
+        source: The number of the IPU that holds `t`. By default, it is inferred from `t`.
+
+    Returns:
+        A tensor on `destination`, with the shape and dtype of `t`.
+
+    Raises:
+        ValueError: If `source` is not given and no op has placed `t` on an IPU yet.
+
+    Example:
+        >>> with xljax.Ir().main_graph:
+        ...     with xljax.ipu(0):
+        ...         x = ops.init((2,), xljax.float32)
+        ...     y = ops.ipu_copy(x, destination=1)
+        >>> x.ipu, y.ipu
+        (0, 1)
+    """
     require(t=t)
     source = known_ipu(t, "source") if source is None else source
     tile_set = get_current_context().settings().placement.tile_set
@@ -141,7 +185,11 @@ class IoTileCopy(Move):
 
 
 def io_tile_copy(t: Tensor) -> Tensor:
-    """Return a copy on the other tile set of the same IPU."""
+    """Copy `t` from the IO tiles of its IPU to the compute tiles, or the other way round.
+
+    The copy goes to the tile set that `t` is not on. If no op has placed `t` yet, it is taken to be
+    on the current IPU and tile set. The gradient is copied back.
+    """
     require(t=t)
     source = placement_of(t) or get_current_context().settings().placement
     destination = Placement(source.ipu, "compute" if source.tile_set == "io" else "io")

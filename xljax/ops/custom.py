@@ -1,4 +1,4 @@
-"""The operators of JAX functions. `xljax.dataflow.custom_ops` makes ops of them."""
+"""Operators that run a user's JAX function. `xljax.dataflow.custom_ops` adds them to graphs."""
 
 from __future__ import annotations
 
@@ -37,9 +37,9 @@ class Custom(Operator):
     input_specs: tuple[TensorSpec, ...] = field(repr=False)
     output_specs: tuple[TensorSpec, ...] = field(repr=False)
     forward: Custom | None = field(default=None, kw_only=True, repr=False, compare=False)
-    """For a gradient, the operator that it is that of. Its inputs are the last of this one's."""
+    """For a gradient operator, the forward operator. Its inputs are this operator's last inputs."""
     repeated: ClosedJaxpr | None = field(default=None, kw_only=True, repr=False, compare=False)
-    """For a gradient, those of its equations that compute the forward function again."""
+    """For a gradient operator, the part of its jaxpr that recomputes the forward function."""
 
     @property
     def name(self) -> str:
@@ -71,7 +71,7 @@ class Custom(Operator):
 
     @functools.cached_property
     def can_be_opened(self) -> bool:
-        """Whether all of the function's values are arrays, unlike references or tokens."""
+        """Whether the function can be inlined as ops: all its values must be plain arrays."""
         variables = (v for equation in equations_in(self.jaxpr) for v in equation.outvars)
         return all(type(v.aval) is ShapedArray for v in variables)
 
@@ -84,7 +84,10 @@ class Custom(Operator):
         return sources_of(self.jaxpr.jaxpr)
 
     def gradient(self, op: Op, wrt: Sequence[int], given: Sequence[int]) -> Custom:
-        """Return the operator from the `given` outputs' gradients and all inputs to `wrt`'s."""
+        """Return the operator that computes the gradients of the inputs `wrt`.
+
+        It takes the gradients of the outputs `given`, followed by all of the forward inputs.
+        """
         if (key := (tuple(wrt), tuple(given))) not in self._gradients:
             self._gradients[key] = self._derive(op, wrt, given)
         return self._gradients[key]
@@ -118,7 +121,7 @@ class Custom(Operator):
 class OpenedCall(Call):
     """A custom op that runs as a graph, so that its collectives and named values are ordinary ops.
 
-    The graph has lost the function's custom rules, so the gradient is that of the function.
+    The graph lacks the function's custom derivative rules, so `autodiff` differentiates `custom`.
     """
 
     custom: Custom = field(kw_only=True, repr=False)
@@ -131,7 +134,7 @@ class OpenedCall(Call):
 
 
 def trace(function: Callable[..., Any], specs: Sequence[TensorSpec], replicas: int) -> ClosedJaxpr:
-    """Trace with the axis of replicas, and in 64 bits only if an operand has them."""
+    """Trace a function with the replica axis bound. 64-bit mode is on only for 64-bit floats."""
     float64 = any(spec.dtype in (dtypes.float64, dtypes.complex128) for spec in specs)
     with jax.enable_x64(float64), jax.set_mesh(None):
         return with_rules_traced(traced(function, [s.as_jax() for s in specs], replicas), replicas)

@@ -1,4 +1,8 @@
-"""Tracing a jaxpr's custom derivatives now. JAX would run their Python only to differentiate."""
+"""Eager tracing of the `custom_jvp` and `custom_vjp` rules in a jaxpr.
+
+JAX runs a rule's Python code only when it differentiates, by which time the state that the rule
+reads may have changed.
+"""
 
 from __future__ import annotations
 
@@ -27,14 +31,14 @@ def traced(function: Callable[..., Any], types: Sequence[Any], replicas: int) ->
 
 
 def with_rules_traced(jaxpr: ClosedJaxpr, replicas: int) -> ClosedJaxpr:
-    """Return a jaxpr whose rules no longer depend on Python state."""
+    """Return a jaxpr whose custom derivative rules no longer depend on Python state."""
     return map_equations(functools.partial(_settled, replicas), jaxpr)
 
 
 def _settled(replicas: int, equation: JaxprEqn) -> JaxprEqn:
     if equation.primitive not in (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p):
         return map_inside(functools.partial(_settled, replicas), equation)
-    with contextlib.suppress(Exception):  # which `autodiff` reports, if it needs the rule
+    with contextlib.suppress(Exception):  # `autodiff` reports the error if it needs the rule
         return _with_own_rule(equation, replicas)
     return equation
 

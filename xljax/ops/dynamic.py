@@ -20,7 +20,8 @@ from xljax.ops.indices import unwrapped
 __all__ = ["dynamic_slice", "dynamic_update", "dynamic_update_"]
 
 _LARGE, _SPARSE = 2**12, 8
-"""Copies of a tensor matter if it has so many elements, and so many times those of its window."""
+"""An update avoids copying a tensor that has at least `_LARGE` elements and is at least `_SPARSE`
+times the size of the window."""
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,35 @@ class DynamicSlice(Windowed):
 def dynamic_slice(
     t: Tensor, index: Tensor, axes: Sequence[int], sizes: Sequence[int], no_overlap: bool
 ) -> Tensor:
-    """Return a copy of the window `index[i] : index[i] + sizes[i]` on each of `axes`.
+    """Copy a window of fixed size from a position that is known only at run time.
 
-    A window that would leave `t` is moved to its end. `no_overlap` is a hint with no effect on
-    results.
+    On axis `axes[i]`, the window is `index[i] : index[i] + sizes[i]`. Other axes are taken whole.
+    If a start is negative or too large, the window is moved to the end of that axis.
+
+    Args:
+        t: The tensor to read from.
+        index: The starts of the window: an integer tensor with one element for each of `axes`.
+        axes: The axes to slice, without repeats.
+        sizes: The size of the window on each of `axes`.
+        no_overlap: A hint with no effect on results.
+
+    Returns:
+        A tensor with the rank and dtype of `t`, and with `sizes` on `axes`.
+
+    Raises:
+        ProgramError: If an axis is repeated or out of range, or `sizes` and `axes` differ in
+            length. At compile time, if `index` has the wrong number of elements or the window is
+            larger than `t`.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     x, start = xljax.constant([10, 11, 12, 13]), xljax.variable([1])
+        ...     y = ops.dynamic_slice(x, start, axes=[0], sizes=[2], no_overlap=True)
+        >>> with xljax.Session(ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [11, 12]
     """
     return DynamicSlice(as_integers(axes), as_integers(sizes), no_overlap)(t, index)
 
@@ -99,7 +125,7 @@ class DynamicUpdate(Windowed):
         if x.size < max(_LARGE, _SPARSE * update.size):
             return lax.dynamic_update_slice(x, update, corner)
         # XLA would repeat the update inside each reader of the result, on copies of all of `x`.
-        # It fuses nothing out of a loop, but removes a loop of one trip: so write twice.
+        # A loop prevents that fusion. XLA inlines a loop of one iteration, so this one has two.
         return lax.fori_loop(0, 2, lambda _, x: lax.dynamic_update_slice(x, update, corner), x)
 
 
@@ -111,9 +137,37 @@ def dynamic_update(
     sizes: Sequence[int],
     no_overlap: bool,
 ) -> Tensor:
-    """Return a copy of `t` with `t_update` in the window that `dynamic_slice` would take.
+    """Return a copy of `t` in which a window, at a position known only at run time, is replaced.
 
-    `t_update` may leave out axes of size 1.
+    The window is the one that `dynamic_slice` would read. If a start is negative or too large, the
+    window is moved to the end of that axis.
+
+    Args:
+        t: The tensor to copy.
+        index: The starts of the window: an integer tensor with one element for each of `axes`.
+        t_update: The new contents, with the dtype of `t` and the shape of the window. Axes of size
+            1 may be left out.
+        axes: The axes on which the window is a slice, without repeats. It spans all of the others.
+        sizes: The size of the window on each of `axes`.
+        no_overlap: A hint with no effect on results.
+
+    Returns:
+        A new tensor with the shape and dtype of `t`.
+
+    Raises:
+        ProgramError: At compile time, if `t_update` does not fit the window, or for any of the
+            reasons that `dynamic_slice` gives.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     cache, position = ops.init((3, 2), xljax.int32), xljax.variable([1])
+        ...     row = xljax.constant([7, 8])
+        ...     y = ops.dynamic_update(cache, position, row, axes=[0], sizes=[1], no_overlap=True)
+        >>> with xljax.Session(ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [[0, 0], [7, 8], [0, 0]]
     """
     return DynamicUpdate(as_integers(axes), as_integers(sizes), no_overlap)(t, index, t_update)
 
@@ -126,7 +180,10 @@ def dynamic_update_(
     sizes: Sequence[int],
     no_overlap: bool,
 ) -> Tensor:
-    """Overwrite a window of `t` with `t_update`. See `dynamic_update` for the arguments."""
+    """Overwrite a window of `t` with `t_update`, and return an alias of `t`.
+
+    See `dynamic_update` for the arguments and errors.
+    """
     operator = DynamicUpdate(as_integers(axes), as_integers(sizes), no_overlap, in_place=True)
     return operator(t, index, t_update)
 

@@ -1,4 +1,4 @@
-"""Elementary functions of one tensor. Integers are computed on as floats, then truncated."""
+"""Elementary functions of one tensor. Most convert integers to floats and truncate the result."""
 
 from __future__ import annotations
 
@@ -39,12 +39,12 @@ class Abs(Unary):
 
 
 def abs_grad(dy: Array, x: Array) -> Array:
-    """Return the gradient of `abs`. For complex numbers it is JAX's, as that of all other ops."""
+    """Return the gradient of `abs`. For complex numbers it follows JAX, as all other ops do."""
     return jnp.real(dy) * jnp.conj(jnp.sign(x))
 
 
 def abs(t: Tensor) -> Tensor:
-    """Return the absolute value. Its gradient at 0 is 0."""
+    """Return the absolute value of each element of `t`, in its dtype. The gradient at 0 is 0."""
     return Abs()(t)
 
 
@@ -63,7 +63,7 @@ class Sign(Stepwise):
 
 
 def sign(t: Tensor) -> Tensor:
-    """Return -1, 0 or 1, in the dtype of `t`."""
+    """Return the sign of each element of `t` as -1, 0 or 1, in its dtype. The gradient is 0."""
     return Sign()(t)
 
 
@@ -73,7 +73,7 @@ class Ceil(Stepwise):
 
 
 def ceil(t: Tensor) -> Tensor:
-    """Round up to whole numbers, in the dtype of `t`."""
+    """Round each element of `t` up to a whole number, in its dtype. The gradient is 0."""
     return Ceil()(t)
 
 
@@ -83,7 +83,7 @@ class Floor(Stepwise):
 
 
 def floor(t: Tensor) -> Tensor:
-    """Round down to whole numbers, in the dtype of `t`."""
+    """Round each element of `t` down to a whole number, in its dtype. The gradient is 0."""
     return Floor()(t)
 
 
@@ -98,7 +98,7 @@ class Sqrt(Unary):
 
 
 def sqrt(t: Tensor) -> Tensor:
-    """Return the square root."""
+    """Return the square root of each element of `t`. For integers, the result is truncated."""
     return Sqrt()(t)
 
 
@@ -113,7 +113,7 @@ class Rsqrt(Unary):
 
 
 def rsqrt(t: Tensor) -> Tensor:
-    """Return `1 / sqrt(t)`."""
+    """Return `1 / sqrt(t)`, element by element. For integers, the result is truncated."""
     return Rsqrt()(t)
 
 
@@ -123,7 +123,7 @@ class Sin(Unary):
 
 
 def sin(t: Tensor) -> Tensor:
-    """Return the sine of angles in radians."""
+    """Return the sine of each element of `t`, which holds angles in radians."""
     return Sin()(t)
 
 
@@ -133,7 +133,7 @@ class Cos(Unary):
 
 
 def cos(t: Tensor) -> Tensor:
-    """Return the cosine of angles in radians."""
+    """Return the cosine of each element of `t`, which holds angles in radians."""
     return Cos()(t)
 
 
@@ -148,12 +148,12 @@ class Exp(Unary):
 
 
 def exp(t: Tensor) -> Tensor:
-    """Return `e ** t`."""
+    """Return `e ** t`, element by element. For integers, the result is truncated."""
     return Exp()(t)
 
 
 def exp_(t: Tensor) -> Tensor:
-    """Apply `exp` in place."""
+    """Overwrite `t` with `exp(t)`, and return an alias of `t`."""
     return Exp(in_place=True)(t)
 
 
@@ -163,7 +163,7 @@ class Log(Unary):
 
 
 def log(t: Tensor) -> Tensor:
-    """Return the natural logarithm."""
+    """Return the natural logarithm of each element of `t`. For integers, it is truncated."""
     return Log()(t)
 
 
@@ -178,5 +178,9 @@ class LogOfBase(Log):
 
 
 def log2(t: Tensor) -> Tensor:
-    """Return `log(t) / log(2)`, as three ops. `t` must be floating-point."""
+    """Return the base-2 logarithm of each element of `t`, computed as `log(t) / log(2)`.
+
+    Raises:
+        ProgramError: At compile time, if `t` holds integers or booleans.
+    """
     return div(log(t), LogOfBase()(constant(2.0, t.dtype)))

@@ -60,7 +60,7 @@ class Transfer(NamedTuple):
 
 
 class Exchange(Operator):
-    """An operator that transfers data. The tracer runs it, as it holds the streams and buffers."""
+    """A data transfer. It has no `apply`: the tracer owns the streams and buffers, and runs it."""
 
     loads: ClassVar[bool] = False
     unplaced = ("t", "offset")
@@ -83,7 +83,7 @@ class Exchange(Operator):
 
 
 def transfers_of(op: Op) -> Sequence[Transfer]:
-    """Return what any op transfers itself, which for most is nothing."""
+    """Return an op's own transfers, without those of graphs that it calls. Most ops have none."""
     return op.operator.transfers(op) if isinstance(op.operator, Exchange) else ()
 
 
@@ -109,7 +109,33 @@ class HostStore(HostExchange):
 
 
 def host_load(h2d_stream: HostToDeviceStream, name: str | None = None) -> Tensor:
-    """Return the stream's next value. Each load that runs takes one row of the host's array."""
+    """Read the next value that the host provides on a stream.
+
+    Each time that a load runs, it takes the next row of the array that `Session.run` was given for
+    the stream. The number of rows is `ir.num_host_transfers`.
+
+    Args:
+        h2d_stream: The stream, from `xljax.h2d_stream`.
+        name: The start of the result's name. By default, it is the name of the stream.
+
+    Returns:
+        A tensor with the shape and dtype of the stream.
+
+    Raises:
+        TypeError: If `h2d_stream` is not a stream from the host.
+        ValueError: If the stream belongs to another Ir.
+        RunError: From `Session.run`, if the stream is read more often than it has rows.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     inputs = xljax.h2d_stream((2,), xljax.float32)
+        ...     outputs = xljax.d2h_stream((2,), xljax.float32)
+        ...     ops.host_store(outputs, ops.host_load(inputs) * 2)
+        >>> with xljax.Session(ir) as session:
+        ...     session.run({inputs: np.float32([1, 2])})[outputs].tolist()
+        [2.0, 4.0]
+    """
     _check_resource("h2d_stream", h2d_stream, HostToDeviceStream)
     name = name or h2d_stream.tensor_id
     destination = Init(h2d_stream.spec)(name=f"{name}_init")
@@ -117,7 +143,31 @@ def host_load(h2d_stream: HostToDeviceStream, name: str | None = None) -> Tensor
 
 
 def host_store(d2h_stream: DeviceToHostStream, t: Tensor) -> None:
-    """Send `t` to the host. Each store that runs fills one row of the host's array."""
+    """Send a tensor to the host on a stream.
+
+    Each time that a store runs, it fills the next row of the array that `Session.run` returns for
+    the stream. The number of rows is `ir.num_host_transfers`.
+
+    Args:
+        d2h_stream: The stream, from `xljax.d2h_stream`.
+        t: The tensor to send, with the shape and dtype of the stream.
+
+    Raises:
+        TypeError: If `d2h_stream` is not a stream to the host.
+        ValueError: If `t` does not fit the stream, or the stream belongs to another Ir.
+        RunError: From `Session.run`, if the stream is written more often than it has rows.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> ir.num_host_transfers = 2
+        >>> with ir.main_graph, xljax.in_sequence():
+        ...     outputs = xljax.d2h_stream((), xljax.int32)
+        ...     ops.host_store(outputs, xljax.constant(7))
+        ...     ops.host_store(outputs, xljax.constant(8))
+        >>> with xljax.Session(ir) as session:
+        ...     session.run()[outputs].tolist()
+        [7, 8]
+    """
     _check_resource("d2h_stream", d2h_stream, DeviceToHostStream)
     require(t=t)
     if t.shape == d2h_stream.shape:
@@ -164,7 +214,35 @@ class RemoteStore(RemoteExchange):
 def remote_load(
     remote_buffer: RemoteBuffer, offset: int | Tensor, name: str | None = None
 ) -> Tensor:
-    """Return a copy of one entry. A tensor as `offset` can differ between runs and replicas."""
+    """Read one entry of a remote buffer into a new tensor.
+
+    Args:
+        remote_buffer: The buffer to read from.
+        offset: The index of the entry: an int, or an integer tensor with one element, which may
+            differ between runs and between replicas.
+        name: The start of the result's name.
+
+    Returns:
+        A copy of the entry, with the shape, dtype and meta shape of the buffer's entries.
+
+    Raises:
+        TypeError: If `remote_buffer` is not a `RemoteBuffer`.
+        ValueError: If the buffer belongs to another Ir.
+        ProgramError: At compile time, if `offset` is not one integer, or is a constant that is out
+            of range.
+        RunError: From `Session.run`, if any other `offset` is out of range.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph, xljax.in_sequence():
+        ...     buffer = xljax.remote_buffer((2,), xljax.int32, entries=4)
+        ...     ops.remote_store(buffer, 3, xljax.constant([7, 8]))
+        ...     entry = ops.remote_load(buffer, 3)
+        >>> with xljax.Session(ir, watch=[entry]) as session:
+        ...     _ = session.run()
+        >>> session.watched[entry].tolist()
+        [7, 8]
+    """
     offset = _offset_into(remote_buffer, offset)
     name = name or f"id_{remote_buffer.remote_buffer_id}_offset_{offset.name}"
     destination = Init(remote_buffer.spec)(name=f"{name}_init")
@@ -172,14 +250,35 @@ def remote_load(
 
 
 def remote_load_(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -> Tensor:
-    """Overwrite `t` with one entry. It takes the buffer's meta shape."""
+    """Overwrite `t` with one entry of a remote buffer, and return an alias of `t`.
+
+    `t` must have the shape and dtype of an entry, or ValueError is raised. It takes on the buffer's
+    meta shape. See `remote_load` for the other arguments and errors.
+    """
     offset = _offset_into(remote_buffer, offset, t)
     t.graph.amend(t, spec=remote_buffer.spec)
     return RemoteLoad(remote_buffer, in_place=True)(t, offset, name=f"{t.name}_remote_loaded")
 
 
 def remote_store(remote_buffer: RemoteBuffer, offset: int | Tensor, t: Tensor) -> None:
-    """Overwrite one entry with `t`."""
+    """Overwrite one entry of a remote buffer. The entry keeps its value from run to run.
+
+    To order a store and a load of the same entry, add them under `xljax.in_sequence`, as the
+    example of `remote_load` does.
+
+    Args:
+        remote_buffer: The buffer to write to.
+        offset: The index of the entry: an int, or an integer tensor with one element, which may
+            differ between runs and between replicas.
+        t: The tensor to store, with the shape and dtype of an entry.
+
+    Raises:
+        TypeError: If `remote_buffer` is not a `RemoteBuffer`.
+        ValueError: If `t` does not fit an entry, or the buffer belongs to another Ir.
+        ProgramError: At compile time, if `offset` is not one integer, or is a constant that is out
+            of range.
+        RunError: From `Session.run`, if any other `offset` is out of range.
+    """
     _check_resource("remote_buffer", remote_buffer, RemoteBuffer)
     require(t=t)
     if t.shape == remote_buffer.tensor_shape:
@@ -194,7 +293,7 @@ def _offset_into(buffer: RemoteBuffer, offset: Any, *data: Tensor) -> Tensor:
         require(t=t)
         buffer.validate_tensor_matches_buffer(t)
     if isinstance(offset, numbers.Integral):
-        # Outside uint32, keep the value that the error at compile is to quote.
+        # An offset outside uint32 is kept as int64, so that the compile-time error can quote it.
         return constant(
             offset, dtypes.uint32 if 0 <= int(offset) < 2**32 else dtypes.int64, "offset"
         )
@@ -228,7 +327,17 @@ class RemoteCodeLoad(Exchange):
 
 
 def remote_code_load(graph: Graph, destination: Literal["executable"]) -> None:
-    """Mark where an IPU would fetch a graph's code. A hint, without effect on results."""
+    """Mark where an IPU would fetch a graph's code. This is a hint with no effect on results.
+
+    Args:
+        graph: The graph whose code would be fetched from remote memory.
+        destination: The kind of memory to load it into, which must be `"executable"`.
+
+    Raises:
+        TypeError: If `graph` is not a `Graph`.
+        ValueError: If `graph` is the current graph.
+        NotImplementedError: For any other `destination`.
+    """
     if not isinstance(graph, Graph):
         raise TypeError(f"Expected a Graph ({get_current_context().source()}), but got {graph!r}.")
     if graph is get_current_graph():

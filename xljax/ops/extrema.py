@@ -31,7 +31,7 @@ def smaller(a: Array, b: ArrayLike) -> Array:
 
 @dataclass(frozen=True)
 class Extremum(Elementwise):
-    """An operator that picks, at each position, from `count` inputs."""
+    """An operator that takes each element of its output from one of its `count` inputs."""
 
     count: int
     operands = ("ts",)
@@ -56,7 +56,15 @@ class Maximum(Extremum):
 
 
 def maximum(*ts: Tensor) -> Tensor:
-    """Return the largest of the tensors, element by element. Ties each get the full gradient."""
+    """Return the largest of the tensors `ts`, element by element. The shapes broadcast.
+
+    A NaN in any operand gives NaN. Operands that tie each get the full gradient. For the largest
+    element within one tensor, use `ops.max`.
+
+    Raises:
+        ValueError: If no tensor is given.
+        ProgramError: If the dtypes differ or the shapes do not broadcast.
+    """
     return Maximum(len(ts))(*ts)
 
 
@@ -66,7 +74,15 @@ class Minimum(Extremum):
 
 
 def minimum(*ts: Tensor) -> Tensor:
-    """Return the smallest of the tensors, element by element. Ties each get the full gradient."""
+    """Return the smallest of the tensors `ts`, element by element. The shapes broadcast.
+
+    A NaN in any operand gives NaN. Operands that tie each get the full gradient. For the smallest
+    element within one tensor, use `ops.min`.
+
+    Raises:
+        ValueError: If no tensor is given.
+        ProgramError: If the dtypes differ or the shapes do not broadcast.
+    """
     return Minimum(len(ts))(*ts)
 
 
@@ -86,10 +102,31 @@ class Clip(Unary):
 
 
 def clip(t: Tensor, min: float = float("-inf"), max: float = float("inf")) -> Tensor:
-    """Limit `t` to two numbers, taken in its dtype. The gradient is 0 on and beyond them."""
+    """Limit each element of a tensor to the range from `min` to `max`.
+
+    A NaN stays NaN. The gradient is 0 on a bound, as well as beyond it.
+
+    Args:
+        t: The tensor to limit.
+        min: The lower bound, a number that is converted to the dtype of `t`.
+        max: The upper bound, converted in the same way. If it is below `min`, it wins.
+
+    Returns:
+        A tensor with the shape and dtype of `t`.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     y = ops.clip(xljax.constant([-3.0, 0.5, 3.0]), min=-1, max=1)
+        >>> with xljax.Session(ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [-1.0, 0.5, 1.0]
+    """
     require(t=t)
     low, high = float(min), float(max)
-    # Truncation moves a bound towards zero, which lets values past only if it moves outwards.
+    # A bound that the dtype cannot hold moves towards zero. That lets extra values through only
+    # for a positive `min` or a negative `max`, so only those are checked.
     warn_unless_fit(t.dtype, min=low if low > 0 else 0, max=high if high < 0 else 0)
     return Clip(low, high)(t)
 

@@ -1,4 +1,7 @@
-"""Factors, which are numbers or scalar tensors. An operator has a field and an input for each."""
+"""Scale factors, which are numbers or scalar tensors.
+
+For each factor, an operator has a field that holds a number and an input that takes a tensor.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ def split_factor(factor: Any) -> tuple[float | None, Tensor | None]:
 
 
 def check_given(parameter: str, number: float | None, tensor: TensorSpec | None) -> None:
-    """Raise for a factor that was None, where that has no meaning."""
+    """Raise TypeError if a required factor was given as None."""
     if number is None and tensor is None:
         raise TypeError(f"`{parameter}` must be a number or a Tensor, but is None.")
 
@@ -38,13 +41,13 @@ def check_given(parameter: str, number: float | None, tensor: TensorSpec | None)
 def join_factor(number: float | None, value: Array | None, like: Array) -> Array:
     """Undo `split_factor` while tracing: return a scalar with the dtype of `like`."""
     if number is not None and is_integer(like):
-        # It must wrap around. What a float out of range converts to depends on the processor.
+        # Wrap around explicitly: converting an out-of-range float depends on the processor.
         return jnp.asarray(np.uint32(int(number) % 2**32).astype(like.dtype))
     return jnp.asarray(number if value is None else value.reshape(())).astype(like.dtype)
 
 
 def ready_to_scale(x: Array, *parts: float | Array | None) -> Array:
-    """Return `x` as floats, unless it and all the numbers and inputs in `parts` are whole."""
+    """Return `x` as floats, unless it holds integers and each of `parts` is integral too."""
     is_whole = all(
         part % 1 == 0 if isinstance(part, int | float) else not is_inexact(part)
         for part in parts

@@ -41,7 +41,7 @@ def log2_scale_checks(op: Op, log2_scale: Array) -> Sequence[Check]:
 
 @dataclass(frozen=True)
 class CheckLog2Scale(Operator):
-    """What is left of a float8 op's check when its arithmetic has become another op."""
+    """Only the range check of a float8 op, for when a rewrite moves its arithmetic to other ops."""
 
     title: str = field(repr=False)
     has_effects = True
@@ -98,7 +98,35 @@ class Pow2scaleCastToFp8(ScaledCast):
 
 
 def pow2scale_cast_to_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Tensor:
-    """Return `t * 2**log2_scale`, rounded to a float8 type. Overflow gives NaN."""
+    """Return `t * 2**log2_scale`, rounded to a float8 type. Overflow gives NaN.
+
+    The op cannot be differentiated.
+
+    Args:
+        t: The tensor to convert.
+        log2_scale: The exponent of the scale: an int32 scalar tensor in the range [-32, 32).
+        data_type: `xljax.float8_143` or `xljax.float8_152`.
+
+    Returns:
+        A tensor of `data_type`, with the shape of `t`.
+
+    Raises:
+        TypeError: If `data_type` is not a float8 type, or `log2_scale` is not int32.
+        ValueError: If `log2_scale` is not a scalar.
+        DeviceError: From `Session.run`, if `log2_scale` is out of range and
+            `ir.options.check_log2_scale` is on.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     x, scale = xljax.constant([0.75, -1000.0]), xljax.constant(-3)
+        ...     packed = ops.pow2scale_cast_to_fp8(x, scale, xljax.float8_143)
+        ...     y = ops.pow2scale_cast_from_fp8(packed, -scale, xljax.float32)
+        >>> with xljax.Session(ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [0.75, -1024.0]
+    """
     return Pow2scaleCastToFp8(dtypes.dtype.as_dtype(data_type))(t, log2_scale)
 
 
@@ -115,5 +143,24 @@ class Pow2scaleCastFromFp8(ScaledCast):
 
 
 def pow2scale_cast_from_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype) -> Tensor:
-    """Return `t * 2**log2_scale` in a float of 16 or 32 bits. A round trip negates the scale."""
+    """Convert a float8 tensor to a wider float, and multiply it by `2**log2_scale`.
+
+    `pow2scale_cast_to_fp8` multiplies too, so to undo it, pass the negative of its scale. The op
+    cannot be differentiated.
+
+    Args:
+        t: The float8 tensor.
+        log2_scale: The exponent of the scale: an int32 scalar tensor in the range [-32, 32).
+        data_type: `xljax.bfloat16`, `xljax.float16` or `xljax.float32`.
+
+    Returns:
+        A tensor of `data_type`, with the shape of `t`.
+
+    Raises:
+        TypeError: If `data_type` is none of those, or `log2_scale` is not int32.
+        ValueError: If `log2_scale` is not a scalar.
+        ProgramError: If `t` is not float8.
+        DeviceError: From `Session.run`, if `log2_scale` is out of range and
+            `ir.options.check_log2_scale` is on.
+    """
     return Pow2scaleCastFromFp8(dtypes.dtype.as_dtype(data_type))(t, log2_scale)

@@ -58,10 +58,31 @@ def gather(
     available_memory_proportion: float | None = None,
     zero_OOR: bool = False,
 ) -> Tensor:
-    """Take slices along an axis, as `np.take` does. A negative or too large index gives zeros.
+    """Take slices of a tensor along an axis, as `np.take` does. This is an embedding lookup.
 
-    An IPU promises those zeros only with `zero_OOR`. Here that and `available_memory_proportion`
-    are hints with no effect on results.
+    Args:
+        t: The tensor to read from. The gradients of slices that are taken repeatedly add up.
+        indices: An integer tensor of any shape. A negative or too large index gives zeros.
+        axis: The axis of `t` to index. A negative axis counts from the end.
+        available_memory_proportion: A hint with no effect on results.
+        zero_OOR: A hint with no effect on results. An IPU needs it to give zeros for an index that
+            is out of range.
+
+    Returns:
+        A tensor with the dtype and shape of `t`, but with the axes of `indices` in place of `axis`.
+
+    Raises:
+        ProgramError: If `axis` is out of range or, at compile time, the indices are not integers.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     table = xljax.constant([[1, 2], [3, 4], [5, 6]])
+        ...     rows = ops.gather(table, xljax.constant([2, 0, -1]))
+        >>> with xljax.Session(ir, watch=[rows]) as session:
+        ...     _ = session.run()
+        >>> session.watched[rows].tolist()
+        [[5, 6], [1, 2], [0, 0]]
     """
     return Gather(axis, 1, available_memory_proportion, zero_OOR)(t, indices)
 
@@ -76,8 +97,34 @@ def groupedgather(
 ) -> Tensor:
     """Take slices along an axis as `gather` does, separately for each group.
 
-    With a `group_size` above 1, `out[g]` takes `indices[g]` from `t[g]`.
-    `axis` is an axis of the whole of `t`, so with groups it cannot be 0.
+    With a `group_size` above 1, axis 0 of both operands holds the groups, and group `g` of the
+    result is `gather(t[g], indices[g])` along the same axis. With 1, this is a plain `gather`.
+
+    Args:
+        t: The tensor to read from.
+        indices: An integer tensor. A negative or too large index gives zeros.
+        axis: The axis to index, counted in the whole of `t`. With groups, it cannot be 0.
+        group_size: The number of groups.
+        available_memory_proportion: A hint with no effect on results.
+        zero_OOR: A hint with no effect on results.
+
+    Returns:
+        A tensor with the dtype and shape of `t`, but with the axes of one group's indices in place
+        of `axis`.
+
+    Raises:
+        ProgramError: If `axis` is out of range or holds the groups. At compile time, if the indices
+            are not integers, or `group_size` is neither 1 nor the size of axis 0 of both operands.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     tables, indices = xljax.constant([[1, 2, 3], [4, 5, 6]]), xljax.constant([[2], [0]])
+        ...     y = ops.groupedgather(tables, indices, axis=1, group_size=2)
+        >>> with xljax.Session(ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [[3], [4]]
     """
     return Gather(axis, group_size, available_memory_proportion, zero_OOR)(t, indices)
 
@@ -93,7 +140,18 @@ def tied_gather(
     available_memory_proportion: float | None = None,
     zero_OOR: bool = False,
 ) -> Tensor:
-    """Take slices as `gather` does, from a table that is also the weight of a matmul."""
+    """Take slices from a table that is also the weight of a matmul, as in a tied embedding.
+
+    On an IPU, this changes the layout of the table. Here, the result and errors are those of
+    `gather`.
+
+    Args:
+        t: The table.
+        indices: An integer tensor of any shape. A negative or too large index gives zeros.
+        axis: The axis of `t` to index.
+        available_memory_proportion: A hint with no effect on results.
+        zero_OOR: A hint with no effect on results.
+    """
     return TiedGather(axis, 1, available_memory_proportion, zero_OOR)(t, indices)
 
 
@@ -123,10 +181,31 @@ class Onehot(Operator):
 
 
 def onehot(t: Tensor, num_classes: Tensor, values: Tensor, axis: int) -> Tensor:
-    """Return `values[1]` at index `t` of a new axis of classes, and `values[0]` elsewhere.
+    """Encode class indices as one-hot vectors along a new axis.
 
-    `num_classes` is a constant, or a variable whose present value is read. `axis` is an axis of
-    the result. An index out of range marks no class.
+    Args:
+        t: The integer indices. A negative or too large index marks no class.
+        num_classes: The length of the new axis, as a constant or variable with one element. Its
+            value is read now, so later changes to a variable have no effect.
+        values: A tensor `[off, on]`. The result holds `on` at each index, and `off` elsewhere.
+        axis: The position of the new axis in the result. Use -1 to put it last.
+
+    Returns:
+        A tensor with the dtype of `values`, and the shape of `t` with the new axis inserted.
+
+    Raises:
+        ProgramError: If `num_classes` is negative or not such a tensor, or `axis` is out of range.
+            At compile time, if `t` does not hold integers or `values` does not have two elements.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     labels, off_on = xljax.constant([2, 0]), xljax.constant([0.0, 1.0])
+        ...     y = ops.onehot(labels, xljax.constant(3), off_on, axis=-1)
+        >>> with xljax.Session(ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
     """
     require(t=t, num_classes=num_classes, values=values)
     if not isinstance(num_classes, DataTensor) or num_classes.host_data.size != 1:

@@ -1,4 +1,4 @@
-"""What an index means to every op that takes one: it never wraps, and it may be out of range."""
+"""Index handling that ops share. A negative index is out of range: it does not wrap around."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def _take(x: Array, indices: Array, axis: int) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _take_narrow(x: Array, indices: Array, axis: int) -> Array:
-    """Only the derivative is widened, so repeated indices add up their gradients in float32."""
+    """Take from narrow floats, with a derivative that sums over repeated indices in float32."""
     return _take(x, indices, axis)
 
 

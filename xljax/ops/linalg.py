@@ -35,7 +35,7 @@ class Matmul(Product):
     output_type: dtypes.dtype | None = None
     partials_type: dtypes.dtype = dtypes.float32
     rhs_is_transposed: bool = field(default=False, repr=False, compare=False)
-    """A hint with no effect on results: the last two axes of `rhs` lie swapped in memory."""
+    """A hint with no effect on results: `rhs` is stored with its last two axes swapped."""
     operands: ClassVar[tuple[str, ...]] = ("lhs", "rhs")
 
     def result_shape(self, lhs: Shape, rhs: Shape) -> Shape:
@@ -57,7 +57,7 @@ class Matmul(Product):
         lhs, rhs = values
         is_row = lhs.shape[-2:-1] == (1,)
         if self.rhs_is_transposed and is_row and rhs.ndim > 1 and lhs.dtype == rhs.dtype:
-            # XLA would transpose a whole matrix to multiply one row by it. This reads it as it is.
+            # XLA would transpose the whole matrix for one row. Swapping the operands avoids that.
             return super().apply(rhs.mT, lhs.mT).mT
         return super().apply(lhs, rhs)
 
@@ -72,10 +72,36 @@ def matmul(
     output_type: dtypes.dtype | None = None,
     partials_type: dtypes.dtype | None = None,
 ) -> Tensor:
-    """Return the matrix product, as `np.matmul` does, in `output_type` or the dtype of `lhs`.
+    """Return the matrix product, as `np.matmul` does. The operator `lhs @ rhs` calls this.
 
-    `available_memory_proportion` and `partials_type` (by default `ir.options.matmul_partials`)
-    are hints with no effect on results: 16-bit floats always accumulate in float32.
+    Axes before the last two are batch axes, which broadcast. The dtypes of the operands may differ,
+    and 16-bit floats always accumulate in float32.
+
+    Args:
+        lhs: Matrices of shape `(..., m, k)`, or a vector of length `k`.
+        rhs: Matrices of shape `(..., k, n)`, or a vector of length `k`.
+        available_memory_proportion: A hint with no effect on results.
+        output_type: The dtype of the result. By default, it is that of `lhs`.
+        partials_type: A hint with no effect on results: bfloat16, float16 or float32. By default,
+            it follows `ir.options.matmul_partials`.
+
+    Returns:
+        A tensor of shape `(..., m, n)`, without `m` if `lhs` is a vector or `n` if `rhs` is one.
+
+    Raises:
+        ProgramError: If an operand is a scalar, the sizes `k` differ, the batch axes do not
+            broadcast, or an operand is float8, which needs `matmul_pow2scaled`.
+        ValueError: If `partials_type` is not one of the three floats.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     x, w = xljax.constant([[1.0, 2.0]]), xljax.variable([[1.0, 0.0], [10.0, 1.0]])
+        ...     y = ops.matmul(x, w)
+        >>> with xljax.Session(ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [[21.0, 2.0]]
     """
     output = None if output_type is None else dtypes.dtype.as_dtype(output_type)
     partials = _default_partials() if partials_type is None else partials_type
@@ -106,9 +132,25 @@ class MatmulPow2scaled(Pow2Scaled, Matmul):
 def matmul_pow2scaled(
     lhs: Tensor, rhs: Tensor, log2_scale: Tensor, available_memory_proportion: float | None = None
 ) -> Tensor:
-    """Return the matrix product of float8 tensors times `2**log2_scale`, in float16.
+    """Return the matrix product of float8 tensors, multiplied by `2**log2_scale`.
 
-    `available_memory_proportion` is a hint with no effect on results.
+    The op cannot be differentiated.
+
+    Args:
+        lhs: Float8 matrices of shape `(..., m, k)`, or a vector of length `k`.
+        rhs: Float8 matrices of shape `(..., k, n)`, or a vector of length `k`.
+        log2_scale: The exponent of the scale: an int32 scalar tensor in the range [-32, 32).
+        available_memory_proportion: A hint with no effect on results.
+
+    Returns:
+        A float16 tensor, with the shape that `matmul` would give.
+
+    Raises:
+        TypeError: If `lhs` or `rhs` is not float8, or `log2_scale` is not int32.
+        ValueError: If `log2_scale` is not a scalar.
+        ProgramError: If the shapes do not fit together, as in `matmul`.
+        DeviceError: From `Session.run`, if `log2_scale` is out of range and
+            `ir.options.check_log2_scale` is on.
     """
     operator = MatmulPow2scaled(available_memory_proportion, dtypes.float16, dtypes.float16)
     return operator(lhs, rhs, log2_scale)
@@ -169,5 +211,27 @@ def _sizes_by_label(term: str, shape: Shape) -> dict[_Label, int]:
 
 
 def einsum(subscripts: str, *operands: Tensor) -> Tensor:
-    """Return an Einstein sum of tensors of one dtype, with the subscripts of `np.einsum`."""
+    """Return an Einstein sum, as `np.einsum` does. 16-bit floats accumulate in float32.
+
+    Args:
+        subscripts: A letter for each axis of each operand, with commas between operands, as in
+            `"ij,jk->ik"`. Letters that are missing after `->` are summed over, and `...` stands for
+            batch axes. Without `->`, the result has the batch axes and then the letters that appear
+            only once, in alphabetical order.
+        *operands: Tensors of one dtype.
+
+    Returns:
+        A tensor with the dtype of the operands.
+
+    Raises:
+        ValueError: If `subscripts` is malformed, or is for another number of operands.
+        ProgramError: If the shapes do not fit the subscripts, or the dtypes differ or are float8.
+
+    Example:
+        >>> with xljax.Ir().main_graph:
+        ...     queries = xljax.constant(np.zeros((2, 5, 8)))
+        ...     keys = xljax.constant(np.zeros((2, 7, 8)))
+        ...     print(ops.einsum("bqd,bkd->bqk", queries, keys).shape)
+        (2, 5, 7)
+    """
     return Einsum(subscripts)(*operands)

@@ -68,7 +68,12 @@ class Equal(Comparison):
 
 
 def equal(lhs: Tensor, rhs: Tensor) -> Tensor:
-    """Return `lhs == rhs`, element by element."""
+    """Return `lhs == rhs` as booleans. The shapes broadcast, and the dtypes may differ.
+
+    Raises:
+        ProgramError: If the shapes do not broadcast. At compile time, if one operand is a signed
+            integer and the other is uint32 or uint64.
+    """
     return Equal()(lhs, rhs)
 
 
@@ -78,7 +83,12 @@ class Greater(Comparison):
 
 
 def greater(input: Tensor, other: Tensor) -> Tensor:
-    """Return `input > other`, element by element."""
+    """Return `input > other` as booleans. The shapes broadcast, and the dtypes may differ.
+
+    Raises:
+        ProgramError: If the shapes do not broadcast. At compile time, if one operand is a signed
+            integer and the other is uint32 or uint64.
+    """
     return Greater()(input, other)
 
 
@@ -88,7 +98,12 @@ class Less(Comparison):
 
 
 def less(input: Tensor, other: Tensor) -> Tensor:
-    """Return `input < other`, element by element."""
+    """Return `input < other` as booleans. The shapes broadcast, and the dtypes may differ.
+
+    Raises:
+        ProgramError: If the shapes do not broadcast. At compile time, if one operand is a signed
+            integer and the other is uint32 or uint64.
+    """
     return Less()(input, other)
 
 
@@ -98,7 +113,7 @@ class Isnan(Predicate):
 
 
 def isnan(t: Tensor) -> Tensor:
-    """Return whether each element is NaN."""
+    """Return a boolean tensor that says whether each element of `t` is NaN."""
     return Isnan()(t)
 
 
@@ -108,12 +123,12 @@ class Isinf(Predicate):
 
 
 def isinf(t: Tensor) -> Tensor:
-    """Return whether each element is infinite, of either sign."""
+    """Return a boolean tensor that says whether each element of `t` is infinite, of either sign."""
     return Isinf()(t)
 
 
 def isfinite(t: Tensor) -> Tensor:
-    """Return whether each element is neither NaN nor infinite."""
+    """Return a boolean tensor that says whether each element of `t` is neither NaN nor infinite."""
     return identity(logical_not(logical_or(isnan(t), isinf(t))), "isfinite_out")
 
 
@@ -135,7 +150,10 @@ class LogicalAnd(Predicate):
 
 
 def logical_and(lhs: Tensor, rhs: Tensor) -> Tensor:
-    """Return whether both are non-zero."""
+    """Return a boolean tensor that is true where both `lhs` and `rhs` are non-zero.
+
+    The operands may have any dtypes. Their shapes must broadcast, or ProgramError is raised.
+    """
     return _on_booleans(LogicalAnd(), lhs, rhs)
 
 
@@ -147,7 +165,10 @@ class LogicalOr(Predicate):
 
 
 def logical_or(lhs: Tensor, rhs: Tensor) -> Tensor:
-    """Return whether either is non-zero."""
+    """Return a boolean tensor that is true where `lhs`, `rhs` or both are non-zero.
+
+    The operands may have any dtypes. Their shapes must broadcast, or ProgramError is raised.
+    """
     return _on_booleans(LogicalOr(), lhs, rhs)
 
 
@@ -157,7 +178,7 @@ class LogicalNot(Predicate):
 
 
 def logical_not(t: Tensor) -> Tensor:
-    """Return whether `t` is zero."""
+    """Return a boolean tensor that is true where `t`, which may have any dtype, is zero."""
     return _on_booleans(LogicalNot(), t)
 
 
@@ -179,7 +200,29 @@ class Where(Elementwise):
 
 @in_transaction
 def where(condition: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
-    """Return `lhs` where `condition` is non-zero and `rhs` elsewhere."""
+    """Choose each element from one of two tensors, as `np.where` does.
+
+    Args:
+        condition: A tensor of any dtype, in which anything non-zero counts as true.
+        lhs: The values to take where `condition` is true.
+        rhs: The values to take elsewhere, with the dtype of `lhs`.
+
+    Returns:
+        A tensor with the dtype of `lhs`, and the shape that all three operands broadcast to.
+
+    Raises:
+        ProgramError: If the dtypes of `lhs` and `rhs` differ, or the shapes do not broadcast.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     keep, scores = xljax.constant([True, False, True]), xljax.constant([1.0, 2.0, 3.0])
+        ...     masked = ops.where(keep, scores, xljax.constant(-np.inf))
+        >>> with xljax.Session(ir, watch=[masked]) as session:
+        ...     _ = session.run()
+        >>> session.watched[masked].tolist()
+        [1.0, -inf, 3.0]
+    """
     require(condition=condition, lhs=lhs, rhs=rhs)
     data = fitted_operands(Where(), (lhs, rhs))
     return _on_booleans(Where(), condition, data=data)

@@ -50,7 +50,7 @@ class LabelledLoss(Operator):
         return labels.astype(jnp.int32) != np.asarray(self.ignore_index).astype(np.int32)
 
     def shares(self, values: Array, labels: Array) -> Array:
-        """Return each item's value as it enters the reduction: zero if ignored, else divided."""
+        """Return each item's term of the sum: 0 if ignored, and divided by the count for a mean."""
         counted = self.counted(labels)
         if self.reduction == "mean":
             values = values / jnp.maximum(1, counted.sum())
@@ -114,7 +114,7 @@ class NllLoss(LabelledLoss):
         return jnp.where(_one_hot(labels, probs), self.shares(slopes, labels)[..., None], 0)
 
     def grad_through_softmax(self, dy: Array, probs: Array, labels: Array) -> Array:
-        """Return `grad`, carried on to the logits. The clamp scales down an item that it binds."""
+        """Return the gradient for the softmax's logits, scaled down where `probs` is clamped."""
         kept = _at_labels(probs, labels) / _clamped_at_labels(probs, labels, _LEAST_DIVISOR)
         return self.logits_grad(dy, probs, labels) * kept[..., None]
 
@@ -126,11 +126,37 @@ def nll_loss(
     reduction: LossReduction = "mean",
     log_prob: bool = False,
 ) -> Tensor:
-    """Return the negative log-likelihood of probabilities or, with `log_prob`, their logarithms.
+    """Return the negative log-likelihood loss, which is `-log(probs[..., label])` for each item.
 
-    The classes lie along the last axis of `probs`, and the integer `labels` have its other axes.
-    Probabilities are clamped from below, so that the loss and its gradient are finite. Items
-    labelled `ignore_index` add nothing to either, and the mean does not count them.
+    For the cross-entropy of logits, pass `log_softmax(logits, -1)` with `log_prob=True`.
+
+    Args:
+        probs: Probabilities, with the classes on the last axis. They are clamped from below, so
+            that the loss and its gradient are finite.
+        labels: The integer class of each item, in the shape of `probs` without its last axis. For a
+            label that is out of range, the entry of `probs` counts as 0.
+        ignore_index: A label whose items add nothing to the loss or its gradient. The mean does not
+            count them.
+        reduction: `"mean"` or `"sum"` of the items' losses, or `"none"` to keep them all.
+        log_prob: Whether `probs` holds the logarithms of probabilities, which are not clamped.
+
+    Returns:
+        The loss, in the dtype of `probs`. It is a scalar or, for `"none"`, has the shape of
+        `labels`.
+
+    Raises:
+        ValueError: If `reduction` is unknown.
+        ProgramError: If `labels` has the wrong shape or does not hold integers.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     probs = xljax.constant([[0.5, 0.5], [0.9, 0.1]])
+        ...     loss = ops.nll_loss(probs, xljax.constant([1, -100]), ignore_index=-100)
+        >>> with xljax.Session(ir, watch=[loss]) as session:
+        ...     _ = session.run()
+        >>> round(session.watched[loss].item(), 3)  # -log(0.5)
+        0.693
     """
     _check_ignore_index(ignore_index)
     return NllLoss(ignore_index, reduction, log_prob)(probs, labels)
@@ -155,9 +181,35 @@ def nll_loss_with_softmax_grad(
     ignore_index: int | None = None,
     reduction: LossReduction = "mean",
 ) -> tuple[Tensor, Tensor]:
-    """Return the negative log-likelihood of softmax outputs, and its gradient for their logits.
+    """Return the negative log-likelihood loss of a softmax, and its gradient for the logits.
 
-    The gradient is multiplied by `loss_grad`. The op itself cannot be differentiated.
+    This starts a backward pass without `autodiff`. The op itself cannot be differentiated.
+
+    Args:
+        probs: The softmax of the logits, with the classes on the last axis.
+        labels: The class of each item, in the shape of `probs` without its last axis.
+        loss_grad: A factor for the gradient, such as a loss scale, which leaves the loss as it is.
+            It is a number, a scalar tensor or a tensor with one element for each item.
+        ignore_index: A label whose items add nothing to the loss or its gradient. The mean does not
+            count them.
+        reduction: `"mean"` or `"sum"` of the items' losses, or `"none"` to keep them all.
+
+    Returns:
+        The loss and the gradient, both in the dtype of `probs`. The loss is a scalar or, for
+        `"none"`, has the shape of `labels`. The gradient has the shape of `probs`.
+
+    Raises:
+        ValueError: If `reduction` is unknown.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     probs = ops.softmax(xljax.constant([[0.0, 0.0]]), axis=-1)
+        ...     loss, dlogits = ops.nll_loss_with_softmax_grad(probs, xljax.constant([1]))
+        >>> with xljax.Session(ir, watch=[dlogits]) as session:
+        ...     _ = session.run()
+        >>> session.watched[dlogits].tolist()
+        [[0.5, -0.5]]
     """
     _check_ignore_index(ignore_index)
     with as_operand(loss_grad, dtypes.float32) as factor:
@@ -167,6 +219,6 @@ def nll_loss_with_softmax_grad(
 
 
 def _check_ignore_index(index: int | None) -> None:
-    """Labels are compared by their 32 bits, so an index may be of either sign."""
+    """Warn unless the index fits in 32 bits. Labels are compared bitwise, so either sign works."""
     if index is not None:
         warn_unless_fit(dtypes.int32 if index < 0 else dtypes.uint32, ignore_index=index)
