@@ -89,17 +89,54 @@ def _check_channels(t: TensorSpec, least_rank: int, **parameters: TensorSpec) ->
 def group_norm(
     t: Tensor, weight: Tensor, bias: Tensor, num_groups: int, eps: float = 1e-5
 ) -> Tensor:
-    """Normalise each sample over each of `num_groups` blocks of channels, then scale and shift.
+    """Normalise each group of channels of each sample, then scale and shift each channel.
 
-    `weight` and `bias` have an element for each channel, along axis 1.
+    A group becomes `(x - mean) / sqrt(variance + eps)`, with the mean and the biased variance of
+    all its elements.
+
+    Args:
+        t: A tensor of shape `(N, C, ...)`.
+        weight: The scale of each channel, of shape `(C,)`.
+        bias: The shift of each channel, of shape `(C,)`.
+        num_groups: The number of groups of consecutive channels. It must divide `C`.
+        eps: What is added to the variance, to avoid a division by zero.
+
+    Returns:
+        A tensor with the shape and dtype of `t`.
+
+    Raises:
+        ProgramError: If `t` is a scalar or `num_groups` is not positive. At compile, if the shapes
+            do not fit or `num_groups` does not divide `C`.
     """
     return GroupNorm(num_groups, float(eps))(t, weight, bias)
 
 
 def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
-    """Return `group_norm` with one group: over all axes but the first, scaled along axis 1.
+    """Normalise each sample over all axes but the first, then scale and shift along axis 1.
 
-    To normalise only the last axis, reshape `t` to rank 2 first.
+    This is `group_norm` with one group. To normalise only the last axis, as a transformer does,
+    reshape `t` to rank 2 first.
+
+    Args:
+        t: A tensor of shape `(N, C, ...)`.
+        weight: The scale of each channel, of shape `(C,)`.
+        bias: The shift of each channel, of shape `(C,)`.
+        eps: What is added to the variance, to avoid a division by zero.
+
+    Returns:
+        A tensor with the shape and dtype of `t`.
+
+    Raises:
+        ProgramError: If `t` is a scalar or, at compile, if the shapes do not fit.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     weight, bias = xljax.variable([1.0, 1.0]), xljax.variable([0.0, 10.0])
+        ...     y = ops.layer_norm(xljax.variable([[1.0, 5.0]]), weight, bias)
+        >>> with xljax.Session(main.ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].round(3).tolist()
+        [[-1.0, 11.0]]
     """
     return group_norm(t, weight, bias, 1, eps)
 
@@ -130,6 +167,19 @@ def batch_norm_inference(
 ) -> Tensor:
     """Return `scale * (t - mean) / sqrt(var + epsilon) + bias`, with the parameters along axis 1.
 
-    No statistics are updated, so `momentum` has no effect.
+    Args:
+        t: A tensor of shape `(N, C, ...)`, with a rank of at least 3.
+        scale: The scale of each channel. Like the next three, it has the shape `(C,)`.
+        bias: The shift of each channel.
+        mean: The running mean of each channel.
+        var: The running variance of each channel.
+        epsilon: What is added to the variance, to avoid a division by zero.
+        momentum: It has no effect, because the statistics are not updated.
+
+    Returns:
+        A tensor with the shape and dtype of `t`.
+
+    Raises:
+        ProgramError: If the rank of `t` is below 3, or a parameter has another shape.
     """
     return BatchNormInference(float(epsilon), momentum)(t, scale, bias, mean, var)

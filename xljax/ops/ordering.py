@@ -1,4 +1,4 @@
-"""Ops that go by the order of a tensor's elements: positions, ranks and counts."""
+"""Ops that depend on the order of a tensor's elements: positions, ranks and counts."""
 
 from __future__ import annotations
 
@@ -40,7 +40,29 @@ class Argmax(Position):
 
 
 def argmax(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
-    """Return the int32 index of the first maximum along an axis."""
+    """Return the index of the maximum along an axis.
+
+    Of tied maxima it picks the first. A NaN counts as the maximum.
+
+    Args:
+        t: The tensor to search.
+        dim: The axis to search along. Unlike NumPy's default, 0 does not flatten `t`.
+        keepdim: Whether that axis stays in the result, with size 1.
+
+    Returns:
+        An int32 tensor.
+
+    Raises:
+        ProgramError: If `dim` is out of range.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     y = ops.argmax(xljax.variable([[1, 9, 9], [7, 2, 3]]), dim=1)
+        >>> with xljax.Session(main.ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [1, 0]
+    """
     return Argmax.over(t, index(dim), keepdim)
 
 
@@ -50,7 +72,21 @@ class Argmin(Position):
 
 
 def argmin(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
-    """Return the int32 index of the first minimum along an axis."""
+    """Return the index of the minimum along an axis.
+
+    Of tied minima it picks the first. A NaN counts as the minimum.
+
+    Args:
+        t: The tensor to search.
+        dim: The axis to search along. Unlike NumPy's default, 0 does not flatten `t`.
+        keepdim: Whether that axis stays in the result, with size 1.
+
+    Returns:
+        An int32 tensor.
+
+    Raises:
+        ProgramError: If `dim` is out of range.
+    """
     return Argmin.over(t, index(dim), keepdim)
 
 
@@ -89,7 +125,19 @@ class Median(Reduction):
 
 
 def median(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Return the median over some axes, by default all. Of two middle values it is the lower."""
+    """Return the median over some axes. Of two middle values it is the lower, as in PyTorch.
+
+    Args:
+        t: The tensor to reduce.
+        axis: An axis or several, where negative ones count from the end. None stands for all.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Returns:
+        The medians, in the dtype of `t`. The median of values that include a NaN is NaN.
+
+    Raises:
+        ProgramError: If an axis is out of range.
+    """
     require(t=t)
     return Median.over(t, axis, keepdims, t.shape)
 
@@ -136,10 +184,33 @@ def topk(
     sorted: bool,
     available_memory_proportion: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return the `k` largest or smallest values along an axis, and their int32 indices.
+    """Return the `k` largest or smallest values along an axis, and their indices.
 
-    The most extreme comes first, and among equals the lowest index. NaN ranks as infinity.
-    `sorted` and `available_memory_proportion` are hints, with no effect on results.
+    The most extreme value comes first, and of equal values the one with the lowest index. NaN ranks
+    as infinity.
+
+    Args:
+        t: The tensor to search.
+        k: The number of values to take.
+        axis: The axis to search along.
+        largest: Whether to take the largest values or the smallest.
+        sorted: A hint, which has no effect: the values are always sorted.
+        available_memory_proportion: A hint, which has no effect.
+
+    Returns:
+        The values and their int32 indices. Both have the shape of `t`, with size `k` on `axis`.
+
+    Raises:
+        ProgramError: If `axis` is out of range, or `k` is negative or larger than that axis.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     t = xljax.variable([3, 8, 1, 5])
+        ...     values, indices = ops.topk(t, 2, axis=0, largest=True, sorted=True)
+        >>> with xljax.Session(main.ir, watch=[values, indices]) as session:
+        ...     _ = session.run()
+        >>> session.watched[values].tolist(), session.watched[indices].tolist()
+        ([8, 5], [1, 3])
     """
     require(t=t)
     hints = bool(sorted), available_memory_proportion
@@ -169,9 +240,28 @@ class Histogram(Operator):
 
 
 def histogram(t: Tensor, levels: Iterable[float], absolute_of_input: bool) -> Tensor:
-    """Count the elements, or their absolute values, in the `len(levels) + 1` bins around levels.
+    """Count the elements of a tensor that fall into each bin.
 
-    Bin `i` holds `levels[i - 1] <= x < levels[i]`, with the levels rounded to the dtype of `t`.
-    The first and the last bin are open-ended. The counts are uint32.
+    Bin `i` holds `levels[i - 1] <= x < levels[i]`. The first and the last bin are open-ended.
+
+    Args:
+        t: A bfloat16, float16 or float32 tensor of any shape.
+        levels: The boundaries between the bins. They are rounded to the dtype of `t`.
+        absolute_of_input: Whether to count the absolute values of the elements.
+
+    Returns:
+        A uint32 vector of `len(levels) + 1` counts.
+
+    Raises:
+        ValueError: If the levels are not strictly increasing.
+        ProgramError: If `t` has another dtype.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     counts = ops.histogram(xljax.variable([-3.0, 0.0, 0.5, 7.0]), [0, 1], False)
+        >>> with xljax.Session(main.ir, watch=[counts]) as session:
+        ...     _ = session.run()
+        >>> session.watched[counts].tolist()
+        [1, 2, 1]
     """
     return Histogram(tuple(map(float, levels)), bool(absolute_of_input))(t)

@@ -107,11 +107,36 @@ def average_pool(
     auto_pad: PadType = "not_set",
     ceil_mode: bool = False,
 ) -> Tensor:
-    """Return the mean of each window, leaving out the padding. The stride defaults to 1.
+    """Return the mean of each window of an image. Padding does not count towards a mean.
 
-    `padding` holds all the starts, then all the ends, and counts only if `auto_pad` is `"not_set"`.
-    `ceil_mode` keeps a partial last window. Compiling refuses `out_pads` other than 0 and
-    `in_dilations` other than 1.
+    Args:
+        t: Images of shape `(N, C, *spatial)`.
+        kernel_size: The window's size on each spatial axis.
+        stride: The window's step on each spatial axis. It defaults to 1, not to the window's size.
+        padding: The padding at the start of each spatial axis, then that at the end of each, as in
+            `(top, left, bottom, right)`. It is used only if `auto_pad` is `"not_set"`.
+        out_pads: Only zeros are supported.
+        dilation: The spacing of the window's elements on each spatial axis, by default 1.
+        in_dilations: Only ones are supported.
+        auto_pad: `"valid"` does not pad. `"same_upper"` and `"same_lower"` pad for
+            `ceil(size / stride)` outputs, and put any odd element at the end or the start.
+        ceil_mode: Whether to keep a last window that runs over the end of the padded image.
+
+    Returns:
+        A tensor of shape `(N, C, *positions)`, with an element for each position of the window.
+
+    Raises:
+        KeyError: If `auto_pad` is none of those names.
+        ProgramError: If `kernel_size` does not match the spatial axes, or a size, stride or
+            dilation is not positive. At compile, for unsupported `out_pads` or `in_dilations`.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     y = ops.average_pool(xljax.variable([[[1.0, 3.0, 8.0]]]), (2,), padding=(1, 0))
+        >>> with xljax.Session(main.ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [[[1.0, 2.0, 5.5]]]
     """
     window = (kernel_size, stride, padding, out_pads, dilation, in_dilations)
     return AveragePool.of(window, auto_pad, ceil_mode)(t)
@@ -190,9 +215,39 @@ def max_pool(
     ceil_mode: bool = False,
     storage_order: Literal["row", "column"] = "row",
 ) -> Tensor:
-    """Return the maximum of each window. Tied maxima each get the whole gradient.
+    """Return the maximum of each window of an image. Tied maxima each get the whole gradient.
 
-    The windows are those of `average_pool`. `storage_order="column"` is refused.
+    Args:
+        t: Images of shape `(N, C, *spatial)`.
+        kernel_size: The window's size on each spatial axis.
+        stride: The window's step on each spatial axis. It defaults to 1, not to the window's size.
+        padding: The padding at the start of each spatial axis, then that at the end of each, as in
+            `(top, left, bottom, right)`. It is used only if `auto_pad` is `"not_set"`.
+        out_pads: Only zeros are supported.
+        dilation: The spacing of the window's elements on each spatial axis, by default 1.
+        in_dilations: Only ones are supported.
+        auto_pad: `"valid"` does not pad. `"same_upper"` and `"same_lower"` pad for
+            `ceil(size / stride)` outputs, and put any odd element at the end or the start.
+        ceil_mode: Whether to keep a last window that runs over the end of the padded image.
+        storage_order: Only `"row"` is supported.
+
+    Returns:
+        A tensor of shape `(N, C, *positions)`, with an element for each position of the window.
+
+    Raises:
+        KeyError: If `auto_pad` is none of those names.
+        ProgramError: If `kernel_size` does not match the spatial axes, a size, stride or dilation
+            is not positive, or `storage_order` is not `"row"`. At compile, for unsupported
+            `out_pads` or `in_dilations`.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     image = xljax.variable(np.arange(16.0).reshape(1, 1, 4, 4))
+        ...     y = ops.max_pool(image, kernel_size=(2, 2), stride=(2, 2))
+        >>> with xljax.Session(main.ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [[[[5.0, 7.0], [13.0, 15.0]]]]
     """
     window = (kernel_size, stride, padding, out_pads, dilation, in_dilations)
     return MaxPool.of(window, auto_pad, ceil_mode, storage_order)(t)

@@ -94,7 +94,7 @@ class PrintTensor(Elementwise):
         return dy
 
     def text(self, values: np.ndarray, summarised: bool, label: str) -> str:
-        """Return the lines to print, with a label behind the title."""
+        """Return the lines to print, with a label after the title."""
         if jnp.issubdtype(values.dtype, jnp.floating) and not issubclass(
             values.dtype.type, np.floating
         ):
@@ -129,11 +129,11 @@ def print_tensor(
     there are several, and in program order within one.
 
     Args:
-        t: The tensor.
+        t: The tensor to print.
         title: What to print it under, by default `print_<name>`.
         print_self: Whether to print `t`.
         print_gradient: Whether to print the gradient of the returned copy, as `<title>_gradient`.
-        summarise_threshold: Larger tensors show only their edges. With 0, none does.
+        summarise_threshold: Larger tensors show only their edges. 0 turns that off.
         edge_items: The number of items at each end of an axis in such a summary.
         max_line_width: Where lines wrap. With 0 they do not.
         digits: The number of digits after the point. 0 has the effect of the format "none".
@@ -142,6 +142,20 @@ def print_tensor(
         separator: The character between elements.
         open_bracket: The character that starts an axis.
         close_bracket: The character that ends an axis.
+
+    Returns:
+        A copy of `t`.
+
+    Raises:
+        KeyError: If `float_format` is unknown.
+        ValueError: If a count is negative, or a separator or bracket is not a single character.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     _ = ops.print_tensor(xljax.variable([0.5, 1 / 3]), "h", digits=2)
+        >>> with xljax.Session(main.ir) as session:
+        ...     _ = session.run()
+        h: [0.5  0.33]
     """
     require(t=t)
     require_choice("float_format", float_format, FloatFormat, KeyError)

@@ -53,7 +53,7 @@ class Product(Operator):
 
 
 class Pow2Scaled(Product):
-    """Placed before a product among a class's bases, makes its form for float8 inputs."""
+    """A mixin that makes a product take float8 inputs and a scale. List it first among bases."""
 
     unplaced = ("log2_scale",)
 

@@ -86,7 +86,28 @@ def random_uniform(
     high: float = 1.0,
     dtype: dtypes.dtype = dtypes.float32,
 ) -> Tensor:
-    """Return numbers drawn uniformly from `low` to `high`. Rounding may give either bound."""
+    """Return numbers drawn from a uniform distribution. Rounding may give either bound.
+
+    Args:
+        seed_tensor: A uint32 tensor of shape `(2,)`. The same seed gives the same numbers, so use
+            `split_random_seed` to get one for each op.
+        shape: The shape of the result.
+        low: The lower bound.
+        high: The upper bound.
+        dtype: The dtype of the result: bfloat16, float16, float32 or float64.
+
+    Raises:
+        ValueError: If `shape` has a negative size.
+        ProgramError: At compile, if the seed is not two integers or `dtype` is none of those.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     y = ops.random_uniform(xljax.variable([1, 2], xljax.uint32), (100,), low=2, high=3)
+        >>> with xljax.Session(main.ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> bool(2 <= session.watched[y].min() < session.watched[y].max() <= 3)
+        True
+    """
     t = RandomUniform(TensorSpec(shape, dtype), float(low), float(high))(seed_tensor)
     warn_unless_fit(t.dtype, low=float(low), high=float(high))
     return t
@@ -108,7 +129,20 @@ def random_normal(
     std: float = 1.0,
     dtype: dtypes.dtype = dtypes.float32,
 ) -> Tensor:
-    """Return numbers drawn from a normal distribution."""
+    """Return numbers drawn from a normal distribution.
+
+    Args:
+        seed_tensor: A uint32 tensor of shape `(2,)`. The same seed gives the same numbers, so use
+            `split_random_seed` to get one for each op.
+        shape: The shape of the result.
+        mean: The mean of the distribution.
+        std: Its standard deviation.
+        dtype: The dtype of the result: bfloat16, float16, float32 or float64.
+
+    Raises:
+        ValueError: If `shape` has a negative size.
+        ProgramError: At compile, if the seed is not two integers or `dtype` is none of those.
+    """
     t = RandomNormal(TensorSpec(shape, dtype), float(mean), float(std))(seed_tensor)
     warn_unless_fit(t.dtype, mean=float(mean), std=float(std))
     return t
@@ -148,7 +182,30 @@ class Dropout(Seeded, Elementwise):
 def dropout(t: Tensor, seed_tensor: Tensor, p: float) -> Tensor:
     """Zero each element with probability `p`, and divide the others by `1 - p`.
 
-    The gradient draws the same mask again from the seed.
+    The op is always active, so leave it out for inference. The gradient draws the same mask again
+    from the seed.
+
+    Args:
+        t: A bfloat16, float16, float32 or float64 tensor.
+        seed_tensor: A uint32 tensor of shape `(2,)`. The same seed gives the same mask, so use
+            `split_random_seed` to get one for each op and each step.
+        p: The probability of dropping an element, from 0 to 1.
+
+    Returns:
+        A tensor with the shape and dtype of `t`.
+
+    Raises:
+        ProgramError: At compile, if `p` is out of range, the seed is not two integers or `t` has
+            another dtype.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     seed = xljax.variable([1, 2], xljax.uint32)
+        ...     y = ops.dropout(xljax.variable(np.ones(100)), seed, p=0.75)
+        >>> with xljax.Session(main.ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> np.unique(session.watched[y]).tolist()
+        [0.0, 4.0]
     """
     return Dropout(float(p))(t, seed_tensor)
 
@@ -162,7 +219,20 @@ class ShapedDropout(Dropout):
 
 
 def shaped_dropout(t: Tensor, seed_tensor: Tensor, shape: Iterable[int], ratio: float) -> Tensor:
-    """Do as `dropout` with probability `ratio`, with a mask of `shape` that broadcasts over `t`."""
+    """Apply `dropout` with a mask that is broadcast, so that whole slices are dropped together.
+
+    Args:
+        t: A bfloat16, float16, float32 or float64 tensor.
+        seed_tensor: A uint32 tensor of shape `(2,)`. The same seed gives the same mask.
+        shape: The shape of the mask. For images, `(N, C, 1, 1)` drops whole channels.
+        ratio: The probability of dropping. The elements that are kept are divided by `1 - ratio`.
+
+    Returns:
+        A tensor with the shape and dtype of `t`.
+
+    Raises:
+        ProgramError: If `shape` does not broadcast to that of `t`. At compile, as for `dropout`.
+    """
     return ShapedDropout(float(ratio), as_shape(shape))(t, seed_tensor)
 
 
@@ -180,13 +250,43 @@ class CreateRandomSeed(Operator):
 
 
 def create_random_seed(seed: Tensor, modifier: Tensor) -> Tensor:
-    """Return a new seed, which mixes a uint32 scalar into both words of `seed`."""
+    """Derive a new seed from a seed and a number, as `jax.random.fold_in` does for a key.
+
+    Args:
+        seed: A uint32 tensor of shape `(2,)`. It is not changed.
+        modifier: A uint32 scalar tensor, such as a step count. Each value gives a different seed.
+
+    Returns:
+        A uint32 tensor of shape `(2,)`.
+
+    Raises:
+        ValueError: If `seed` has another shape or dtype.
+        ProgramError: If `modifier` has another shape or dtype.
+    """
     _require_seed(seed)
     return CreateRandomSeed()(seed, modifier)
 
 
 def split_random_seed(seed: Tensor, n: int = 2) -> tuple[Tensor, ...]:
-    """Return `n` distinct seeds. Seed `i` is that of `create_random_seed` with the modifier `i`."""
+    """Derive several distinct seeds from one.
+
+    Args:
+        seed: A uint32 tensor of shape `(2,)`. It is not changed.
+        n: The number of seeds to make.
+
+    Returns:
+        A tuple of `n` seeds. Seed `i` is that of `create_random_seed` with the modifier `i`.
+
+    Raises:
+        ValueError: If `seed` has another shape or dtype, or `n` is negative.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     seed = xljax.variable([1, 2], xljax.uint32)
+        ...     seed, for_noise = ops.split_random_seed(seed)
+        ...     ops.random_normal(for_noise, (2, 3)).shape
+        (2, 3)
+    """
     _require_seed(seed)
     if n < 0:
         raise ValueError(

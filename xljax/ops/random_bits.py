@@ -1,9 +1,9 @@
 """The generator behind the random ops: Threefry-2x32 of a counter, with the seed as its key.
 
-`jax.random` would not do. Its numbers depend on settings that are read as late as compilation,
+`jax.random` is not used, because its numbers depend on settings that are read at compilation,
 and on a CPU it runs the rounds as a loop, with a pass over memory for each.
 
-XLA would repeat the rounds in every kernel that uses their result, so barriers stand around them.
+XLA would repeat the rounds in every kernel that uses their result, so barriers enclose them.
 All draws of one shape are then the same kernel, which is compiled once.
 """
 
@@ -21,7 +21,7 @@ from jax.typing import DTypeLike
 from xljax import primitives
 from xljax.ir.spec import Shape
 
-# The counter's second word keeps a seed's numbers apart from its children.
+# The counter's second word separates the numbers that a seed draws from the seeds derived from it.
 _NUMBERS, _CHILDREN = 0, 1
 
 # From Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011).

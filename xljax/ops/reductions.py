@@ -83,7 +83,27 @@ class Sum(Reduction):
 
 
 def sum(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Return the sum over some axes, by default all."""
+    """Return the sum over some axes, by default all.
+
+    The result has the dtype of `t`, so integers can wrap. 16-bit floats are added up in float32.
+
+    Args:
+        t: The tensor to reduce.
+        axis: An axis or several, where negative ones count from the end. None stands for all.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Raises:
+        ProgramError: If an axis is out of range.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     t = xljax.variable([[1, 2], [3, 4]])
+        ...     total, rows = ops.sum(t), ops.sum(t, axis=-1, keepdims=True)
+        >>> with xljax.Session(main.ir, watch=[total, rows]) as session:
+        ...     _ = session.run()
+        >>> session.watched[total].tolist(), session.watched[rows].tolist()
+        (10, [[3], [7]])
+    """
     return Sum.over(t, axis, keepdims)
 
 
@@ -99,7 +119,26 @@ class Mean(Reduction):
 
 
 def mean(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Return the mean over some axes, by default all. Integers truncate."""
+    """Return the mean over some axes, by default all.
+
+    The result has the dtype of `t`, so the mean of integers is truncated towards zero.
+
+    Args:
+        t: The tensor to reduce.
+        axis: An axis or several, where negative ones count from the end. None stands for all.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Raises:
+        ProgramError: If an axis is out of range.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     y = ops.mean(xljax.variable([[1.0, 2.0], [3.0, 5.0]]), axis=0)
+        >>> with xljax.Session(main.ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [2.0, 3.5]
+    """
     return Mean.over(t, axis, keepdims)
 
 
@@ -109,7 +148,16 @@ class Prod(Reduction):
 
 
 def prod(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Return the product over some axes, by default all."""
+    """Return the product over some axes, by default all, in the dtype of `t`.
+
+    Args:
+        t: The tensor to reduce.
+        axis: An axis or several, where negative ones count from the end. None stands for all.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Raises:
+        ProgramError: If an axis is out of range.
+    """
     return Prod.over(t, axis, keepdims)
 
 
@@ -133,7 +181,19 @@ class Max(Extreme):
 
 
 def max(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Return the maximum over some axes, by default all. Ties each get the full gradient."""
+    """Return the maximum over some axes, by default all.
+
+    A NaN is passed on, and tied maxima each get the full gradient. For the larger of two tensors,
+    use `maximum`.
+
+    Args:
+        t: The tensor to reduce.
+        axis: An axis or several, where negative ones count from the end. None stands for all.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Raises:
+        ProgramError: If an axis is out of range.
+    """
     return Max.over(t, axis, keepdims)
 
 
@@ -143,7 +203,19 @@ class Min(Extreme):
 
 
 def min(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Return the minimum over some axes, by default all. Ties each get the full gradient."""
+    """Return the minimum over some axes, by default all.
+
+    A NaN is passed on, and tied minima each get the full gradient. For the smaller of two tensors,
+    use `minimum`.
+
+    Args:
+        t: The tensor to reduce.
+        axis: An axis or several, where negative ones count from the end. None stands for all.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Raises:
+        ProgramError: If an axis is out of range.
+    """
     return Min.over(t, axis, keepdims)
 
 
@@ -156,7 +228,16 @@ class L1(Reduction):
 
 
 def l1(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Return the sum of absolute values over some axes, by default all."""
+    """Return the sum of absolute values over some axes, by default all, in the dtype of `t`.
+
+    Args:
+        t: The tensor to reduce.
+        axis: An axis or several, where negative ones count from the end. None stands for all.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Raises:
+        ProgramError: If an axis is out of range.
+    """
     return L1.over(t, axis, keepdims)
 
 
@@ -172,7 +253,18 @@ class L2(Reduction):
 
 
 def l2(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Return the Euclidean norm over some axes, by default all. Its gradient at 0 is 0."""
+    """Return the Euclidean norm over some axes, by default all, in the dtype of `t`.
+
+    Where the norm is 0, the gradient is 0.
+
+    Args:
+        t: The tensor to reduce.
+        axis: An axis or several, where negative ones count from the end. None stands for all.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Raises:
+        ProgramError: If an axis is out of range.
+    """
     return L2.over(t, axis, keepdims)
 
 
@@ -185,7 +277,16 @@ class Sumsquare(Reduction):
 
 
 def sumsquare(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Return the sum of squares over some axes, by default all."""
+    """Return the sum of squares over some axes, by default all, in the dtype of `t`.
+
+    Args:
+        t: The tensor to reduce.
+        axis: An axis or several, where negative ones count from the end. None stands for all.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Raises:
+        ProgramError: If an axis is out of range.
+    """
     return Sumsquare.over(t, axis, keepdims)
 
 
@@ -195,7 +296,16 @@ class Logsum(Reduction):
 
 
 def logsum(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Return the logarithm of the sum over some axes, by default all."""
+    """Return `log(sum(t))` over some axes, by default all, in the dtype of `t`.
+
+    Args:
+        t: The tensor to reduce.
+        axis: An axis or several, where negative ones count from the end. None stands for all.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Raises:
+        ProgramError: If an axis is out of range.
+    """
     return Logsum.over(t, axis, keepdims)
 
 
@@ -205,7 +315,18 @@ class Logsumexp(Reduction):
 
 
 def logsumexp(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Return `log(sum(exp(t)))` over some axes, by default all, without overflow."""
+    """Return `log(sum(exp(t)))` over some axes, by default all, in the dtype of `t`.
+
+    The maximum is subtracted first, so that large elements do not overflow.
+
+    Args:
+        t: The tensor to reduce.
+        axis: An axis or several, where negative ones count from the end. None stands for all.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+
+    Raises:
+        ProgramError: If an axis is out of range.
+    """
     return Logsumexp.over(t, axis, keepdims)
 
 
@@ -218,14 +339,18 @@ class LambSquare(Operator):
 
 
 def lamb_square(t: Tensor) -> Tensor:
-    """Return the sum of the squares of all elements, as a float32 scalar."""
+    """Return the sum of the squares of all elements of `t`, as a float32 scalar.
+
+    This is the squared norm that `var_updates.adam_var_update` takes. For a shard, it covers only
+    this replica's elements.
+    """
     return LambSquare()(t)
 
 
 @dataclass(frozen=True)
 class Cumsum(Operator):
     dim: int
-    operands = ("t", "dim")  # PopXL's graphs hold the axis as a constant, which programs count
+    operands = ("t", "dim")  # as in PopXL, since programs may count a graph's constants
     differentiable = (0,)
     saves = Saves.NOTHING
 
@@ -241,7 +366,23 @@ class Cumsum(Operator):
 
 
 def cumsum(t: Tensor, dim: int = 0) -> Tensor:
-    """Return the running sums along an axis, each including its own element."""
+    """Return the running sums along an axis, each of which includes its own element.
+
+    Args:
+        t: The tensor to sum. The result has its shape and dtype.
+        dim: The axis to sum along. Unlike NumPy's default, 0 does not flatten `t`.
+
+    Raises:
+        ProgramError: If `dim` is out of range.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     y = ops.cumsum(xljax.variable([1, 2, 3]))
+        >>> with xljax.Session(main.ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [1, 3, 6]
+    """
     operator = Cumsum(index(dim))
     with as_operand(operator.dim, dtypes.int64, "dim") as axis:
         return operator(t, axis)

@@ -132,10 +132,34 @@ def interpolate(
     nearest_mode: Rounding = "round_prefer_floor",
     coordinate_transformation_mode: CoordinateMode = "half_pixel",
 ) -> Tensor:
-    """Resize each axis, batch and channels included, to `floor(size * scale)`, as ONNX's Resize.
+    """Resize a tensor by interpolation, as ONNX's Resize does without antialiasing.
 
-    There is no antialiasing. `nearest_mode` counts only if `mode` is `"nearest"`, and compiling
-    refuses `"tf_crop_and_resize"`.
+    Args:
+        t: The tensor to resize, usually images of shape `(N, C, H, W)`.
+        scale_factor: A positive scale for every axis, batch and channels included.
+        mode: `"nearest"`, `"linear"` or `"cubic"`.
+        nearest_mode: How `"nearest"` rounds a coordinate: `"round_prefer_floor"`,
+            `"round_prefer_ceil"`, `"floor"` or `"ceil"`. The other modes do not use it.
+        coordinate_transformation_mode: Which coordinate of the input output `i` reads.
+            `"half_pixel"` reads `(i + 0.5) / scale - 0.5`, and so does `"pytorch_half_pixel"`,
+            except that it reads 0 if the scaled size is 1. `"asymmetric"` reads `i / scale`, and
+            `"align_corners"` reads `i * (size - 1) / (size * scale - 1)`.
+
+    Returns:
+        A tensor with the dtype of `t`, in which each axis has the size `floor(size * scale)`.
+
+    Raises:
+        ValueError: If a mode is unknown.
+        ProgramError: If `scale_factor` does not have a positive entry for each axis. At compile,
+            for `"tf_crop_and_resize"`, which is not supported.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     y = ops.interpolate(xljax.variable([0.0, 4.0]), (2,), mode="linear")
+        >>> with xljax.Session(main.ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [0.0, 1.0, 3.0, 4.0]
     """
     scales = tuple(map(float, as_tuple(scale_factor)))
     return Interpolate(scales, mode, nearest_mode, coordinate_transformation_mode)(t)
@@ -197,10 +221,25 @@ def roi_align(
     spatial_scale: float,
     sampling_ratio: int,
 ) -> Tensor:
-    """Resample regions of images to `(R, C, *output_size)`, as torchvision's unaligned form does.
+    """Resample regions of images to one size, as torchvision's `roi_align(aligned=False)` does.
 
-    Each row of `rois` is `(x1, y1, x2, y2)`, which is multiplied by `spatial_scale`, in the image
-    that `batch_index` gives. Each bin is the mean of `sampling_ratio**2` bilinear samples.
+    Each region is divided into a grid of bins, and each bin is the mean of some bilinear samples.
+    Only `t` has a gradient.
+
+    Args:
+        t: Images of shape `(N, C, H, W)`.
+        rois: The regions, of shape `(R, 4)`. Each row is `(x1, y1, x2, y2)`.
+        batch_index: The image of each region, of shape `(R,)`. One out of range gives zeros.
+        output_size: The height and width of the grid.
+        spatial_scale: The factor that converts the regions' coordinates to pixels of `t`.
+        sampling_ratio: The number of samples along each side of a bin. It must be positive.
+
+    Returns:
+        A tensor of shape `(R, C, *output_size)`, with the dtype of `t`.
+
+    Raises:
+        ProgramError: If a rank is wrong, or `output_size` is not two positive sizes. At compile, if
+            `rois` has another shape or `sampling_ratio` is not positive.
     """
     operator = RoiAlign(as_shape(output_size), float(spatial_scale), sampling_ratio)
     return operator(t, rois, batch_index)

@@ -107,11 +107,31 @@ def scatter(
     axis: int = 0,
     available_memory_proportion: float | None = None,
 ) -> Tensor:
-    """Return a copy of `t` in which, for axis 0, `out[indices[i, j], j] = values[i, j]`.
+    """Return a copy of a tensor with values written at given indices, as `torch.scatter` does.
 
-    `indices` has the rank of `t` and may be smaller. Of the values with one destination any may
-    win, and each gets its gradient. Those whose index is negative or too large are dropped.
-    `available_memory_proportion` is a hint with no effect on results.
+    For a matrix and axis 0, `out[indices[i, j], j] = values[i, j]`. If several values have one
+    destination, any of them may be written, and each gets its gradient.
+
+    Args:
+        t: The tensor to copy.
+        indices: The integer position along `axis` of each value. It has the rank of `t`, and is no
+            larger on the other axes. Values whose index is negative or too large are dropped.
+        values: The values, in the dtype of `t`. If it is larger than `indices`, only its leading
+            block is used.
+        axis: The axis that the indices refer to.
+        available_memory_proportion: A hint, which has no effect.
+
+    Raises:
+        ProgramError: At compile, if `axis` is out of range, or the shapes or dtypes do not fit.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     t = xljax.variable([0, 0, 0, 0])
+        ...     y = ops.scatter(t, xljax.constant([3, 1]), xljax.constant([7, 8]))
+        >>> with xljax.Session(main.ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [0, 8, 0, 7]
     """
     require(t=t, indices=indices, values=values)
     return Scatter(axis, values.shape, available_memory_proportion)(t, indices, values)
@@ -196,7 +216,7 @@ class ScatterReduce(IndexedWrite):
         data = data.astype(y.dtype)
         if self.reduction == "none":
             return self.overwritten(y, indices, data)
-        if initial is None:  # the zeros must take no part
+        if initial is None:  # the zeros must not count towards a minimum or maximum
             y = self.overwritten(y, indices, data)
         at = y.at[self.destinations(indices)]
         return (at.min if self.reduction == "min" else at.max)(data, mode="drop")
@@ -222,21 +242,39 @@ def scatter_reduce(
     enable_index_broadcast: bool = True,
     available_memory_proportion: float | None = None,
 ) -> Tensor:
-    """Combine the elements of `data` that `indices` sends to one position along an axis.
+    """Combine the elements of `data` that `indices` sends to the same position along an axis.
 
     Args:
         data: The values to send.
         indices: A position for each element, or a vector with one for each slice along `axis`.
             Values whose position is negative or too large are dropped.
-        reduction: How values combine. `"none"` overwrites. With `"min"` and `"max"`, every value
-            that equals the result gets its full gradient.
-        initial_values: Values that take part too, and give the result its shape and dtype.
-            Without them, a position that receives nothing is 0.
+        reduction: `"sum"`, `"min"`, `"max"`, or `"none"` to overwrite. With `"min"` and `"max"`,
+            every value that equals the result gets its full gradient.
+        initial_values: Values that take part too, and give the result its shape and dtype. Without
+            them, a position that receives nothing is 0.
         axis: The axis that the positions lie on.
         axis_size: The result's size on that axis, if there are no `initial_values`.
-        enable_index_broadcast: If false, `indices` has the rank of `data` and may be smaller.
-            Then only that leading block of `data` is sent.
-        available_memory_proportion: A hint with no effect on results.
+        enable_index_broadcast: If false, `indices` has the rank of `data` and may be smaller. Then
+            only that leading block of `data` is sent.
+        available_memory_proportion: A hint, which has no effect.
+
+    Returns:
+        A new tensor. It is like `initial_values`, or else like the data that is sent with
+        `axis_size` on `axis`.
+
+    Raises:
+        ValueError: If `reduction` is unknown, or neither `initial_values` nor `axis_size` is given.
+        ProgramError: If `axis` is out of range or `indices` does not fit `data`. At compile, if the
+            indices are not integers or the data does not fit `initial_values`.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     data, bins = xljax.variable([1, 2, 4]), xljax.constant([2, 0, 2])
+        ...     y = ops.scatter_reduce(data, bins, "sum", axis_size=3)
+        >>> with xljax.Session(main.ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [2, 0, 5]
     """
     options = (enable_index_broadcast, available_memory_proportion)
     return grouped_scatter_reduce(
@@ -255,10 +293,28 @@ def grouped_scatter_reduce(
     enable_index_broadcast: bool = True,
     available_memory_proportion: float | None = None,
 ) -> Tensor:
-    """Combine elements as `scatter_reduce` does, separately for each group.
+    """Apply `scatter_reduce` separately to each of several groups, which lie along axis 0.
 
-    With a `group_size` above 1, axis 0 of each operand holds the groups.
-    Each group has indices of its own. `axis` is an axis of the whole of `data`, and so cannot be 0.
+    Args:
+        data: The values to send.
+        indices: For each group, a position for each element or for each slice along `axis`.
+        reduction: `"sum"`, `"min"`, `"max"`, or `"none"` to overwrite.
+        initial_values: Values that take part too, and give the result its shape and dtype.
+        axis: The axis that the positions lie on. It is an axis of the whole of `data`, so it cannot
+            be 0 if there are several groups.
+        axis_size: The result's size on that axis, if there are no `initial_values`.
+        group_size: The number of groups, which is the size of axis 0 of each operand. With 1, the
+            operands have no axis of groups, and the op is `scatter_reduce`.
+        enable_index_broadcast: If false, `indices` has the rank of `data` and may be smaller.
+        available_memory_proportion: A hint, which has no effect.
+
+    Returns:
+        The groups' results, stacked along axis 0.
+
+    Raises:
+        ValueError: As for `scatter_reduce`.
+        ProgramError: As for `scatter_reduce`. At compile, also if there are several groups and
+            `axis` is 0 or an operand lacks their axis.
     """
     require(data=data)
     operator = ScatterReduce(

@@ -69,27 +69,49 @@ def _reshape(t: Tensor, shape: Iterable[int], in_place: bool) -> Tensor:
 
 
 def reshape(t: Tensor, shape: Iterable[int]) -> Tensor:
-    """Return a copy of another shape, in row-major order. One size may be -1."""
+    """Return a copy of a tensor in another shape, with its elements in row-major order.
+
+    Args:
+        t: The tensor to reshape.
+        shape: The new shape. One size may be -1, and is then inferred from the others.
+
+    Raises:
+        ValueError: If more than one size is -1, one is below -1, or one is 0 and `t` is not empty.
+        ProgramError: If the shape holds another number of elements than `t`.
+
+    Example:
+        >>> with xljax.Ir().main_graph:
+        ...     ops.reshape(xljax.variable(np.zeros((2, 6))), (3, -1)).shape
+        (3, 4)
+    """
     return _reshape(t, shape, in_place=False)
 
 
 def reshape_(t: Tensor, shape: Iterable[int]) -> Tensor:
-    """Return a view of another shape."""
+    """Return what `reshape` does, but as a view: an in-place write to it changes `t` too."""
     return _reshape(t, shape, in_place=True)
 
 
 def flatten(t: Tensor) -> Tensor:
-    """Return a copy with one axis."""
+    """Return a copy of `t` with one axis, which holds the elements in row-major order."""
     return reshape(t, (-1,))
 
 
 def flatten_(t: Tensor) -> Tensor:
-    """Return a view with one axis."""
+    """Return what `flatten` does, but as a view: an in-place write to it changes `t` too."""
     return reshape_(t, (-1,))
 
 
 def squeeze(t: Tensor, axes: Iterable[int] | None = None) -> Tensor:
-    """Return a copy without the given axes of size 1, by default all of them."""
+    """Return a copy of a tensor without some axes of size 1.
+
+    Args:
+        t: The tensor to squeeze.
+        axes: The axes to remove. By default, all those of size 1 are removed.
+
+    Raises:
+        ValueError: If an axis is repeated, is out of range or has a size other than 1.
+    """
     require(t=t)
     units = [axis for axis, size in enumerate(t.shape) if size == 1]
     dropped = units if axes is None else [a + t.rank if a < 0 else a for a in as_integers(axes)]
@@ -102,7 +124,20 @@ def squeeze(t: Tensor, axes: Iterable[int] | None = None) -> Tensor:
 
 
 def unsqueeze(t: Tensor, axes: int | Iterable[int]) -> Tensor:
-    """Return a copy with new axes of size 1, at these positions of the result."""
+    """Return a copy of a tensor with new axes of size 1.
+
+    Args:
+        t: The tensor to add axes to.
+        axes: The position of each new axis in the result. Negative ones count from its end.
+
+    Raises:
+        ValueError: If a position is repeated or out of range.
+
+    Example:
+        >>> with xljax.Ir().main_graph:
+        ...     ops.unsqueeze(xljax.variable(np.zeros((2, 3))), (0, -1)).shape
+        (1, 2, 3, 1)
+    """
     require(t=t)
     given = as_integers(axes)
     rank = t.rank + len(given)
@@ -147,12 +182,27 @@ class Transpose(View):
 
 
 def transpose(t: Tensor, permutation: Iterable[int] | None = None) -> Tensor:
-    """Return a copy with the axes permuted, by default reversed."""
+    """Return a copy of a tensor with its axes permuted.
+
+    Args:
+        t: The tensor to transpose.
+        permutation: For each axis of the result, the axis of `t` that it comes from. By default,
+            the axes are reversed.
+
+    Raises:
+        ValueError: If an axis is out of range.
+        ProgramError: If `permutation` does not name each axis exactly once.
+
+    Example:
+        >>> with xljax.Ir().main_graph:
+        ...     ops.transpose(xljax.variable(np.zeros((2, 3, 4))), (2, 0, 1)).shape
+        (4, 2, 3)
+    """
     return Transpose(None if permutation is None else as_shape(permutation))(t)
 
 
 def transpose_(t: Tensor, permutation: Iterable[int] | None = None) -> Tensor:
-    """Return a view with the axes permuted, by default reversed."""
+    """Return what `transpose` does, but as a view: an in-place write to it changes `t` too."""
     return Transpose(None if permutation is None else as_shape(permutation), in_place=True)(t)
 
 
@@ -173,5 +223,9 @@ class BroadcastTo(Operator):
 
 
 def broadcast_to(t: Tensor, shape: Iterable[int]) -> Tensor:
-    """Return a copy that is repeated to fill a shape, by NumPy's rules."""
+    """Return a copy of `t` that is repeated to fill `shape`, by NumPy's rules of broadcasting.
+
+    Raises:
+        ProgramError: If `t` does not broadcast to that shape.
+    """
     return BroadcastTo(as_shape(shape))(t)

@@ -31,10 +31,34 @@ def replica_sharded_variable(
     *,
     split_axis: int | None = None,
 ) -> tuple[Variable, Tensor]:
-    """Return a variable for a Session's methods, and this replica's shard of it for the graph.
+    """Add a variable of which each replica keeps only one flat shard on the device.
 
-    The shard keeps in-place changes from run to run. See `variable` and `replica_sharded_buffer`
-    for the arguments.
+    Args:
+        data: The initial value of the whole variable.
+        dtype: The type to convert the data to.
+        name: The variable's name.
+        downcast: Whether 64-bit data becomes 32-bit when no `dtype` is given.
+        replica_grouping: With several groups, row `i` of the data initialises group `i`.
+        shard_over: The number of shards, which must divide the group size and defaults to it.
+        retrieval_mode: `"all_replicas"` reads back every replica's value, not one for each group.
+        log2_scale: For a float8 `dtype`, the power of two to multiply the data by.
+        nan_on_overflow: For a float8 `dtype`, whether overflow gives NaN or the largest value.
+        split_axis: The data is then one whole array, and group `i` holds block `i` along this axis.
+
+    Returns:
+        The whole variable, to pass to a Session's methods, and this replica's shard, to use in ops.
+        The shard keeps in-place changes from run to run, and
+        `ops.collectives.replicated_all_gather` joins the shards again.
+
+    Raises:
+        ValueError: If there is only one replica, `shard_over` does not divide the group size, or
+            the current graph is not the main graph.
+
+    Example:
+        >>> with xljax.Ir(replication=4).main_graph:
+        ...     whole, shard = xljax.replica_sharded_variable(np.zeros((2, 6)))
+        >>> whole.shape, shard.shape, shard.meta_shape
+        ((2, 6), (3,), (2, 6))
     """
     array = to_numpy(data, dtype, downcast, False, log2_scale, nan_on_overflow)
     own = dtypes.dtype.as_dtype(array)

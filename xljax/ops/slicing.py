@@ -86,9 +86,29 @@ def _optional_index(value: Any) -> int | None:
 def slice(
     t: Tensor, start: Bounds = None, stop: Bounds = None, step: Bounds = None, axis: Bounds = None
 ) -> Tensor:
-    """Return a copy of `t[start:stop:step]` on each `axis`, by default the leading ones.
+    """Return a copy of `t[start:stop:step]` on one or more axes, by Python's rules for slices.
 
-    Each argument is an int or a list. Without any bounds, the result is `t` itself.
+    Each argument after `t` is an int, or a list with an entry for each axis that is sliced. For
+    bounds that are known only at run time, use `dynamic_slice`.
+
+    Args:
+        t: The tensor to slice. Without any bounds, the result is `t` itself and not a copy.
+        start: The first index to take.
+        stop: The index to stop before.
+        step: The distance between indices. A negative step goes backwards.
+        axis: The axes to slice, by default the leading ones.
+
+    Raises:
+        ValueError: If the lists differ in length, or a step is 0.
+        ProgramError: If an axis is out of range or repeated.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     y = ops.slice(xljax.variable([[0, 1, 2, 3], [4, 5, 6, 7]]), start=1, step=2, axis=1)
+        >>> with xljax.Session(main.ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [[1, 3], [5, 7]]
     """
     return _slice(t, {"start": start, "stop": stop, "step": step, "axis": axis}, in_place=False)
 
@@ -96,7 +116,18 @@ def slice(
 def slice_(
     t: Tensor, start: Bounds = None, stop: Bounds = None, step: Bounds = None, axis: Bounds = None
 ) -> Tensor:
-    """Return a view of what `slice` copies."""
+    """Return what `slice` does, but as a view: an in-place write to it changes `t` too.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main, xljax.in_sequence():
+        ...     t = xljax.variable([1, 2, 3])
+        ...     tail = ops.slice_(t, start=1)
+        ...     tail += 10
+        >>> with xljax.Session(main.ir) as session:
+        ...     _ = session.run()
+        >>> session.get_tensor_data(t).tolist()
+        [1, 12, 13]
+    """
     return _slice(t, {"start": start, "stop": stop, "step": step, "axis": axis}, in_place=True)
 
 
@@ -121,5 +152,14 @@ class Subsample(Operator):
 
 
 def subsample(t: Tensor, strides: int | Iterable[int]) -> Tensor:
-    """Return `t[::strides[0], ::strides[1], ...]`. One int applies to the first axis only."""
+    """Return a copy of `t[::strides[0], ::strides[1], ...]`.
+
+    Args:
+        t: The tensor to take elements from.
+        strides: A stride for each leading axis. A single int applies to the first axis only.
+
+    Raises:
+        ValueError: If there are more strides than axes.
+        ProgramError: If a stride is not positive.
+    """
     return Subsample(as_integers(strides))(t)

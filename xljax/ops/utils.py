@@ -23,25 +23,53 @@ __all__ = [
 
 
 def check_in_graph(graph: Graph, *args: Any, **tensors: Tensor) -> None:
-    """Raise unless each keyword argument is a tensor of `graph`."""
+    """Check that tensors belong to a graph.
+
+    Args:
+        graph: The graph that they must be in.
+        args: Must be empty.
+        tensors: The tensors, each under the name that an error should call it by.
+
+    Raises:
+        TypeError: If a value is not a tensor, or is passed by position.
+        ValueError: If a tensor is not in `graph`.
+    """
     _refuse_positional(args)
     for parameter, tensor in tensors.items():
         check_operand(graph, parameter, tensor)
 
 
 def check_tensor_ipu_and_tile_set(*args: Any, **tensors: Tensor) -> None:
-    """Raise ValueError if two keyword arguments are on different IPUs or tile sets."""
+    """Check that tensors are on one IPU and tile set, as far as their placement is known yet.
+
+    Args:
+        args: Must be empty.
+        tensors: The tensors, each under the name that an error should call it by.
+
+    Raises:
+        TypeError: If a tensor is passed by position.
+        ValueError: If two tensors are on different IPUs or tile sets.
+    """
     _refuse_positional(args)
     check_together(tensors.items())
 
 
 def handle_negative_axis(t: Tensor, axis: int) -> int:
-    """Return an axis of `t` counted from the front."""
+    """Return `axis` counted from the front of `t`. It is not checked against the rank."""
     return axis + t.rank if axis < 0 else axis
 
 
 def ensure_tensor(value: Any, like: Tensor) -> Tensor:
-    """Return a tensor as it is, and host data as a new constant with the dtype of `like`."""
+    """Return a value as a tensor, in the way that Python's operators convert their operands.
+
+    Args:
+        value: A tensor, which is returned as it is, or host data, which becomes a new constant.
+        like: The tensor whose dtype that constant takes.
+
+    Raises:
+        TypeError: If `value` is neither, as a stream or a list of tensors is.
+        ValueError: If the data is empty or cannot be converted.
+    """
     if isinstance(value, Tensor):
         return value
     if isinstance(value, Stream) or holds_tensors(value):

@@ -96,10 +96,26 @@ class AllReduceGrad(AllReduce):
 def all_reduce(
     ts: Iterable[Tensor], ipus: Iterable[int] | None = None, op: CollectiveOps = "add"
 ) -> list[Tensor]:
-    """Reduce tensors that are on different IPUs, and return the result on each of those.
+    """Reduce tensors that are on different IPUs of one replica, and return the result on each.
 
-    `ipus` defaults to the tensors' own. With `"add"`, each input's gradient is the sum of the
-    outputs'. The others have a gradient only if `autodiff` is given `collectives="exact"`.
+    With `"add"`, each input's gradient is the sum of the outputs' gradients. The other reductions
+    have a gradient only if `autodiff` is given `collectives="exact"`. To reduce across replicas,
+    use `replicated_all_reduce`.
+
+    Args:
+        ts: One tensor for each IPU, all of the same shape and dtype.
+        ipus: The IPU of each tensor. By default, it is inferred from the tensor.
+        op: `"add"`, `"mean"`, `"mul"`, `"min"`, `"max"`, the logical `"and"` and `"or"`, or
+            `"square_add"` for the sum of squares.
+
+    Returns:
+        A list with the result on each of the IPUs.
+
+    Raises:
+        TypeError: If `ts` is one tensor and not a list.
+        ValueError: If `op` is unknown, `ipus` has another length, or an IPU cannot be inferred.
+        ProgramError: If `ts` is empty, or its shapes or dtypes differ. At compile, for float8, or
+            for the minimum or maximum of complex numbers.
     """
     return _emit(ts, ipus, op)
 
@@ -107,9 +123,18 @@ def all_reduce(
 def all_reduce_identical_inputs(
     ts: Iterable[Tensor], ipus: Iterable[int] | None = None, op: CollectiveOps = "add"
 ) -> list[Tensor]:
-    """Return copies of the tensors, with the gradient of `all_reduce`.
+    """Return copies of tensors on different IPUs, and sum their gradients across those IPUs.
 
-    Use it where one value enters a computation that is split over IPUs.
+    Use it where one value enters a computation that is split over IPUs. It raises the errors of
+    `all_reduce` for arguments that do not fit.
+
+    Args:
+        ts: The same value on each IPU. That the values are equal is not checked.
+        ipus: The IPU of each tensor. By default, it is inferred from the tensor.
+        op: The reduction of the gradients. Only `"add"` can be differentiated.
+
+    Returns:
+        A list with a copy of each tensor.
     """
     return _emit(ts, ipus, op, identical_inputs=True)
 
@@ -119,7 +144,16 @@ def all_reduce_identical_grad_inputs(
 ) -> list[Tensor]:
     """Reduce tensors across IPUs, and give each input the gradient of its own output alone.
 
-    Use it where the parts of a split computation meet.
+    Use it where the parts of a split computation meet, and every IPU then computes the same. It
+    raises the errors of `all_reduce`.
+
+    Args:
+        ts: One tensor for each IPU, all of the same shape and dtype.
+        ipus: The IPU of each tensor. By default, it is inferred from the tensor.
+        op: A reduction, as for `all_reduce`. Only `"add"` can be differentiated.
+
+    Returns:
+        A list with the result on each of the IPUs.
     """
     return _emit(ts, ipus, op, identical_grad_inputs=True)
 

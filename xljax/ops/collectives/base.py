@@ -47,11 +47,11 @@ class ReplicaCollective(Operator):
     ipu: int | None = field(default=0, kw_only=True)
     """The op's IPU, for the jaxpr to show."""
     exact: bool = field(default=False, kw_only=True)
-    """Whether the gradient is the transpose in both modes of `autodiff`, and never PopXL's."""
+    """Whether the gradient is the exact one, the transpose, in both modes of `autodiff`."""
     reason: str = field(default="", kw_only=True)
     """Why a transform added the op, for printed programs, pictures and reports to show."""
     popxl_shares: ClassVar[Side | None] = None
-    """What `shared` is, unless the operator is exact. One that overrides `shared` never is."""
+    """The value of `shared` unless `exact` is set, which it never is if `shared` is overridden."""
     gradient_communicates: ClassVar[bool] = False
     """Whether `grad` holds collectives too."""
     depends_on_rank: ClassVar[bool] = True
@@ -74,7 +74,7 @@ class ReplicaCollective(Operator):
 
     @property
     def shared(self) -> Side | None:
-        """The side that the gradient takes for one value, which all members repeat, if any."""
+        """The side, if any, that the gradient treats as a single value repeated on all members."""
         return None if self.exact else self.popxl_shares
 
     @property
@@ -94,7 +94,7 @@ class ReplicaCollective(Operator):
         return f"{inputs[0].name}_{self.suffix}"
 
     def groups_among(self, replicas: int) -> Groups:
-        """Return the groups in a program of so many replicas."""
+        """Return the groups in a program with this number of replicas."""
         return self.group or Groups.whole(replicas)
 
     def validate(self, op: Op) -> None:
@@ -114,7 +114,7 @@ class Scattering(ReplicaCollective):
     sharded: bool = False
     """Whether the output has the input's shape as its meta shape."""
     shape: Shape | None = field(default=None, kw_only=True)
-    """That of a piece, if it is not flat and as short as can be."""
+    """The shape of a piece. None stands for the shortest vector that is long enough."""
 
     def infer(self, t: TensorSpec) -> TensorSpec:
         shape = (shard_size(t.nelms, self.group.size),) if self.shape is None else self.shape
@@ -122,13 +122,13 @@ class Scattering(ReplicaCollective):
 
     @property
     def piece(self) -> dict[str, Shape]:
-        """What the primitive is told of the result."""
+        """The primitive's `shape` parameter, or no parameters if the piece has the default."""
         return {} if self.shape is None else {"shape": self.shape}
 
 
 @dataclass(frozen=True)
 class Tiled(ReplicaCollective):
-    """An operator between a whole and its equal blocks along an axis, in order of rank."""
+    """An operator that cuts or joins equal blocks along an axis, in order of rank."""
 
     group: Groups
     axis: int
@@ -136,12 +136,12 @@ class Tiled(ReplicaCollective):
 
 
 def whole_shape(block: Shape, axis: int, count: int) -> Shape:
-    """Return the shape of so many blocks, joined along an axis."""
+    """Return the shape of `count` blocks, joined along an axis."""
     return resized(block, axis, _length(block, axis) * count)
 
 
 def block_shape(whole: Shape, axis: int, count: int) -> Shape:
-    """Return the shape of one of so many equal blocks along an axis."""
+    """Return the shape of one of `count` equal blocks along an axis."""
     length, rest = divmod(_length(whole, axis), count)
     if rest:
         raise ValueError(f"The group size {count} must divide axis {axis} of the shape {whole}.")
@@ -189,7 +189,7 @@ def check_integer(axis: Any, t: Tensor) -> None:
 
 
 def checked_axis(axis: int, rank: int, t: Tensor) -> int:
-    """Return an axis, among `rank`, counted from the front."""
+    """Return an axis counted from the front, or raise if it is out of range for `rank`."""
     check_integer(axis, t)
     if not -rank <= axis < rank:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""The ways in which a collective combines its members' values, wherever those are."""
+"""The ways in which a collective combines values, across replicas or across IPUs."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def combine(op: CollectiveOps, x: Array, size: int, over: Callable[[Fold, Array]
 def fold_rows(fold: Fold, rows: Array) -> Array:
     """Apply a fold across members whose values are the rows of one array.
 
-    It goes by halves, as XLA's reduction over a leading axis is slow and can skip a NaN.
+    It is a tree reduction, because XLA's own over a leading axis is slow and can skip a NaN.
     """
     while (half := len(rows) // 2) > 0:
         rows = jnp.concatenate([fold(rows[:half], rows[half : 2 * half]), rows[2 * half :]])

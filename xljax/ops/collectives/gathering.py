@@ -158,7 +158,7 @@ class TiledSlice(Tiled):
 
 @dataclass(frozen=True)
 class ReplicatedPad(ReplicaCollective):
-    """Puts this member's piece at its place in zeros of `shape`. It has only its exact gradient."""
+    """Places this member's piece in zeros of `shape`. Its gradient is always the exact one."""
 
     group: Groups
     shape: Shape
@@ -185,18 +185,35 @@ def replicated_all_gather(
     group: ReplicaGrouping | None = None,
     output_shape: OutputShape = "auto",
 ) -> Tensor:
-    """Return all members' values of `t`, in order of rank.
+    """Give each member of a group the values of all its members, in order of rank.
 
-    The gradient is this member's part of its own output gradient: it is not summed over the group.
-    The exact gradient is that part of the sum.
+    By default, the gradient is this member's part of its own output gradient, and is not summed
+    over the group. If `autodiff` is given `collectives="exact"`, it is that part of the sum.
 
     Args:
         t: This member's value.
         axis: Where the values are joined, for `"concat"` and `"new_axis"`.
-        group: The replicas that gather together.
+        group: The groups of replicas, each of which acts separately. By default, all replicas form
+            one group.
         output_shape: `"concat"` concatenates and `"new_axis"` stacks. `"meta_shape"` joins shards
-            into their whole, and other tensors into one flat axis. `"auto"` is `"meta_shape"` for
-            a shard and `"concat"` otherwise.
+            into their whole, and other tensors into one flat axis. `"auto"` is `"meta_shape"` for a
+            shard and `"concat"` otherwise. Scalars are stacked.
+
+    Returns:
+        The joined values, which are the same on every member.
+
+    Raises:
+        ValueError: If `axis` is out of range or `output_shape` is unknown.
+        NotImplementedError: If the grouping has no constant stride.
+        ProgramError: At compile, if `t` is a shard and the group's shards do not make up its whole.
+
+    Example:
+        >>> with xljax.Ir(replication=2).main_graph as main:
+        ...     y = ops.collectives.replicated_all_gather(ops.collectives.replica_index() + 5)
+        >>> with xljax.Session(main.ir, "ipu_model", watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()  # a row for each replica
+        [[5, 6], [5, 6]]
     """
     require(t=t)
     groups = groups_of(group)
@@ -213,7 +230,7 @@ def replicated_all_gather(
         axis = checked_axis(axis, t.rank, t)
         shape = whole_shape(t.shape, axis, groups.size)
     name = f"{t.name}_{ReplicatedAllGather.suffix}"
-    if not axis:  # programs count on PopXL's three ops, which cost nothing here
+    if not axis:  # programs may expect PopXL's three ops, and the reshapes cost nothing
         gather = ReplicatedAllGather(groups, flat, ipu=current_ipu())
         return reshape(gather(reshape(t, (t.nelms,)), name=name), shape)
     if len(shape) > t.rank:
@@ -222,18 +239,52 @@ def replicated_all_gather(
 
 
 def replica_sharded_slice(t: Tensor, group: ReplicaGrouping | None = None) -> Tensor:
-    """Return this member's shard of its own `t`, without communication.
+    """Return this member's shard of its own `t`. Nothing is communicated.
 
-    The gradient is gathered from all members. The exact one is padded with zeros instead.
+    `t` is flattened, padded with zeros and cut into equal shards, in order of rank. By default, the
+    gradient is gathered from all members. If `autodiff` is given `collectives="exact"`, it is this
+    member's own, padded with zeros.
+
+    Args:
+        t: The whole value, which is usually the same on every member.
+        group: The groups of replicas, each of which acts separately. By default, all replicas form
+            one group.
+
+    Returns:
+        A vector whose meta shape is the shape of `t`.
+
+    Raises:
+        NotImplementedError: If the grouping has no constant stride.
     """
     return ReplicatedSlice(groups_of(group), sharded=True, ipu=current_ipu())(t)
 
 
 def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = None) -> Tensor:
-    """Cut `t` along `axis` into a block for each member, and return this member's.
+    """Cut `t` into a block for each member, and return this member's. Nothing is communicated.
 
-    An axis as long as the group is removed. The gradient is gathered from all members. The exact
-    one is padded with zeros instead.
+    By default, the gradient is gathered from all members. If `autodiff` is given
+    `collectives="exact"`, it is this member's own, padded with zeros.
+
+    Args:
+        t: The whole value, which is usually the same on every member.
+        axis: The axis that is cut into equal blocks. Rank `k` takes block `k`.
+        group: The groups of replicas, each of which acts separately. By default, all replicas form
+            one group.
+
+    Returns:
+        The block. If it would have size 1 on `axis`, that axis is removed.
+
+    Raises:
+        ValueError: If `axis` is out of range, or the group's size does not divide it.
+        NotImplementedError: If the grouping has no constant stride.
+
+    Example:
+        >>> with xljax.Ir(replication=2).main_graph as main:
+        ...     y = ops.collectives.replicated_slice(xljax.variable([1, 2, 3, 4]))
+        >>> with xljax.Session(main.ir, "ipu_model", watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()  # a row for each replica
+        [[1, 2], [3, 4]]
     """
     require(t=t)
     groups = groups_of(group)

@@ -63,7 +63,7 @@ class ReplicatedAllReduce(ReplicaCollective, Elementwise):
 
 
 class ReplicatedAllReduceIdenticalGradInputs(ReplicatedAllReduce):
-    """A reduction whose result all members use alike, so that each has its whole gradient."""
+    """A reduction whose result all members use alike, so its gradient needs no communication."""
 
     stops_gradient_unexpectedly = False
     shared = "result"
@@ -77,7 +77,7 @@ class ReplicatedAllReduceIdenticalGradInputs(ReplicatedAllReduce):
 
 @dataclass(frozen=True)
 class ReplicatedAllReduceIdenticalInputs(ReplicaCollective, Elementwise):
-    """A copy of a value that each member has, and of whose gradient each finds a part."""
+    """A copy of a value that all members have. Its gradient sums their partial gradients."""
 
     op: CollectiveOps
     communicates = depends_on_rank = False
@@ -100,11 +100,34 @@ class ReplicatedAllReduceIdenticalInputs(ReplicaCollective, Elementwise):
 def replicated_all_reduce(
     t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
 ) -> Tensor:
-    """Return `t` reduced over the group, element by element.
+    """Reduce a tensor over a group of replicas, element by element, and give each the result.
 
-    No gradient flows back, unless `autodiff` is given `collectives="exact"`. `"and"` and `"or"` are
-    logical, and `"square_add"` is the sum of squares. The `"mean"` of integers is their 32-bit sum
-    divided towards zero.
+    No gradient flows back, unless `autodiff` is given `collectives="exact"`.
+
+    Args:
+        t: This member's value.
+        op: `"add"`, `"mean"`, `"mul"`, `"min"`, `"max"`, the logical `"and"` and `"or"`, or
+            `"square_add"` for the sum of squares. The mean of integers is truncated towards zero.
+        group: The groups of replicas, each of which acts separately. By default, all replicas form
+            one group.
+
+    Returns:
+        A tensor with the shape and dtype of `t`, which is the same on every member.
+
+    Raises:
+        ValueError: If `op` is unknown.
+        NotImplementedError: If the grouping has no constant stride.
+        ProgramError: At compile, for float8, or for the minimum or maximum of complex numbers.
+
+    Example:
+        >>> with xljax.Ir(replication=4).main_graph as main:
+        ...     rank = ops.collectives.replica_index()
+        ...     pairs = main.ir.replica_grouping(group_size=2)
+        ...     y = ops.collectives.replicated_all_reduce(rank, group=pairs)
+        >>> with xljax.Session(main.ir, "ipu_model", watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [1, 1, 5, 5]
     """
     groups = None if group is None else groups_of(group)
     return ReplicatedAllReduce(groups, op, ipu=current_ipu())(t)
@@ -113,7 +136,7 @@ def replicated_all_reduce(
 def replicated_all_reduce_(
     t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
 ) -> Tensor:
-    """Apply `replicated_all_reduce` in place."""
+    """Overwrite `t` with the result of `replicated_all_reduce`, and return an alias of it."""
     groups = None if group is None else groups_of(group)
     return ReplicatedAllReduce(groups, op, ipu=current_ipu(), in_place=True)(t)
 
@@ -121,9 +144,20 @@ def replicated_all_reduce_(
 def replicated_all_reduce_identical_inputs(
     t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
 ) -> Tensor:
-    """Return a copy of `t`, whose gradient is summed over the group. Only `"add"` has a gradient.
+    """Return a copy of `t`, whose gradient is summed over a group of replicas.
 
-    Use it where a value that all members have enters a computation that is split over them.
+    Use it where a value that all members have enters a computation that is split over them, as at
+    the start of a tensor-parallel layer. Only the gradient communicates.
+
+    Args:
+        t: A value that is the same on every member.
+        op: The reduction of the gradients. Only `"add"` can be differentiated.
+        group: The groups of replicas, each of which acts separately. By default, all replicas form
+            one group.
+
+    Raises:
+        ValueError: If `op` is unknown.
+        NotImplementedError: If the grouping has no constant stride.
     """
     return ReplicatedAllReduceIdenticalInputs(groups_of(group), op, ipu=current_ipu())(t)
 
@@ -131,8 +165,15 @@ def replicated_all_reduce_identical_inputs(
 def replicated_all_reduce_identical_grad_inputs(
     t: Tensor, op: CollectiveOps = "add", group: ReplicaGrouping | None = None
 ) -> Tensor:
-    """Return `t` reduced over the group. With `"add"`, `t` gets the gradient of the result.
+    """Return `t` reduced over a group of replicas, and pass the gradient back unchanged.
 
-    Use it where the parts of a split computation meet, and all members go on alike.
+    Use it where the parts of a split computation meet and every member then computes the same, as
+    at the end of a tensor-parallel layer. It raises the errors of `replicated_all_reduce`.
+
+    Args:
+        t: This member's part, which has the shape and dtype of the result.
+        op: A reduction, as for `replicated_all_reduce`. Only `"add"` can be differentiated.
+        group: The groups of replicas, each of which acts separately. By default, all replicas form
+            one group.
     """
     return ReplicatedAllReduceIdenticalGradInputs(groups_of(group), op, ipu=current_ipu())(t)

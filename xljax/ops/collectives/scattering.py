@@ -95,11 +95,35 @@ def replicated_reduce_scatter(
     group: ReplicaGrouping | None = None,
     configure_output_for_replicated_tensor_sharding: bool = False,
 ) -> Tensor:
-    """Reduce `t` over the group, and return this member's piece.
+    """Reduce a tensor over a group of replicas, and give each member one piece of the result.
 
-    The result is flattened, padded with zeros and cut into equal pieces, in order of rank. With the
-    last argument, the piece is a shard: it has the shape of `t` as its meta shape. `autodiff`
-    refuses the op, unless it is given `collectives="exact"`.
+    The result is flattened, padded with zeros and cut into equal pieces, in order of rank.
+    `autodiff` refuses the op, unless it is given `collectives="exact"`.
+
+    Args:
+        t: This member's value.
+        op: `"add"`, `"mean"`, `"mul"`, `"min"`, `"max"`, the logical `"and"` and `"or"`, or
+            `"square_add"` for the sum of squares.
+        group: The groups of replicas, each of which acts separately. By default, all replicas form
+            one group.
+        configure_output_for_replicated_tensor_sharding: Whether the piece is a shard, which has the
+            shape of `t` as its meta shape. `replicated_all_gather` then restores that shape.
+
+    Returns:
+        A vector of `ceil(t.nelms / group_size)` elements, in the dtype of `t`.
+
+    Raises:
+        ValueError: If `op` is unknown.
+        NotImplementedError: If the grouping has no constant stride.
+        ProgramError: At compile, for float8, or for the minimum or maximum of complex numbers.
+
+    Example:
+        >>> with xljax.Ir(replication=2).main_graph as main:
+        ...     y = ops.collectives.replicated_reduce_scatter(xljax.variable([1, 2, 3]))
+        >>> with xljax.Session(main.ir, "ipu_model", watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()  # a row for each replica
+        [[2, 4], [6, 0]]
     """
     sharded = bool(configure_output_for_replicated_tensor_sharding)
     return ReplicatedReduceScatter(groups_of(group), sharded, op=op, ipu=current_ipu())(t)

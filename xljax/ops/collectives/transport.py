@@ -1,4 +1,4 @@
-"""How values travel between replicas. Each collective is written once, in these few moves."""
+"""How values travel between replicas. Each collective is written once, in terms of a Transport."""
 
 from __future__ import annotations
 
@@ -45,9 +45,10 @@ Pairs: TypeAlias = tuple[tuple[int, int], ...]
 
 
 def cut(x: Array, count: int, shape: Shape | None = None, axis: int = 0) -> Array:
-    """Return so many pieces of a value, as rows. By default they are flat and as short as can be.
+    """Cut a value into `count` pieces along an axis, and return them stacked as rows.
 
-    Along axis 0, they take the elements in order, and zeros fill up the last.
+    Along axis 0, the pieces take the flattened elements in order, padded with zeros. They have
+    `shape`, or by default are the shortest vectors that hold all elements.
     """
     if axis:
         return jnp.moveaxis(
@@ -58,14 +59,14 @@ def cut(x: Array, count: int, shape: Shape | None = None, axis: int = 0) -> Arra
 
 
 def join(rows: Array, shape: Shape, axis: int = 0) -> Array:
-    """Return the value of this shape that `cut` makes these rows from."""
+    """Undo `cut`: join the rows into a value of this shape, without any padding."""
     if rows.size > math.prod(shape):
         return rows.ravel()[: math.prod(shape)].reshape(shape)
     return jnp.moveaxis(rows, 0, axis).reshape(shape)
 
 
 def permuted(rows: Array, pairs: Pairs) -> Array:
-    """Return the rows where the pairs send them, and zeros where none arrives."""
+    """Move each row from its sender's position to its receiver's. The other rows are zeros."""
     shifts = {to: start - to for start, to in pairs}
     runs = []
     for shift, ranks in itertools.groupby(range(len(rows)), shifts.get):
@@ -77,7 +78,7 @@ def permuted(rows: Array, pairs: Pairs) -> Array:
 
 
 class Transport:
-    """The moves among replicas that each have an XLA device. Packed ones have subclasses."""
+    """Communication between replicas that each have an XLA device. Packing uses subclasses."""
 
     def replica(self) -> Array:
         """Return the number of this replica."""
@@ -130,20 +131,21 @@ class Transport:
         return self.own_piece(permuted(self.gather(x, group), pairs), group, shape=x.shape)
 
     def compare(self, distance: Callable[[Array, Array], Array], x: Array, group: Groups) -> Array:
-        """Return the distance of this member's value from that of an earlier one, or else 0.
+        """Return the distance of this member's value from the previous member's, and 0 on rank 0.
 
-        So the first member that differs from rank 0 gets its distance from that.
+        All members before the first that differs equal rank 0, so that one gets its distance from
+        rank 0.
         """
         ring = tuple((rank, (rank + 1) % group.size) for rank in range(group.size))
         found = distance(x, self.permute(x, ring, group))
         return jnp.where(group.rank_of(self.replica()) == 0, jnp.zeros_like(found), found)
 
     def add_within(self, x: Array, parts: Sequence[Sequence[int]]) -> Array:
-        """Return the sum over this replica's part of any partition of the replicas."""
+        """Return the sum over this replica's part. `parts` may be any partition of the replicas."""
         return lax.psum(x, REPLICA_AXIS, axis_index_groups=parts)
 
     def own_piece(self, x: Array, group: Groups, **piece: Any) -> Array:
-        """Return the piece of this replica's own value, as `cut` makes it, that its rank picks."""
+        """Cut this replica's own value as `cut` does, and return the piece at its rank."""
         rank = group.rank_of(self.replica())
         return lax.dynamic_index_in_dim(cut(x, group.size, **piece), rank, keepdims=False)
 

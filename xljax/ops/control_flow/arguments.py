@@ -85,7 +85,7 @@ def by_reference(graph: Graph, arguments: Sequence[Tensor]) -> tuple[int, ...]:
 
 @contextlib.contextmanager
 def with_stand_ins(graph: Graph, arguments: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Give the block a cast of each by-reference argument that needs one, then copy it back."""
+    """Yield the arguments, with casts of by-reference ones that need one. Copy those back after."""
     dtypes = {index: graph.inputs[index].dtype for index in by_reference(graph, arguments)}
     mixed = [index for index, dtype in dtypes.items() if needs_cast(arguments[index], dtype)]
     with in_sequence() if mixed else contextlib.nullcontext():
@@ -96,7 +96,7 @@ def with_stand_ins(graph: Graph, arguments: Sequence[Tensor]) -> Iterator[list[T
 
 
 def copy_back(stand_in: Tensor, target: Tensor) -> Op:
-    """Overwrite a tensor with the cast that stood in for it. Return the op that reads that."""
+    """Overwrite `target` with the cast passed in its place. Return the op that reads the cast."""
     value = fitted_result(stand_in, target.dtype)
     CopyVarUpdate(in_place=True).emit(target, value)
     assert value.producer is not None

@@ -24,7 +24,7 @@ def conditional(
     then_inputs_dict: InputsDict | None = None,
     else_inputs_dict: InputsDict | None = None,
 ) -> tuple[Tensor, ...]:
-    """Call `then_branch` if `cond` is true and else `else_branch`, and return its outputs.
+    """Run `then_branch` if `cond` is true and `else_branch` otherwise, and return the outputs.
 
     Each replica decides for itself, and the branch that it takes runs as in `call`. So the inputs
     that this branch takes by reference are copied back, and the other branch changes nothing. A
@@ -78,9 +78,20 @@ def conditional_with_info(
     else_inputs_dict: InputsDict | None = None,
     check_inputs: bool = True,
 ) -> ConditionalSiteInfo:
-    """Run one of two graphs as `conditional` does, and return the call site instead of the outputs.
+    """Run one of two graphs as `conditional` does, with the same errors, and return the call site.
 
-    The inputs are always checked, whatever `check_inputs` says.
+    Args:
+        cond: A boolean or integer tensor with one element.
+        then_branch: The graph to run if `cond` is true.
+        else_branch: The graph to run otherwise, whose outputs must match those of `then_branch`.
+        then_inputs: A list of values for the first inputs of `then_branch`.
+        else_inputs: The same for `else_branch`.
+        then_inputs_dict: The values for the other inputs of `then_branch`, keyed by those inputs.
+        else_inputs_dict: The same for `else_branch`.
+        check_inputs: It has no effect: the inputs are always checked.
+
+    Returns:
+        The call site, which has the `outputs` and relates the branches' tensors to the caller's.
     """
     require(cond=cond)
     first = _bind_branch(then_branch, then_inputs, then_inputs_dict)

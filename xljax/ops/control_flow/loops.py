@@ -24,10 +24,37 @@ from xljax.ops.control_flow.sites import CallSiteInfo, LoopSiteInfo
 def repeat(
     graph: Graph, repeat_count: int, *inputs: Any, inputs_dict: InputsDict | None = None
 ) -> tuple[Tensor, ...]:
-    """Call a graph `repeat_count` times in a loop on the device, and return the last outputs.
+    """Run a graph several times in a loop on the device, and return the last iteration's outputs.
 
-    Output `i` is input `i` of the next iteration. The remaining inputs start each iteration with
-    their original values, unless the graph takes them by reference. See `call` for the arguments.
+    Output `i` becomes input `i` of the next iteration. The remaining inputs start each iteration
+    with their original values, unless the graph takes them by reference.
+
+    Args:
+        graph: The body of the loop, from `ir.create_graph`.
+        repeat_count: The number of iterations, as a Python int. With 0, the outputs are copies of
+            the first inputs.
+        inputs: Tensors, lists or pytrees of tensors, or host data for the graph's first inputs.
+        inputs_dict: The values for its other inputs, keyed by the graph's own input tensors.
+
+    Returns:
+        A tuple with a tensor for each output of the graph.
+
+    Raises:
+        TypeError: If `repeat_count` is not an int, or `graph` is not a Graph.
+        ValueError: If `repeat_count` is not from 0 to `2**31 - 1`, the graph has more outputs than
+            inputs, or an input is missing, surplus or given twice.
+        ProgramError: If an argument or an output does not match its input in shape or dtype, or one
+            tensor is passed by reference twice.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     x, factor = xljax.variable(1), xljax.variable(2)
+        ...     multiply = main.ir.create_graph(lambda t, by: t * by, x, factor)
+        ...     (y,) = ops.repeat(multiply, 10, x, factor)
+        >>> with xljax.Session(main.ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> int(session.watched[y])
+        1024
     """
     return repeat_with_info(graph, repeat_count, *inputs, inputs_dict=inputs_dict).outputs
 
@@ -40,9 +67,18 @@ def repeat_with_info(
     inputs_dict: InputsDict | None = None,
     check_inputs: bool = True,
 ) -> CallSiteInfo:
-    """Run a graph in a loop as `repeat` does, and return the call site instead of the outputs.
+    """Run a graph in a loop as `repeat` does, with the same errors, and return the call site.
 
-    The inputs are always checked, whatever `check_inputs` says.
+    Args:
+        graph: The body of the loop. Its output `i` becomes input `i` of the next iteration.
+        repeat_count: The number of iterations, as a Python int.
+        inputs: Tensors, lists or pytrees of tensors, or host data for the graph's first inputs.
+        inputs_dict: The values for its other inputs, keyed by the graph's own input tensors.
+        check_inputs: It has no effect: the inputs are always checked.
+
+    Returns:
+        The call site, which has the `outputs`. Its `called_graph` is a wrapper of `graph` that
+        takes the iteration number and a condition first, so its input indices start at 2.
     """
     settings = get_current_context().settings()
     where = f"({settings.source})"

@@ -73,7 +73,7 @@ class Calling(Operator):
 class Call(Calling):
     graph: Graph
     isolated: bool = False
-    """Whether XLA must run the graph where it stands, sharing no work with the caller."""
+    """Whether XLA must run the graph at this point, and share no work with the caller."""
 
     @property
     def callees(self) -> Sequence[Callee]:
@@ -88,9 +88,9 @@ class Call(Calling):
 class Repeat(Calling):
     """Runs a graph `count` times.
 
-    The graph's inputs are `LOOP_HEADER`, the `carried` values and then the others; the op's line up
-    with them, behind two gaps. Its outputs are the condition, the next carried values, and any that
-    are to be stacked over all iterations.
+    The graph's inputs are the `LOOP_HEADER`, the `carried` values and then the others. The op's
+    inputs have the same indices, so its first two are unconnected. The graph's outputs are the
+    condition, the next carried values, and any that are to be stacked over all iterations.
     """
 
     graph: Graph

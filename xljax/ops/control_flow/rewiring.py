@@ -11,7 +11,7 @@ from xljax.ops.control_flow.operators import LOOP_HEADER, Calling, Repeat
 
 
 def set_modified(op: Op, index: int) -> None:
-    """Have an input copied back when the called graph ends."""
+    """Mark an input, so that it is copied back when the called graph ends."""
     assert isinstance(op.operator, Calling)
     indices = {*op.operator.modified, index}
     op.graph.amend(op, operator=dataclasses.replace(op.operator, modified=tuple(sorted(indices))))

@@ -17,7 +17,12 @@ from xljax.ops.control_flow.rewiring import set_modified
 
 
 class CallSiteInfo:
-    """One call of a graph. It shows later changes, such as outputs that `autodiff` adds."""
+    """One call of a graph, which relates the caller's tensors to those of the called graph.
+
+    `call_with_info` and `repeat_with_info` return it. The "parent" is the graph that holds the
+    call. The object is a live view, so it shows later changes, such as outputs that `autodiff`
+    adds.
+    """
 
     def __init__(self, op: Op) -> None:
         self._op = op
@@ -38,35 +43,54 @@ class CallSiteInfo:
         return tuple(self._op.results)
 
     def parent_input(self, idx: int) -> Tensor:
-        """Return the caller's tensor at an input index."""
+        """Return the caller's tensor at the op's input index `idx`, or raise IndexError.
+
+        A loop's input indices start at 2.
+        """
         return self._op.operand(idx)
 
     def parent_output(self, idx: int) -> Tensor:
-        """Return the caller's tensor at an output index."""
+        """Return the caller's tensor at the output index `idx`, or raise IndexError."""
         return self.outputs[self._within(idx, len(self.outputs), "output")]
 
     def graph_to_parent_input_index(self, idx: int) -> int:
-        """Return the op's input index for one of the graph's."""
+        """Return the op's input index for the called graph's input `idx`, which is the same."""
         return idx
 
     def parent_to_graph_input_index(self, idx: int) -> int:
-        """Return the graph's input index for one of the op's."""
+        """Return the called graph's input index for the op's input `idx`, which is the same."""
         return idx
 
     def graph_to_parent_output_index(self, idx: int) -> int:
-        """Return the op's output index for one of the graph's."""
+        """Return the op's output index for the called graph's output `idx`.
+
+        It is the same for a call, and one less for a loop, whose graph returns a condition first.
+        """
         return idx - self._op.operator.callees[0].first_output
 
     def parent_to_graph_output_index(self, idx: int) -> int:
-        """Return the graph's output index for one of the op's."""
+        """Return the called graph's output index for the op's output `idx`.
+
+        It is the same for a call, and one more for a loop, whose graph returns a condition first.
+        """
         return idx + self._op.operator.callees[0].first_output
 
     def graph_to_parent(self, graph_tensor: Tensor) -> Tensor:
-        """Return the caller's tensor for an input of the called graph, or else for an output."""
+        """Return the caller's tensor for `graph_tensor`, an input or output of the called graph.
+
+        For a tensor that is both, the result is the caller's input.
+
+        Raises:
+            ValueError: If `graph_tensor` is neither.
+        """
         return self._parents_of([graph_tensor])[0]
 
     def parent_to_graph(self, parent_tensor: Tensor) -> Tensor:
-        """Return the first input of the called graph that a tensor is passed to."""
+        """Return the first input of the called graph that `parent_tensor` is passed to.
+
+        Raises:
+            ValueError: If this call does not pass `parent_tensor`.
+        """
         for index in self._op.indices_of(parent_tensor):
             if (parameter := self._op.parameter_at(index)) is not None:
                 return parameter
@@ -75,9 +99,26 @@ class CallSiteInfo:
     def set_parent_input_modified(
         self, parent_tensor: Tensor, infer_modified_regions: bool = False
     ) -> None:
-        """Pass a tensor by reference at this site: copy it back when the call ends.
+        """Pass a tensor by reference at this site, so that it is copied back when the call ends.
 
-        With `infer_modified_regions`, do so only if the graph writes to that input.
+        Args:
+            parent_tensor: One of the caller's tensors that this call passes in.
+            infer_modified_regions: Whether to do so only if the graph writes to that input, or a
+                loop carries it.
+
+        Raises:
+            ValueError: If this call does not pass `parent_tensor`.
+            ProgramError: If it passes it twice.
+
+        Example:
+            >>> with xljax.Ir().main_graph as main:
+            ...     x = xljax.variable(1)
+            ...     site = ops.call_with_info(main.ir.create_graph(lambda t: ops.add_(t, t), x), x)
+            ...     site.set_parent_input_modified(x)
+            >>> with xljax.Session(main.ir) as session:
+            ...     _ = session.run()
+            >>> int(session.get_tensor_data(x))
+            2
         """
         op = self._op
         passed = parent_tensor if op.indices_of(parent_tensor) else self._cast_of(parent_tensor)
@@ -87,7 +128,7 @@ class CallSiteInfo:
                 op.graph.order(op, copy_back(passed, parent_tensor))
 
     def _cast_of(self, t: Tensor) -> Tensor:
-        """Return the cast that `building.promotion` has passed in a tensor's place, or else it."""
+        """Return the cast that `building.promotion` passed in place of `t`, or else `t` itself."""
         for passed in self.inputs:
             op = passed.producer
             if (
@@ -167,7 +208,11 @@ class LoopSiteInfo(CallSiteInfo):
 
 
 class ConditionalSiteInfo(CallSiteInfo):
-    """One conditional. Its inputs are the condition, the then-branch's and the else-branch's."""
+    """The call site of a conditional, as `conditional_with_info` returns it.
+
+    The op's inputs are the condition, then those of the then-branch, then those of the else-branch.
+    The methods that convert an index raise IndexError if it is out of range.
+    """
 
     @property
     def called_graph(self) -> tuple[Graph, Graph]:
@@ -176,27 +221,31 @@ class ConditionalSiteInfo(CallSiteInfo):
         return first.graph, second.graph
 
     def is_parent_index_in_then_branch(self, idx: int) -> bool:
-        """Return whether one of the op's inputs goes to the then-branch or the else-branch."""
+        """Return True if the op's input `idx` goes to the then-branch, and False for the other.
+
+        Raises:
+            IndexError: If `idx` is out of range or is 0, which is the condition.
+        """
         if self._within(idx, len(self._op.inputs), "input") == 0:
             raise IndexError(f"Input 0 of {self._op.describe()} is the condition, in no branch.")
         return idx < self._op.operator.callees[1].first_input
 
     def graph_to_parent_input_index(self, idx: int, then_branch: bool = True) -> int:
-        """Return the op's input index for one of a branch's."""
+        """Return the op's input index for input `idx` of the branch that `then_branch` selects."""
         branch, first_input, _ = self._op.operator.callees[not then_branch]
         return first_input + self._within(idx, len(branch.inputs), "branch input")
 
     def parent_to_graph_input_index(self, idx: int) -> int:
-        """Return the index that one of the op's inputs has in the branch that it goes to."""
+        """Return the index that the op's input `idx` has in the branch that it goes to."""
         in_else_branch = not self.is_parent_index_in_then_branch(idx)
         return idx - self._op.operator.callees[in_else_branch].first_input
 
     def graph_to_parent_output_index(self, idx: int, then_branch: bool = True) -> int:
-        """Return the op's output index for one of a branch's, which is the same."""
+        """Return the op's output index for a branch's: it is `idx`, whatever `then_branch` is."""
         return self._within(idx, len(self.outputs), "output")
 
     def parent_to_graph_output_index(self, idx: int, then_branch: bool = True) -> int:
-        """Return a branch's output index for one of the op's, which is the same."""
+        """Return a branch's output index for the op's: it is `idx`, whatever `then_branch` is."""
         return self._within(idx, len(self.outputs), "output")
 
     def set_parent_input_modified(
@@ -204,6 +253,12 @@ class ConditionalSiteInfo(CallSiteInfo):
     ) -> None:
         """Pass a tensor by reference at this site, to each branch that takes it.
 
-        With `infer_modified_regions`, do so only for a branch that writes to that input.
+        Args:
+            parent_tensor: One of the caller's tensors that is passed to a branch.
+            infer_modified_regions: Whether to do so only for a branch that writes to that input.
+
+        Raises:
+            ValueError: If `parent_tensor` is passed to neither branch.
+            ProgramError: If it is passed twice to one branch.
         """
         super().set_parent_input_modified(parent_tensor, infer_modified_regions)

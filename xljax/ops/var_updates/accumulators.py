@@ -67,17 +67,64 @@ def _accumulate(rule: Rule, t: Tensor, X: Tensor, f: Factor, square: bool = Fals
 
 
 def accumulate_(t: Tensor, X: Tensor, f: Factor | None = None) -> Tensor:
-    """Add `f * X` to `t` in place. By default `f` is 1."""
+    """Add `f * X` to `t` in place. The op has no gradient.
+
+    Args:
+        t: The tensor to update.
+        X: A tensor of the same shape, which may have another dtype. It is not broadcast.
+        f: A number or a scalar tensor, by default 1.
+
+    Returns:
+        An alias of the updated `t`.
+
+    Raises:
+        ProgramError: At compile, if `X` and `t` differ in size, or a factor is not a scalar.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     w, gradient = xljax.variable([1.0, 2.0]), xljax.constant([2.0, -2.0])
+        ...     _ = ops.var_updates.accumulate_(w, gradient, f=-0.25)  # a step of SGD
+        >>> with xljax.Session(main.ir) as session:
+        ...     _ = session.run()
+        >>> session.get_tensor_data(w).tolist()
+        [0.5, 2.5]
+    """
     return _accumulate("sum", t, X, 1 if f is None else f)
 
 
 def accumulate_square_(t: Tensor, X: Tensor, f: Factor | None = 1.0) -> Tensor:
-    """Add `f * X**2` to `t` in place."""
+    """Add `f * X**2` to `t` in place. The op has no gradient.
+
+    Args:
+        t: The tensor to update.
+        X: A tensor of the same shape, which may have another dtype. It is not broadcast.
+        f: A number or a scalar tensor. None stands for 1.
+
+    Returns:
+        An alias of the updated `t`.
+
+    Raises:
+        ProgramError: At compile, if `X` and `t` differ in size, or a factor is not a scalar.
+    """
     return _accumulate("sum", t, X, 1 if f is None else f, square=True)
 
 
 def accumulate_mean_(t: Tensor, X: Tensor, step: Factor) -> Tensor:
-    """Take `X` into `t`, the mean of `step` earlier values. The caller increments `step`."""
+    """Update a running mean in place, to `(step * t + X) / (step + 1)`. The op has no gradient.
+
+    Args:
+        t: The mean of the values so far.
+        X: The next value, of the same shape. It may have another dtype.
+        step: How many values `t` is the mean of, as a number or a scalar tensor. The op does not
+            increment it.
+
+    Returns:
+        An alias of the updated `t`.
+
+    Raises:
+        TypeError: If `step` is None.
+        ProgramError: At compile, if `X` and `t` differ in size, or `step` is not a scalar.
+    """
     if not is_number(step):
         return _accumulate("mean", t, X, step)
     with as_operand(step, dtypes.float32) as count:
@@ -85,12 +132,38 @@ def accumulate_mean_(t: Tensor, X: Tensor, step: Factor) -> Tensor:
 
 
 def accumulate_moving_average_(t: Tensor, X: Tensor, f: Factor) -> Tensor:
-    """Overwrite `t` with `f * t + (1 - f) * X`."""
+    """Overwrite `t` with `f * t + (1 - f) * X`, as Adam updates its first moment.
+
+    Args:
+        t: The moving average.
+        X: The next value, of the same shape. It may have another dtype, and gets no gradient.
+        f: The weight of the old average, as a number or a scalar tensor.
+
+    Returns:
+        An alias of the updated `t`.
+
+    Raises:
+        TypeError: If `f` is None.
+        ProgramError: At compile, if `X` and `t` differ in size, or `f` is not a scalar.
+    """
     return _accumulate("moving_average", t, X, f)
 
 
 def accumulate_moving_average_square_(t: Tensor, X: Tensor, f: Factor) -> Tensor:
-    """Overwrite `t` with `f * t + (1 - f) * X**2`."""
+    """Overwrite `t` with `f * t + (1 - f) * X**2`, as Adam updates its second moment.
+
+    Args:
+        t: The moving average of the squares.
+        X: The next value, of the same shape. It may have another dtype, and gets no gradient.
+        f: The weight of the old average, as a number or a scalar tensor.
+
+    Returns:
+        An alias of the updated `t`.
+
+    Raises:
+        TypeError: If `f` is None.
+        ProgramError: At compile, if `X` and `t` differ in size, or `f` is not a scalar.
+    """
     return _accumulate("moving_average", t, X, f, square=True)
 
 
@@ -119,11 +192,24 @@ class AccumulatorScale(Update):
 
 
 def accumulator_scale_(t: Tensor, f: Factor) -> Tensor:
-    """Multiply `t` by `f` in place. The number 0, unlike a tensor, clears NaN and infinity too."""
+    """Multiply `t` by `f` in place. The op has no gradient.
+
+    Args:
+        t: The tensor to update.
+        f: A number or a scalar tensor. The number 0 also clears NaN and infinity, which a tensor
+            that holds 0 does not.
+
+    Returns:
+        An alias of the updated `t`.
+
+    Raises:
+        TypeError: If `f` is None.
+        ProgramError: At compile, if `f` is not a scalar.
+    """
     number, tensor = split_factor(f)
     return AccumulatorScale(number, in_place=True)(t, tensor)
 
 
 def accumulator_zero_(t: Tensor) -> Tensor:
-    """Overwrite `t` with zeros."""
+    """Overwrite `t` with zeros, even where it holds NaN or infinity, and return an alias of it."""
     return accumulator_scale_(t, 0)

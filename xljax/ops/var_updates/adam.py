@@ -65,7 +65,7 @@ class AdamUpdater(Update):
 
 
 def _correction(beta: Array, step: Array) -> Array:
-    """Return how much of a moving average that started at zero is made of real values."""
+    """Return the divisor that corrects the bias of a moving average that started at zero."""
     return 1 - beta ** matched(step, beta)
 
 
@@ -96,11 +96,43 @@ def adam_updater(
     beta2: Factor | None = None,
     epsilon: Factor = 1e-07,
 ) -> Tensor:
-    """Return Adam's step `m / (sqrt(v) + epsilon) + weight_decay * weight` from its two moments.
+    """Return Adam's update, `m / (sqrt(v) + epsilon) + weight_decay * weight`.
 
-    A `time_step` is first incremented in place. Then each moment is divided by its
-    `1 - beta**time_step`; the betas have no other use. The result has the shape and dtype of
-    `weight` if there is decay, and otherwise those of the first moment.
+    The op changes neither the moments nor the weight. Update the moments before it, and subtract
+    its result times the learning rate after it. Each factor is a number or a scalar tensor.
+
+    Args:
+        acc_first_order: `m`, the moving average of the gradient.
+        acc_second_order: `v`, the moving average of the squared gradient.
+        weight: The weight, which is needed only for weight decay.
+        time_step: A scalar tensor that counts the steps so far, and turns on bias correction. It is
+            incremented in place, and then each moment is divided by its `1 - beta**time_step`.
+        weight_decay: The factor of the decoupled weight decay, by default 0.
+        beta1: The decay rate of `m`, which is used only for bias correction.
+        beta2: The decay rate of `v`, which is used only for bias correction.
+        epsilon: What is added to the divisor, to keep it above zero.
+
+    Returns:
+        A new tensor, with the shape and dtype of `weight` if there is decay, and else those of `m`.
+
+    Raises:
+        ValueError: If there is decay without `weight`, or a `time_step` without both betas.
+        ProgramError: At compile, if the tensors differ in size or a factor is not a scalar.
+
+    Example:
+        >>> updates = ops.var_updates
+        >>> with xljax.Ir().main_graph as main, xljax.in_sequence():
+        ...     w, gradient = xljax.variable([1.0, 1.0]), xljax.constant([3.0, -0.2])
+        ...     m, v = xljax.variable([0.0, 0.0]), xljax.variable([0.0, 0.0])
+        ...     step = xljax.variable(0)
+        ...     m = updates.accumulate_moving_average_(m, gradient, 0.9)
+        ...     v = updates.accumulate_moving_average_square_(v, gradient, 0.999)
+        ...     update = updates.adam_updater(m, v, time_step=step, beta1=0.9, beta2=0.999)
+        ...     _ = updates.accumulate_(w, update, f=-0.25)
+        >>> with xljax.Session(main.ir) as session:
+        ...     _ = session.run()
+        >>> session.get_tensor_data(w).round(3).tolist()
+        [0.75, 1.25]
     """
     return _updater(
         acc_first_order, acc_second_order, weight, time_step, weight_decay, beta1, beta2, epsilon
@@ -117,7 +149,29 @@ def lamb_updater(
     beta2: Factor | None = None,
     epsilon: Factor = 1e-07,
 ) -> Tensor:
-    """Return LAMB's step, which is that of `adam_updater`. `adam_var_update` then scales it."""
+    """Return LAMB's update before its trust ratio, which is the same as that of `adam_updater`.
+
+    Pass the result to `adam_var_update`, which scales it and subtracts it from the weight. Each
+    factor is a number or a scalar tensor.
+
+    Args:
+        acc_first_order: `m`, the moving average of the gradient.
+        acc_second_order: `v`, the moving average of the squared gradient.
+        weight: The weight, which is needed only for weight decay.
+        time_step: A scalar tensor that counts the steps so far, and turns on bias correction. It is
+            incremented in place first.
+        weight_decay: The factor of the decoupled weight decay, by default 0.
+        beta1: The decay rate of `m`, which is used only for bias correction.
+        beta2: The decay rate of `v`, which is used only for bias correction.
+        epsilon: What is added to the divisor, to keep it above zero.
+
+    Returns:
+        A new tensor, `m / (sqrt(v) + epsilon) + weight_decay * weight`.
+
+    Raises:
+        ValueError: If there is decay without `weight`, or a `time_step` without both betas.
+        ProgramError: At compile, if the tensors differ in size or a factor is not a scalar.
+    """
     return _updater(
         acc_first_order, acc_second_order, weight, time_step, weight_decay, beta1, beta2, epsilon
     )
@@ -132,9 +186,26 @@ def adamax_updater(
     beta1: Factor = 0.9,
     epsilon: Factor = 1e-07,
 ) -> Tensor:
-    """Return AdaMax's step `m / (1 - beta1**time_step) / (v + epsilon) + weight_decay * weight`.
+    """Return AdaMax's update, `m / (1 - beta1**time_step) / (v + epsilon) + weight_decay * weight`.
 
-    `time_step` is required, and is first incremented in place.
+    The op changes neither the moments nor the weight. Each factor is a number or a scalar tensor.
+
+    Args:
+        acc_first_order: `m`, the moving average of the gradient.
+        acc_second_order: `v`, the decaying maximum of the gradient's absolute value.
+        weight: The weight, which is needed only for weight decay.
+        time_step: A scalar tensor that counts the steps so far. It is required, and is incremented
+            in place first.
+        weight_decay: The factor of the decoupled weight decay, by default 0.
+        beta1: The decay rate of `m`, for its bias correction.
+        epsilon: What is added to the divisor, to keep it above zero.
+
+    Returns:
+        A new tensor, with the shape and dtype of `weight` if there is decay, and else those of `m`.
+
+    Raises:
+        ValueError: If there is no `time_step`, or there is decay without `weight`.
+        ProgramError: At compile, if the tensors differ in size or a factor is not a scalar.
     """
     moments = acc_first_order, acc_second_order
     return _updater(*moments, weight, time_step, weight_decay, beta1, None, epsilon, is_adamax=True)
@@ -175,11 +246,26 @@ def adam_var_update(
     learning_rate: Factor | None = None,
     max_weight_norm: Factor | None = None,
 ) -> Tensor:
-    """Subtract `learning_rate * ratio * x` from `t`. It is in place, despite the name.
+    """Subtract `learning_rate * ratio * x` from `t` in place, although the name has no final `_`.
 
-    `r1` and `r2` are the squared norms of `t` and `x`, from `lamb_square`. LAMB's trust ratio is
-    `min(sqrt(r1), max_weight_norm) / sqrt(r2)`, or 1 if any of the three is 0, as the last is
-    by default.
+    `ratio` is LAMB's trust ratio, `min(sqrt(r1), max_weight_norm) / sqrt(r2)`. It is 1 if any of
+    those three is 0.
+
+    Args:
+        t: The weight to update.
+        x: The update, from `lamb_updater` or `adam_updater`.
+        r1: The squared norm of `t`, from `ops.lamb_square`.
+        r2: The squared norm of `x`.
+        learning_rate: A number or a scalar tensor. It is required.
+        max_weight_norm: The limit on the norm of `t`, as a number or a scalar tensor. The default
+            counts as 0, which turns the trust ratio off.
+
+    Returns:
+        An alias of the updated `t`.
+
+    Raises:
+        ProgramError: At compile, if `learning_rate` is None, `x` and `t` differ in size, or another
+            operand is not a scalar.
     """
     rate, rate_tensor = split_factor(learning_rate)
     limit, limit_tensor = split_factor(0 if max_weight_norm is None else max_weight_norm)

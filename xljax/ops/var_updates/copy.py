@@ -30,5 +30,25 @@ class CopyVarUpdate(Update):
 
 
 def copy_var_update_(t: Tensor, X: Tensor) -> Tensor:
-    """Overwrite `t` with `X`, which may overlap it."""
+    """Overwrite `t` with `X` in place. The op has no gradient.
+
+    Args:
+        t: The tensor to assign to.
+        X: The new value, with the shape and dtype of `t`. It may overlap `t`.
+
+    Returns:
+        An alias of the updated `t`.
+
+    Raises:
+        ProgramError: At compile, if `X` and `t` differ in size or dtype.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     t = xljax.variable([1, 2, 3])
+        ...     _ = ops.var_updates.copy_var_update_(t, t[::-1])
+        >>> with xljax.Session(main.ir) as session:
+        ...     _ = session.run()
+        >>> session.get_tensor_data(t).tolist()
+        [3, 2, 1]
+    """
     return CopyVarUpdate(in_place=True)(t, X)

@@ -47,7 +47,7 @@ class SparseAccumulate(Update):
         before = (slice(None),) * axis
         if x.dtype == t.dtype:
             return t.at[*before, indices].add(x, mode="drop")
-        # To round once without widening all of `t`, equal indices add up in a slot that they share.
+        # Sum the values of equal indices first, to round only once without widening all of `t`.
         slots = jnp.searchsorted(jnp.sort(indices), indices)
         totals = take(jnp.zeros_like(x).at[*before, slots].add(x), slots, axis)
         new = take(t, indices, axis).astype(x.dtype) + totals
@@ -65,10 +65,32 @@ def sparse_accumulate_(
     f: Factor | None = None,
     W: Tensor | None = None,
 ) -> Tensor:
-    """Add `f * X` in place to the slices `gather(t, indices, axis)`, whose shape `X` has.
+    """Add `f * X` in place to some slices of `t`, such as the rows of an embedding's gradient.
 
-    Repeated indices add up, and those out of range are dropped. By default `f` is 1. `W`, the
-    weight that `t` accumulates for, is a layout hint with no effect on results.
+    Args:
+        t: The tensor to update.
+        X: The values to add, in the shape of `ops.gather(t, indices, axis)`.
+        indices: The integer index of each slice. The values for a repeated index add up, and those
+            for a negative or too large one are dropped.
+        axis: The axis of `t` that the indices refer to.
+        f: A number or a scalar tensor, by default 1.
+        W: The weight whose gradient `t` holds. It is a hint about layout, which has no effect.
+
+    Returns:
+        An alias of the updated `t`.
+
+    Raises:
+        ProgramError: At compile, if the indices are not integers, `axis` is out of range, `X` has
+            another size or `f` is not a scalar.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     t, rows = xljax.variable([0, 0, 0]), xljax.constant([2, 0, 2])
+        ...     _ = ops.var_updates.sparse_accumulate_(t, xljax.constant([1, 2, 4]), rows)
+        >>> with xljax.Session(main.ir) as session:
+        ...     _ = session.run()
+        >>> session.get_tensor_data(t).tolist()
+        [2, 0, 5]
     """
     number, tensor = split_factor(1 if f is None else f)
     return SparseAccumulate(axis, number, in_place=True)(t, X, tensor, indices, W)
