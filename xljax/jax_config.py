@@ -10,7 +10,7 @@ import jax
 
 @contextlib.contextmanager
 def neutral_config(float64: bool, precision: str | None = None) -> Iterator[None]:
-    """Shut out the JAX settings of the user's own code, which would change or break a program."""
+    """Override the user's JAX settings that would change or break a program, the mesh included."""
     # While a program is traced, there is no mesh and none can be set.
     has_mesh = not jax.sharding.get_abstract_mesh().empty
     no_mesh = jax.set_mesh(None) if has_mesh else contextlib.nullcontext()
@@ -20,7 +20,7 @@ def neutral_config(float64: bool, precision: str | None = None) -> Iterator[None
 
 @contextlib.contextmanager
 def neutral_arithmetic(float64: bool, precision: str | None = None) -> Iterator[None]:
-    """Do as `neutral_config`, but keep the mesh, which cannot be set under `jax.jit`."""
+    """Override the same settings as `neutral_config` but the mesh, which `jax.jit` has fixed."""
     with (
         jax.enable_x64(float64),
         jax.disable_jit(False),

@@ -80,7 +80,7 @@ def with_params(equation: JaxprEqn, **params: Any) -> JaxprEqn:
 
 
 def part_of(closed: ClosedJaxpr, inputs: slice, outputs: slice) -> ClosedJaxpr:
-    """Return the function from some inputs to some outputs, with all equations that it can run."""
+    """Return a jaxpr cut to some inputs and outputs, without equations that need other inputs."""
     jaxpr, equations = closed.jaxpr, []
     missing = set(jaxpr.invars) - set(jaxpr.invars[inputs])
     for equation in jaxpr.eqns:

@@ -45,7 +45,7 @@ def define(
 
 
 def identity(name: str) -> Primitive:
-    """Return a primitive that only marks its operand. Packing leaves it to its batching rule."""
+    """Return a primitive that returns its operand. Packing uses its batching rule, not inlining."""
     primitive = define(name, lambda x: x)
     del DEFINITIONS[primitive]
     return primitive

@@ -50,7 +50,7 @@ class Instance(NamedTuple):
         return gpus[self.number_on_host :: self.started_here]
 
     def environment(self) -> dict[str, str]:
-        """Return what makes a process this instance."""
+        """Return the environment variables that make a process this instance."""
         return {VARIABLE: json.dumps(self._asdict())}
 
 
@@ -63,7 +63,7 @@ class Report(NamedTuple):
     """Whether the problem looks like the loss of a peer, and so perhaps is not the first."""
 
     def encode(self) -> bytes:
-        """Return one line."""
+        """Return the report as one line of JSON."""
         return json.dumps(self).encode() + b"\n"
 
     @classmethod

@@ -16,9 +16,10 @@ Function: TypeAlias = Callable[..., Sequence[Array]]
 
 
 class Boundary(NamedTuple):
-    """State gains a leading axis for the replicas, unless they share it.
+    """The shapes of a program's arguments and results, for all replicas together.
 
-    Streams are laid out as the host's arrays are, so that a run need not rearrange them.
+    State gains a leading axis for the replicas, unless they share it. Streams are laid out as the
+    host's arrays are, so that a run need not rearrange them.
     """
 
     replicas: int

@@ -55,10 +55,27 @@ def compile(
     check_replicas: bool | Iterable[Variable] = False,
     platform: str | None = None,
 ) -> Executable:
-    """Check, trace and compile a program. Its replication factor is fixed from then on.
+    """Check, trace and compile a program for an `Engine`. A `Session` does this by itself.
 
-    The target needs the IPUs of one replica. By default it has enough for all of them. The
-    keywords are those of `Session`.
+    The program's replication factor is fixed from then on.
+
+    Args:
+        ir: The program.
+        target: What to compile for, with at least the IPUs of one replica. By default it has the
+            lowest power of two of IPUs that holds all replicas.
+        watch: Tensors, or their names, whose values `Engine.watched` gives after a run.
+        debug_nans: Whether a run raises `FloatingPointError` at the first NaN or new infinity.
+        check_replicas: Whether a run checks that replicas which should agree do. See `Session`.
+        platform: One of JAX's, such as `"gpu"`. By default, CPU devices of xljax's own are used.
+
+    Returns:
+        An Executable, which loads on any device with an equal target.
+
+    Raises:
+        ProgramError: The program is invalid, uses an IPU that the target lacks, or does not fit in
+            the machine's memory.
+        TypeError: `ir` is not an Ir, or `target` is not a Target.
+        ValueError: JAX has no devices on the platform.
     """
     if not isinstance(ir, Ir) or not isinstance(target, Target | None):
         raise TypeError(f"`compile` takes an Ir and a Target, but got {ir!r} and {target!r}.")
@@ -116,7 +133,8 @@ def _compile_phase(ir: Ir, program: tracing.Signature, functions: Functions) -> 
     kept = restored = tuple(filter(_is_kept, program.results))
     may_fault, calls_out = (signal in program.results for signal in (Signal.FAULT, Signal.TURN))
     entries: dict[RemoteBuffer, list[int]] = {}
-    # A write takes back a part of what the other phases do, and a call out can fail anywhere.
+    # Restore all state in the other phases, which a partial upload partly undoes, and where a
+    # callback can fail at any point.
     if program.phase is ExecutionContext.Normal and not calls_out:
         # A buffer without variables is not put back: the program stops storing after a fault.
         at_risk = set(kept) if may_fault else set()

@@ -35,6 +35,10 @@ class Device:
     """Some emulated IPUs, detached at first. What is loaded lasts until they are detached.
 
     `with device:` does not attach, but detaches at its end.
+
+    Args:
+        target: The number and the kind of the IPUs.
+        kind: What the device stands for. All kinds but `OFFLINE` run programs in the same way.
     """
 
     def __init__(self, target: Target, kind: DeviceKind = DeviceKind.MODEL) -> None:
@@ -72,13 +76,21 @@ class Device:
         return self._attachment is not None
 
     def attach(self) -> bool:
-        """Attach, unless attached already. Emulated IPUs are never busy, so this returns True."""
+        """Attach, unless attached already. Emulated IPUs are never busy, so this returns True.
+
+        Raises:
+            ProgramError: The device is offline.
+        """
         self._refuse_offline("attached")
         self._attachment = self._attachment or object()
         return True
 
     def detach(self) -> None:
-        """Detach, if attached, which ends the state of all that is loaded."""
+        """Detach, if attached. Engines that were loaded here lose their state on the device.
+
+        Raises:
+            ProgramError: The device is offline.
+        """
         self._refuse_offline("detached")
         self._attachment = None
 

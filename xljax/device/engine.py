@@ -29,7 +29,25 @@ from xljax.tracing.state import Cursor, Key
 
 
 class Engine:
-    """Runs an Executable. Each engine has state of its own, even on a shared device."""
+    """Runs an Executable. Each engine has state of its own, even on a shared device.
+
+    A `Session` makes and drives one by itself. Use an Engine to compile once and load many times.
+
+    Args:
+        executable: The result of `compile`.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     result = xljax.d2h_stream((), xljax.int32)
+        ...     ops.host_store(result, xljax.variable(6) * 7)
+        >>> executable = xljax.device.compile(ir)
+        >>> engine = xljax.device.Engine(executable)
+        >>> with xljax.device.Device(executable.target) as device:
+        ...     engine.load(device)
+        ...     engine.run()[result].item()
+        42
+    """
 
     def __init__(self, executable: Executable) -> None:
         if not isinstance(executable, Executable):
@@ -66,9 +84,11 @@ class Engine:
             return self._watcher.values()
 
     def load(self, device: Device) -> None:
-        """Attach to a device and start afresh on it, with the variables' host copies.
+        """Attach to `device`, discard any earlier state and upload the variables' host copies.
 
-        If the device's target is not the executable's, this raises TargetError and does nothing.
+        Raises:
+            TargetError: The device's target is not the executable's. Nothing has changed.
+            ProgramError: The device is offline.
         """
         if not isinstance(device, Device):
             raise TypeError(f"An Engine loads on a Device ({user_source()}), not on {device!r}.")
@@ -96,10 +116,14 @@ class Engine:
             state.settle()
 
     def upload(self, only: Collection[Variable] | None = None) -> None:
-        """Overwrite the device's variables, all or `only` some, with their host copies.
+        """Overwrite the variables on the device with their host copies.
 
-        With `only`, no other variable changes. Of what the upload phase makes, only that which
-        depends on those variables is made anew.
+        Args:
+            only: The variables to upload, by default all. No other variable then changes, and the
+                upload phase renews only the state that it computes from these.
+
+        Raises:
+            RunError: The engine is not loaded.
         """
         layouts, replicas = self._executable.layouts, self._executable.replicas
         with self._copies.lock, self._lock:
@@ -127,7 +151,11 @@ class Engine:
                 self._has_unsaved_runs = unsaved and only is not None
 
     def download(self) -> None:
-        """Overwrite the variables' host copies with their values on the device."""
+        """Overwrite the variables' host copies with their values on the device.
+
+        Raises:
+            RunError: The engine is not loaded.
+        """
         self._download(sparing=())
 
     def run(
@@ -137,9 +165,18 @@ class Engine:
         *,
         downcast_inputs: bool = True,
     ) -> dict[DeviceToHostStream, np.ndarray]:
-        """Execute the main graph once, as `Session.run` does, and return the outputs.
+        """Execute the main graph once. See `Session.run` for the arrays' shapes and more errors.
 
-        They are the arrays in `outputs` if it is given, and otherwise fresh ones.
+        Args:
+            inputs: An array for each input stream.
+            outputs: An array to fill for each output stream. By default, new ones are made.
+            downcast_inputs: Whether float64 and uint64 data is converted for a 32-bit stream.
+
+        Returns:
+            The array of each output stream.
+
+        Raises:
+            RunError: The engine is not loaded, or a check fails during the run.
         """
         io = self._io
         with self._lock:
@@ -162,7 +199,7 @@ class Engine:
         return dict(outputs)
 
     def _download(self, sparing: Collection[Variable]) -> dict[Variable, HostValue]:
-        """Download the variables. Return the values of those whose host copies are spared."""
+        """Download the variables, but return those in `sparing` instead of storing them."""
         layouts, copies, spared = self._executable.layouts, self._copies, {}
         with copies.lock, self._lock:
             self._settled_state()
@@ -246,7 +283,7 @@ class Engine:
             self._state.arrays |= {key: old for key, old in before.items() if key not in renewed}
 
     def _place(self, values: dict[Layout, np.ndarray]) -> None:
-        """Move values to the device, and let go of each there, so that few exist twice."""
+        """Move values to the device. Each is dropped once it is there, to keep peak memory low."""
         state = self._state
         new: dict[Key, np.ndarray] = {}
         for layout in list(values):

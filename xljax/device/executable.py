@@ -42,7 +42,7 @@ class Phase(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Executable:
-    """An Ir, compiled. Later changes to the Ir do not reach it.
+    """A compiled program, as `compile` returns it. Later changes to the Ir do not affect it.
 
     Its public fields are `ir`, `target`, `inputs` and `outputs`. The others are for the Engine.
     """

@@ -69,7 +69,7 @@ def fingerprint(devices: Sequence[Any], *values: Any) -> str | None:
         digest.update(_encode((_surroundings(devices), describer.describe(values))))
         for node in describer.nodes:  # which grows as they are described
             digest.update(_encode(describer.fields(node)))
-    except (_Foreign, OSError, RecursionError):  # or unreadable code, or a circle without a node
+    except (_Foreign, OSError, RecursionError):  # also unreadable source, or a cycle of non-nodes
         return None
     return digest.hexdigest()[:32]
 
@@ -85,7 +85,7 @@ class _Describer:
         self.nodes: list[Any] = []
         self._known: dict[int, Any] = {}
         self._alive: list[Any] = []
-        """What is known, so that no other object can get its id."""
+        """The described objects, kept alive so that no other object can get one's id."""
 
     def describe(self, value: Any) -> Any:
         kind = type(value)

@@ -1,4 +1,4 @@
-"""Keeping Ctrl-C out of the moments in which it would lose state."""
+"""Deferring Ctrl-C during the steps in which it would lose state."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class uninterrupted:
-    """A block that delivers any Ctrl-C which arrives during it when it ends."""
+    """A context manager that defers any Ctrl-C until its block ends."""
 
     __slots__ = ("_handler", "_received")
 

@@ -15,17 +15,34 @@ class DeviceManager:
 
     Devices are numbered as in a rack of 64 IPUs: 0 to 63 have one IPU, 64 to 95 two, and so on up
     to 126, which has all. Each further id has twice as many as the one before.
+
+    Example:
+        >>> with xljax.device.DeviceManager().acquire(xljax.device.Target(num_ipus=2)) as device:
+        ...     device.id, device.is_attached
+        (64, True)
     """
 
     def enumerate(
         self, target: Target, connection: ConnectionType = ConnectionType.ALWAYS
     ) -> list[Device]:
-        """Return a detached handle on each device with this target."""
+        """Return a detached handle on each device that has as many IPUs as `target`.
+
+        The handles have that target, and record `connection`. The list is empty unless the number
+        of IPUs is a power of two up to 65,536.
+        """
         ids = [number for number, ipus in enumerate(catalogue()) if len(ipus) == target.num_ipus]
         return [_handle(target, connection, number) for number in ids]
 
     def acquire(self, target: Target, connection: ConnectionType = ConnectionType.ALWAYS) -> Device:
-        """Return a device with this target, whose number of IPUs must be a power of two."""
+        """Return the first device that `enumerate` lists.
+
+        Args:
+            target: The device's target.
+            connection: `ALWAYS` attaches it at once, and `ON_DEMAND` when a program is loaded.
+
+        Raises:
+            ProgramError: No device has that number of IPUs, or `connection` is `NEVER`.
+        """
         if not (devices := self.enumerate(target, connection)):
             raise ProgramError(
                 f"The number of IPUs must be a power of two up to {_LARGEST}, "
@@ -39,7 +56,16 @@ class DeviceManager:
         sync_pattern: SyncPattern = SyncPattern.FULL,
         connection: ConnectionType = ConnectionType.ALWAYS,
     ) -> Device:
-        """Return the device with this id."""
+        """Return a device by its number. Its architecture is `"ipu2"`.
+
+        Args:
+            id: The number, which decides how many IPUs the device has. See `DeviceManager`.
+            sync_pattern: The sync pattern of the device's target.
+            connection: `ALWAYS` attaches it at once, and `ON_DEMAND` when a program is loaded.
+
+        Raises:
+            ProgramError: No device has that id, or `connection` is `NEVER`.
+        """
         devices = catalogue()
         if id not in range(len(devices)):
             raise ProgramError(f"The ids of devices are 0 to {len(devices) - 1}, not {id!r}.")

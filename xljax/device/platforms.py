@@ -16,14 +16,14 @@ from xljax_launcher.instances import this_instance
 
 
 class Pool(NamedTuple):
-    """JAX's devices for one program. Without any, it gets as many of our own as it needs."""
+    """The JAX devices that a program may use. If there are none, it gets CPU devices of our own."""
 
     platform: str | None = None
-    """The one that was asked for."""
+    """The platform that the user asked for."""
     by_instance: Sequence[Sequence[Any]] = ()
     own: Sequence[Any] = ()
     precision: str | None = None
-    """That of matmuls and convolutions, where it can make a difference."""
+    """The precision of matmuls and convolutions, if the user asked for a platform."""
 
     @property
     def size(self) -> int:
@@ -31,7 +31,7 @@ class Pool(NamedTuple):
         return min(map(len, self.by_instance), default=MAX_REPLICAS)
 
     def take(self, count: int) -> list[Any] | None:
-        """Return so many of each instance's devices, or None if they are to be our own."""
+        """Return `count` devices of each instance, or None to use CPU devices of our own."""
         return [device for devices in self.by_instance for device in devices[:count]] or None
 
 
@@ -56,7 +56,10 @@ def find_devices(ir: Ir, platform: str | None) -> Pool:
 
 
 def divide(devices: Sequence[Any], numbers: Iterable[int], sharers: int) -> dict[int, list[Any]]:
-    """Return the devices of some instances, of which `sharers` on a host see the same ones."""
+    """Return the devices of each instance in `numbers`.
+
+    `sharers` instances on a host see the same devices, and so have to divide them.
+    """
     seen = {n: [device for device in devices if device.process_index == n] for n in numbers}
     return {n: devices[n % sharers :: sharers] for n, devices in seen.items()}
 
@@ -75,7 +78,7 @@ def _devices_of(platform: str) -> Sequence[Any]:
 
 
 def _check_share(ir: Ir) -> int:
-    """Return the number of instances, if a distributed program has its share of the replicas."""
+    """Return the number of instances. Raise unless the program has this instance's replicas."""
     instance, local = this_instance(), ir.instance_replication_factor
     given = ir.replication_factor, ir.options.global_replica_offset
     if given != (local * instance.total, local * instance.number):

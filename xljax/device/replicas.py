@@ -95,7 +95,7 @@ class Replicas:
         return ordered_by_device(merged) if ordered_effects(program.jaxpr) else merged
 
     def lower(self, program: Program, donated: Collection[Key]) -> jax.stages.Lowered:
-        """Return a program for all devices, ready to be compiled."""
+        """Lower a program for all devices. The `donated` arguments may be overwritten by a run."""
         # JAX caches a mapped function for good, which would keep the Ir and its weights alive.
         lent = [self.function_of(program)]
         # All instances have to undo a run in which any replica failed.
@@ -146,7 +146,7 @@ class Replicas:
         return 1 if key in self.shared else self.count
 
     def put(self, key: Key, rows: np.ndarray) -> Array:
-        """Place an array with a row for each of `holders`. The caller must not keep it."""
+        """Move an array with one row for each of `holders` to the devices, which may alias it."""
         if self._boundary.axis(key) is None:
             rows = rows[0, ...]
         if self.spans_instances:
@@ -156,9 +156,10 @@ class Replicas:
     def get(
         self, key: Key, array: Array, replicas: Sequence[int] | None = None, part: Any = ...
     ) -> np.ndarray:
-        """Return a fresh copy of a part of some replicas' values, by default of `holders`.
+        """Return a copy of the state `array`, with a row for each of `replicas`, indexed by `part`.
 
-        All instances must ask for the same replicas. The record of faults is that of all replicas.
+        By default there is a row for each of `holders`. All instances must ask for the same
+        replicas. The record of faults has the rows of all instances.
         """
         blocks = self._blocks(key, array)
         if self._boundary.axis(key) is None:
@@ -182,22 +183,22 @@ class Replicas:
         return rows.squeeze(axis) if self.count == 1 else rows
 
     def in_step(self, what: str) -> AbstractContextManager[None]:
-        """Give a block without Ctrl-C, once each instance has said that it does the same.
+        """Return a context manager that defers Ctrl-C, after a barrier among any instances.
 
         Args:
-            what: The action, as in "uploads the weights of".
+            what: The action, as in "uploads the weights of", which all instances must agree on.
         """
         if not self.spans_instances:
             return uninterrupted()
         return meetings.in_step(f"{what} session {self._number}")
 
     def together(self, what: str) -> AbstractContextManager[bool]:
-        """Give a block that raises on all instances if it does on any. It says who is the first."""
+        """Return a context manager as `meetings.together` does, or a plain one for one instance."""
         return meetings.together(what) if self.spans_instances else nullcontext(True)
 
     @functools.cached_property
     def _number(self) -> int:
-        """The same in all instances, being given at the first upload, which they make together."""
+        """The session's number. It is drawn at the first upload, so all instances agree on it."""
         return next(_numbers)
 
     def _put_stream(self, stream: Stream, rows: np.ndarray) -> Array:

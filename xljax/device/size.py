@@ -9,11 +9,11 @@ from xljax.tracing import outlining
 from xljax.tracing.usage import Usage
 
 LARGE = 10_000
-"""In ops. So many can take XLA half a minute and a gigabyte, and twice as many far more."""
+"""This many ops can take XLA half a minute and a gigabyte, and twice as many far more."""
 
 
 def copies_of_graphs(usage: Usage) -> Counter[Graph]:
-    """Return how often XLA compiles each graph: once for each call or loop, unless it is kept."""
+    """Return how often XLA compiles each graph: once for each call, unless it is outlined."""
     *_, main = usage.schedules
     copies = Counter([main])
     kept = outlining.worth_outlining(usage) if outlining._KEEP_CALL else ()

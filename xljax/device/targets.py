@@ -27,7 +27,23 @@ class SyncPattern(enum.Enum):
 
 @dataclass(frozen=True)
 class Target:
-    """What an Executable is compiled for. It loads only on a device with an equal target."""
+    """What an Executable is compiled for. It loads only on a device with an equal target.
+
+    No field changes a program's results.
+
+    Args:
+        num_ipus: The number of IPUs.
+        architecture: `"ipu1"`, `"ipu2"` or `"ipu21"`.
+        tiles_per_ipu: The tiles of each IPU, from which reports take its memory. 0 means all.
+        sync_pattern: Which IPUs wait for each other on real hardware.
+
+    Raises:
+        ProgramError: The architecture is unknown, or a number is out of range.
+
+    Example:
+        >>> print(xljax.device.Target(num_ipus=4))
+        4 x ipu2 with 1472 tiles and the sync pattern FULL
+    """
 
     num_ipus: int = 1
     architecture: str = "ipu2"
@@ -52,12 +68,20 @@ class Target:
 
     @property
     def bytes_per_ipu(self) -> int:
-        """The memory of one IPU's tiles together. Reports compare with it; no run is held to it."""
+        """The memory of all tiles of one IPU. Reports compare with it, but runs may exceed it."""
         return self.tiles_per_ipu * _KIB_PER_TILE[self.architecture] * 1024
 
     @classmethod
     def from_system(cls, name: str, num_ipus: int = 1) -> Target:
-        """Return the target of an architecture or a product, such as `"ipu21"` or `"IPU-POD16"`."""
+        """Return the target of a named system.
+
+        Args:
+            name: An architecture or a product, such as `"ipu21"` or `"IPU-POD16"`, in any case.
+            num_ipus: The number of IPUs. It is not taken from a product's name.
+
+        Raises:
+            ProgramError: There is no system of that name.
+        """
         if (architecture := architecture_of(name)) is None:
             raise ProgramError(f'{name!r} is not the name of a system, like "ipu2" or "IPU-POD16".')
         return cls(num_ipus, architecture)

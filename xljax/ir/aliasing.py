@@ -37,7 +37,7 @@ def is_view(op: Op) -> bool:
 
 
 def targets_of(op: Op) -> list[Tensor]:
-    """Return an op's outputs, and then the inputs that it writes and no output is a name for."""
+    """Return an op's outputs, and then the inputs that it overwrites and no output aliases."""
     named = set(op.operator.aliases.values())
     return op.results + [op.operand(index) for index in op.operator.writes if index not in named]
 
@@ -119,9 +119,10 @@ class Aliases:
         return False
 
     def cells(self, tensors: Iterable[Tensor], root: Tensor) -> dict[Tensor, list[int]]:
-        """Cut `root` into cells that none of its aliases `tensors` splits, and return each one's.
+        """Partition the elements of `root` into cells, and return the cells that each alias covers.
 
-        Two overlap there if they have a cell in common. This spares comparing all pairs.
+        Each of `tensors` covers a cell wholly or not at all. So two overlap in `root` exactly if
+        they have a cell in common, which spares comparing all pairs.
         """
         tensors = dict.fromkeys(tensors)
         known: dict[Tensor, np.ndarray] = {}

@@ -87,14 +87,26 @@ class dtype:
 
     @classmethod
     def from_name(cls, name: str) -> dtype:
-        """Return the dtype with this canonical name."""
+        """Return the dtype with a canonical name such as `"float32"`, or else raise ValueError."""
         if name not in _BY_NAME:
             raise ValueError(f"There is no dtype {name!r}. The names are: {', '.join(_BY_NAME)}.")
         return _BY_NAME[name]
 
     @classmethod
     def as_dtype(cls, type_value: Any) -> dtype:
-        """Return the dtype of a name, a Python, NumPy, JAX or PyTorch type, or an array."""
+        """Return the dtype that corresponds to a type, a name or an array.
+
+        Args:
+            type_value: A Python, NumPy, JAX or PyTorch type, its name, or anything with a `dtype`.
+                Python's `float` stands for float32.
+
+        Raises:
+            ValueError: No dtype corresponds to it.
+
+        Example:
+            >>> [xljax.dtype.as_dtype(x).name for x in (float, "int8", np.zeros(2), jnp.bfloat16)]
+            ['float32', 'int8', 'float64', 'bfloat16']
+        """
         wanted = type_value.dtype if hasattr(type(type_value), "dtype") else type_value
         if isinstance(wanted, dtype):
             return wanted
@@ -123,7 +135,7 @@ class dtype:
         return self._on_device
 
     def as_torch(self) -> Any:
-        """Return the PyTorch type."""
+        """Return the PyTorch type. Raises TypeError for float8, uint16, uint32 and uint64."""
         import torch
 
         if self.is_float8 or self in (uint16, uint32, uint64):

@@ -23,14 +23,24 @@ if TYPE_CHECKING:
 class Graph(GraphEditing):
     """A sequence of ops with inputs and outputs. Ops made inside `with graph:` go into it.
 
-    A graph never freezes: it can gain ops, inputs and outputs even after it has been called.
-    Between edits it may be invalid, as it is checked only when it is compiled.
+    Get one from `Ir.main_graph`, `Ir.create_graph` or `Ir.create_empty_graph`. A graph never
+    freezes: it can gain ops, inputs and outputs even after it has been called. Between edits it may
+    be invalid, as it is checked only when it is compiled.
+
+    The methods that edit it directly, such as `add_op`, `connect` and `erase`, are for writing
+    transforms.
+
+    Example:
+        >>> spec = xljax.TensorSpec((2, 3), xljax.float32)
+        >>> graph = xljax.Ir().create_graph(lambda x, y: ops.exp(x) + y, spec, spec)
+        >>> [t.name for t in graph.inputs], [op.operator.name for op in graph.ops]
+        (['x', 'y'], ['exp', 'add'])
     """
 
     safe_to_differentiate: bool
     """If false, a caller can be differentiated only with this graph's gradient supplied."""
     _is_glue = False
-    """Whether a transform made it only to call others, so that it is no level of the user's."""
+    """Whether a transform made it only to call others, so that it adds no level of nesting."""
     _is_gradient = False
     """Whether `autodiff` wrote it, so that its ops have the lines of those they differentiate."""
     _by_ref_inputs: set[Tensor]
@@ -108,15 +118,15 @@ class Graph(GraphEditing):
         return tuple(dict.fromkeys(callee.graph for callee in callees))
 
     def input_at(self, index: int) -> Tensor | None:
-        """Return an input, or None for an index out of range."""
+        """Return the input at `index`, or None if that is negative or too large."""
         return self._inputs[index] if 0 <= index < len(self._inputs) else None
 
     def output_at(self, index: int) -> Tensor | None:
-        """Return an output, or None for an index out of range."""
+        """Return the output at `index`, or None if that is negative or too large."""
         return self._outputs[index] if 0 <= index < len(self._outputs) else None
 
     def ops_after(self, op_id: int) -> list[Op]:
-        """Return the ops made after the one with this id, in order of creation."""
+        """Return the ops made after the one whose id is `op_id`, in order of creation."""
         return [*itertools.takewhile(lambda op: op.id > op_id, reversed(self._ops.values()))][::-1]
 
     def has_op(self, op: Op) -> bool:
@@ -129,7 +139,7 @@ class Graph(GraphEditing):
         return self._ops[op_id]
 
     def get_tensor(self, tensor_id: str) -> Tensor:
-        """Return the tensor with this full id."""
+        """Return the tensor whose full id is `tensor_id`, or else raise ProgramError."""
         if tensor_id not in self._tensors:
             raise ProgramError(f"There is no tensor {tensor_id!r} in {self.describe()}.")
         return self._tensors[tensor_id]
@@ -168,7 +178,7 @@ class Graph(GraphEditing):
         get_current_context().graphs.pop()
 
     def _warn_if_cell_runs_again(self, frame: FrameType) -> None:
-        """A cell, unlike the body of a loop, is compiled anew each time that it runs."""
+        """Tell a rerun notebook cell from a loop's body: only the cell has a new code object."""
         code = frame.f_code
         if code.co_name == "<module>":
             source = Source(code.co_filename, frame.f_lineno)
@@ -181,17 +191,21 @@ class Graph(GraphEditing):
                 )
 
     def register_op_created_hook(self, fn: Callable[[Op], Any]) -> int:
-        """Call `fn(op)` whenever an op function adds an op here. Returns a handle to remove it."""
+        """Call `fn(op)` whenever an op function, such as `ops.add`, adds an op to this graph.
+
+        Returns:
+            A handle for `remove_op_created_hook`.
+        """
         handle = next(self._hook_handles)
         self._hooks[handle] = fn
         return handle
 
     def remove_op_created_hook(self, handle: int) -> None:
-        """Remove a hook by the handle that registering it returned."""
+        """Remove a hook by the handle that registering it returned, or else raise ValueError."""
         if self._hooks.pop(handle, None) is None:
             raise ValueError(f"{self.describe()} has no hook with the handle {handle!r}.")
 
     def run_op_created_hooks(self, op: Op) -> None:
-        """Show a new op to each hook, in order of registration."""
+        """Call each hook with `op`, in order of registration."""
         for hook in tuple(self._hooks.values()):
             hook(op)

@@ -17,7 +17,15 @@ if TYPE_CHECKING:
 class ReplicaGrouping:
     """A partition of the replicas into equal groups, whose members are ranked by replica index.
 
-    `Ir.replica_grouping` and `Ir.replica_grouping_from_assignments` make them.
+    `Ir.replica_grouping` and `Ir.replica_grouping_from_assignments` make them. A collective
+    communicates within each group, and a variable starts with one value for each group.
+
+    Example:
+        >>> pairs = xljax.Ir(replication=6).replica_grouping(group_size=2)
+        >>> pairs.assignment, pairs.ranks()
+        ([0, 0, 1, 1, 2, 2], [0, 1, 0, 1, 0, 1])
+        >>> pairs.transpose().groups
+        ((0, 2, 4), (1, 3, 5))
     """
 
     ir: Ir

@@ -38,9 +38,24 @@ S = TypeVar("S", bound=Stream)
 class Ir:
     """A program: a main graph and the graphs that it calls, run on each replica.
 
+    Add ops inside `with ir.main_graph:`, and run the program with a `Session`. `print(ir)` lists
+    its ops, and `ir.options` holds the settings for compiling it.
+
     Args:
         replication: The number of replicas. `"popdist"` means those that `xljax run` shares out
-            among its instances, and one without that launcher.
+            among its instances, or one replica without that launcher.
+
+    Raises:
+        ValueError: The number is not an integer from 1 to 512.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     y = xljax.variable([1.0, 2.0]) * 3.0
+        >>> with xljax.Session(ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [3.0, 6.0]
     """
 
     _ids = itertools.count()
@@ -60,7 +75,7 @@ class Ir:
         self._last_op_id = 99
         # While all ops share one placement, none needs to compare those of its operands.
         self._placements: set[Placement] = set()
-        # What placement has learnt of the graphs' inputs. Any edit that only adds keeps it true.
+        # Placement's cache of what each graph input is passed. Edits that only add keep it valid.
         self._arguments: dict[Tensor, Arguments] = {}
         self._prepared = False
         self._warned: set[Source] = set()
@@ -121,22 +136,56 @@ class Ir:
         return self.options.replica_count if self.options.replicated else 1
 
     def create_graph(self, fn: Callable[..., Any] | Module, *args: Any, **kwargs: Any) -> Graph:
-        """Run `fn` once, inside a new graph, and return that graph.
+        """Run a function once inside a new graph, which `ops.call` and `ops.repeat` can then run.
 
         Tensors and TensorSpecs among the arguments, alone or in a list, tuple, `*args` or
         `**kwargs`, become the inputs, in the order of the signature. Other arguments pass through.
-        Inputs are copies, unless their parameter is annotated with `TensorByRef`. The tensors that
-        `fn` returns become the outputs.
+        Inputs are copies, unless their parameter is annotated with `TensorByRef`. If `fn` raises,
+        the Ir is left as it was.
+
+        Args:
+            fn: A function or a `Module`. It returns None, a tensor or a flat iterable of tensors,
+                which become the outputs.
+            *args: The positional arguments for `fn`. Of a tensor, only the spec is used.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The new graph.
+
+        Raises:
+            TypeError: `fn` is not a function or a Module, or a list mixes tensors and other values.
+            ValueError: The arguments do not fit the signature, or a result is not a tensor.
+
+        Example:
+            >>> ir = xljax.Ir()
+            >>> with ir.main_graph:
+            ...     x = xljax.variable([1, 2])
+            ...     scale = ir.create_graph(lambda t, factor: t * factor, x, factor=5)
+            ...     (y,) = ops.call(scale, x)
+            >>> with xljax.Session(ir, watch=[y]) as session:
+            ...     _ = session.run()
+            >>> session.watched[y].tolist()
+            [5, 10]
         """
         return build_graph(self, fn, args, kwargs)
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        """Give a block whose edits of the program are all undone if it raises.
+        """Return a context manager that undoes its block's edits of the program if that raises.
 
         That covers new graphs, ops, tensors, streams and buffers, and changes to those that were
-        there, in any graph. What the block made cannot be used afterwards. Transactions can nest.
-        The variables' values, the options and the graphs' hooks are not part of it.
+        there, in any graph. What an undone block made cannot be used. Transactions can nest.
+        The variables' values, the options and the graphs' hooks are not restored.
+
+        Example:
+            >>> ir = xljax.Ir()
+            >>> try:
+            ...     with ir.main_graph, ir.transaction():
+            ...         y = xljax.variable(1.0) + 1.0
+            ...         raise KeyError
+            ... except KeyError:
+            ...     print(ir.main_graph.ops, ir.main_graph.tensors)
+            () ()
         """
         self._journal.begin()
         self._journal.save(self)
@@ -152,21 +201,28 @@ class Ir:
         self._journal.commit()
 
     def create_empty_graph(self, name: str | None = None) -> Graph:
-        """Return a new graph, to be filled inside `with graph:`."""
+        """Return a new graph, whose id is `name` with a suffix that makes it unique.
+
+        Fill it inside `with graph:`, using `graph_input`, ops and `graph_output`.
+        """
         self._graph_numbers += 1
         return self.add_graph(f"{name or 'graph'}_subgraph({self._graph_numbers - 1})")
 
     def add_graph(self, graph_id: str) -> Graph:
-        """Return a new graph with exactly this id."""
+        """Return a new graph with the id `graph_id`, or raise ProgramError if that is taken."""
         if graph_id in self._graphs:
             raise ProgramError(f"There is already a graph with the id {graph_id!r}.")
         self._journal.put(self._graphs, graph_id, graph := Graph._create(self, graph_id))
         return graph
 
     def add_derived_graph(self, graph: Graph, suffix: str, *, glue: bool = False) -> Graph:
-        """Return a new graph named after another, with a number added if that id is taken.
+        """Return a new, empty graph that is named after another, as a transform's result is.
 
-        A graph that is only `glue` around another does not count towards the limit on nesting.
+        Args:
+            graph: The graph whose id the new one starts with.
+            suffix: What follows that id and an underscore. A number is added if the id is taken.
+            glue: Whether the new graph only wraps calls of others. If so, it does not count towards
+                the limit on nesting.
         """
         wanted = f"{graph.id}_{suffix}"
         ids = itertools.chain([wanted], (f"{wanted}_{n}" for n in itertools.count()))
@@ -175,17 +231,42 @@ class Ir:
         return derived
 
     def remove_graph(self, graph: Graph) -> None:
-        """Remove a graph that nothing calls."""
+        """Remove `graph` and erase its ops. The caller must make sure that nothing calls it."""
         for op in graph.ops:
             graph.erase(op)
         self._journal.pop(self._graphs, graph.id)
 
     def replica_grouping(self, stride: int = 1, group_size: int | None = None) -> ReplicaGrouping:
-        """Return groups of `group_size` replicas, `stride` apart. By default they are largest."""
+        """Return a division of the replicas into equal groups, for variables and collectives.
+
+        Args:
+            stride: The distance between successive members of a group.
+            group_size: The number of replicas in a group. By default it is the largest possible,
+                `replication_factor // stride`.
+
+        Raises:
+            ValueError: `stride * group_size` does not divide the number of replicas.
+
+        Example:
+            >>> ir = xljax.Ir(replication=4)
+            >>> ir.replica_grouping(group_size=2).groups
+            ((0, 1), (2, 3))
+            >>> ir.replica_grouping(stride=2).groups
+            ((0, 2), (1, 3))
+        """
         return ReplicaGrouping._strided(self, self.replication_factor, stride, group_size)
 
     def replica_grouping_from_assignments(self, assignment: Iterable[int]) -> ReplicaGrouping:
-        """Return the grouping that puts replica `r` in group `assignment[r]`."""
+        """Return the grouping that puts replica `r` in group `assignment[r]`.
+
+        Raises:
+            ValueError: There is not one entry for each replica, the groups differ in size, or they
+                do not first appear in the order 0, 1, 2 and so on.
+
+        Example:
+            >>> xljax.Ir(replication=4).replica_grouping_from_assignments([0, 1, 1, 0]).groups
+            ((0, 3), (1, 2))
+        """
         assignment = list(assignment)
         if len(assignment) != self.replication_factor:
             raise ValueError(
@@ -195,11 +276,11 @@ class Ir:
         return ReplicaGrouping._assigned(self, assignment)
 
     def get_all_h2d_streams(self) -> set[HostToDeviceStream]:
-        """Return the streams that some op loads from."""
+        """Return the streams that some op loads from. Once compiled, only called graphs count."""
         return self._used_streams(HostToDeviceStream)
 
     def get_all_d2h_streams(self) -> set[DeviceToHostStream]:
-        """Return the streams that some op stores to."""
+        """Return the streams that some op stores to. Once compiled, only called graphs count."""
         return self._used_streams(DeviceToHostStream)
 
     def _used_streams(self, kind: type[S]) -> set[S]:
@@ -211,20 +292,31 @@ class Ir:
         """Return the jaxpr that a Session runs on each replica.
 
         It takes the variables and remote buffers that it uses, then the input streams' rows. It
-        returns those of the former that it changes, then the output streams' rows.
+        returns the variables and buffers that it changes, then the output streams' rows.
+
+        Args:
+            phase: The part of the main graph to trace. By default it is that of `Session.run`.
+
+        Raises:
+            ProgramError: The program cannot be compiled as it is written.
         """
         from xljax import tracing
 
         return tracing.trace(self, [phase])[phase].jaxpr
 
     def dot_checkpoint(self, check: str, save_dir: str | os.PathLike[str] | None = None) -> None:
-        """Write the program for Graphviz, as `<check>_r0.dot` in `save_dir` or the working one."""
+        """Write all graphs for Graphviz, as `<check>_r0.dot`. See also `report.draw`.
+
+        Args:
+            check: The start of the file's name.
+            save_dir: The folder, which is made if it is missing. By default it is the working one.
+        """
         from xljax.report.picture import write_checkpoint
 
         write_checkpoint(self, check, save_dir)
 
     def _warn(self, message: str, source: Source | None = None) -> None:
-        """Warn of a line of the program, by default the running one, unless that was done."""
+        """Give a ProgramWarning for a line, by default the running one, at most once per line."""
         if (source := source or get_current_context().source()) not in self._warned:
             warnings.warn_explicit(message, ProgramWarning, *source)
             self._warned.add(source)

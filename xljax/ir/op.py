@@ -32,7 +32,7 @@ class Op:
         self.in_sequence = False
         """Whether it has joined an `in_sequence` block."""
         self.is_clone = False
-        """If so, program order is its order: the edges of its original may have stayed behind."""
+        """Whether it is a clone, ordered by position as it may lack its original's edges."""
         self.announced = False
         """Whether its graph's hooks have seen it."""
         self._indices: dict[Tensor, dict[int, None]] = {}

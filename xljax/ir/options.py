@@ -40,7 +40,7 @@ class Options:
     global_replica_count: int = 1
     """The number of replicas of all instances, which counts only if `distributed`."""
     global_replica_offset: int = 0
-    """The index among those of this instance's first."""
+    """The index of this instance's first replica among those of all instances."""
     replica_layout: ReplicaLayout = "auto"
     """Whether each replica has an XLA device of its own, or several are packed onto one."""
     allow_tf32: bool = False

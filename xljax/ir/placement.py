@@ -1,4 +1,4 @@
-"""Which IPU and tile set a tensor is on. Only ops are placed, so a tensor asks its neighbours."""
+"""Which IPU and tile set a tensor is on. Only ops are placed, so it follows from those."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Arguments:
 
 
 def _arguments_for(parameter: Tensor) -> Iterator[Tensor]:
-    """Look only at the new call sites, or a chain of calls would cost quadratic time."""
+    """Yield what the call sites pass for a graph input, cached so that this takes linear time."""
     graph = parameter.graph
     if (index := graph._input_indices.get(parameter)) is None:
         return
@@ -103,7 +103,7 @@ class Uses:
 
 
 def _uses_of(t: Tensor) -> Uses:
-    """Look only at the new consumers, or a much used variable would cost quadratic time."""
+    """Return a tensor's uses. Only new consumers are looked at, so that this takes linear time."""
     uses = t._uses = t._uses or Uses()
     for op in itertools.islice(reversed(t.consumers), len(t.consumers) - uses.count):
         for index in op.indices_of(t):

@@ -62,7 +62,10 @@ def _predecessors(op: Op) -> list[Op]:
 def _needs_first(
     nodes: Iterable[Node], needs: Callable[[Node], Iterable[Node]], problem: str | None
 ) -> Iterator[Node]:
-    """Yield nodes in depth-first post-order, without recursion. A cycle raises any `problem`."""
+    """Yield nodes in depth-first post-order, without recursion.
+
+    A cycle raises ProgramError with the message `problem`, or is ignored if that is None.
+    """
     done: set[Node] = set()
     for start in nodes:
         path = {} if start in done else {start: iter(needs(start))}

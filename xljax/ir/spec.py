@@ -27,9 +27,9 @@ def as_shape(sizes: Iterable[int]) -> Shape:
 
 
 class _ScalarMetaShape(tuple[int, ...]):
-    """The meta shape of a scalar's shard. It equals `()`, but is true, as every shard's is.
+    """The meta shape of a scalar's shard. It equals `()`, but is truthy, like any other shard's.
 
-    The mark is on the tuple so that it survives `graph_input(..., meta_shape=t.meta_shape)`.
+    The tuple itself carries this, so that it survives `graph_input(..., meta_shape=t.meta_shape)`.
     """
 
     def __bool__(self) -> bool:
@@ -55,7 +55,22 @@ def declared_spec(
 
 
 class TensorSpec(Mapping[str, Any]):
-    """A shape, a dtype and, for a shard, the shape of the whole. It unpacks with `**`."""
+    """The type of a tensor, which can stand in for one in `Ir.create_graph`. It unpacks with `**`.
+
+    Args:
+        shape: The shape on one replica.
+        dtype: The type of the elements, as anything that `dtype.as_dtype` takes.
+        meta_shape: For one replica's shard of a tensor, the shape of the whole.
+
+    Raises:
+        TypeError: A shape is not a sequence of integers.
+        ValueError: The dtype is unknown.
+
+    Example:
+        >>> spec = xljax.TensorSpec((2, 3), xljax.float16)
+        >>> print(spec, spec.nelms, spec.nbytes)
+        float16[2, 3] 6 12
+    """
 
     __slots__ = _KEYS
 
@@ -95,11 +110,11 @@ class TensorSpec(Mapping[str, Any]):
         return dict(zip(_KEYS, self.to_tuple()))
 
     def as_jax(self, *leading: int) -> jax.ShapeDtypeStruct:
-        """Return the type of the tensor's value on the device, behind any `leading` axes."""
+        """Return the JAX type of the value on the device, with any `leading` axes put in front."""
         return jax.ShapeDtypeStruct((*leading, *self.shape), self.dtype.as_jax())
 
     def zeros(self, *leading: int) -> jax.Array:
-        """Return zeros of the type that `as_jax` gives."""
+        """Return a JAX array of zeros of this type, with any `leading` axes put in front."""
         return jnp.zeros((*leading, *self.shape), self.dtype.as_jax())
 
     def __getitem__(self, key: str) -> Any:

@@ -24,10 +24,20 @@ if TYPE_CHECKING:
 class Tensor(TensorSyntax, TensorMisuse):
     """A name for storage in a graph. Ops, `variable`, `constant` and `graph_input` make them.
 
+    A tensor has a shape and a dtype, but a value only during a run. To see that, give the tensor to
+    a Session's `watch`, or send it to the host with `ops.host_store`.
+
     The operators `+ - * / % ** @ & | ~` and indexing add ops to the current graph. An operand that
-    is no tensor becomes a constant of this one's dtype. Only `+=` updates in place.
+    is not a tensor becomes a constant of this one's dtype. Only `+=` updates in place.
 
     Tensors compare and hash by identity, never element by element.
+
+    Example:
+        >>> with xljax.Ir().main_graph:
+        ...     x = xljax.variable(np.ones((4, 3)))
+        ...     y = (x.T @ x + 1)[:2]
+        >>> y.shape, y.dtype.name
+        ((2, 3), 'float32')
     """
 
     id: str
@@ -85,7 +95,8 @@ class Tensor(TensorSyntax, TensorMisuse):
     def meta_shape(self) -> Shape:
         """For a shard, the shape of the whole. Otherwise `()`.
 
-        It is true for shards alone. That includes a scalar's shard, whose meta shape equals `()`.
+        `bool(t.meta_shape)` tells whether `t` is a shard. That holds even for a shard of a scalar,
+        whose meta shape equals `()`.
         """
         return self.spec.meta_shape
 
@@ -151,4 +162,19 @@ class Tensor(TensorSyntax, TensorMisuse):
 
 
 class TensorByRef(Tensor):
-    """The annotation for a parameter that `Ir.create_graph` is to pass by reference."""
+    """The annotation for a parameter that `Ir.create_graph` is to pass by reference.
+
+    In-place ops on such an input change the caller's tensor, and not a copy of it.
+
+    Example:
+        >>> def increment(counter: xljax.TensorByRef):
+        ...     counter += 1
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     steps = xljax.variable(41)
+        ...     _ = ops.call(ir.create_graph(increment, steps), steps)
+        >>> with xljax.Session(ir) as session:
+        ...     _ = session.run()
+        >>> session.get_tensor_data(steps).item()
+        42
+    """

@@ -1,4 +1,4 @@
-"""The warning that a variable's members differ, when the value of only one is handed out."""
+"""The warning that a group's replicas differ on a variable, and only one's value is given out."""
 
 from __future__ import annotations
 

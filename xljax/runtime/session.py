@@ -48,6 +48,22 @@ class Session:
             about. With a list of variables, no other variable is checked, but operands still are.
         platform: One of JAX's, such as `"gpu"`, whose devices then hold the replicas: one each if
             there are enough. By default they run on CPU devices of xljax's own.
+
+    Raises:
+        ProgramError: The program is invalid, or does not fit in the machine's memory.
+        RuntimeError: It has no ops.
+        ValueError: The device or the platform is unknown, or `"cpu"` is too small.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     steps = xljax.variable(0)
+        ...     steps += 1
+        >>> with xljax.Session(ir) as session:
+        ...     for _ in range(3):
+        ...         outputs = session.run()
+        >>> session.get_tensor_data(steps).item()
+        3
     """
 
     def __init__(
@@ -156,7 +172,7 @@ class Session:
                 self._detach()
 
     def expected_inputs(self) -> set[HostToDeviceStream]:
-        """Return the streams that each run needs data for."""
+        """Return the streams that each run needs data for: those that the program loads from."""
         return {self._originals.get(stream, stream) for stream in self._engine.executable.inputs}
 
     def create_host_outputs(self) -> dict[DeviceToHostStream, np.ndarray]:
@@ -168,15 +184,34 @@ class Session:
         inputs: Mapping[HostToDeviceStream, HostTensor] | None = None,
         downcast_inputs: bool = True,
     ) -> dict[DeviceToHostStream, np.ndarray]:
-        """Execute the main graph once, and return a fresh array for each output stream.
+        """Execute the main graph once. If the run raises, the variables keep their earlier values.
 
         The array for a stream of shape `s` has the shape `(transfers, replicas, *s)`, without
-        either leading axis if its size would be 1. If the run raises, the variables keep the
-        values that they had before it.
+        either leading axis if its size would be 1. `transfers` is `ir.num_host_transfers`.
 
         Args:
-            inputs: The data for each input stream, in the stream's dtype.
-            downcast_inputs: Whether 64-bit data is converted for 32-bit streams.
+            inputs: An array for each stream of `expected_inputs`, in the stream's dtype.
+            downcast_inputs: Whether float64 and uint64 data is converted for a 32-bit stream.
+                An int32 stream always takes int64 data whose values fit.
+
+        Returns:
+            A new array for each output stream.
+
+        Raises:
+            ValueError: The session is not attached, a stream is missing or unexpected, or an array
+                has the wrong shape or a value that the device cannot hold.
+            RunError: An array has the wrong dtype, or a check fails during the run.
+
+        Example:
+            >>> ir = xljax.Ir(replication=2)
+            >>> with ir.main_graph:
+            ...     x = xljax.h2d_stream((3,), xljax.int32)
+            ...     y = xljax.d2h_stream((3,), xljax.int32)
+            ...     ops.host_store(y, ops.host_load(x) * 10)
+            >>> with xljax.Session(ir, "ipu_model") as session:
+            ...     outputs = session.run({x: np.array([[1, 2, 3], [4, 5, 6]])})
+            >>> outputs[y].tolist()
+            [[10, 20, 30], [40, 50, 60]]
         """
         inputs = _rekeyed(inputs, self._handles)
         outputs = self._loaded_engine().run(inputs, downcast_inputs=downcast_inputs)
@@ -188,13 +223,28 @@ class Session:
         outputs: Mapping[DeviceToHostStream, np.ndarray] | None = None,
         downcast_inputs: bool = True,
     ) -> None:
-        """Execute the main graph once, and put the output streams into the caller's arrays."""
+        """Execute the main graph once, and put the output streams into the caller's arrays.
+
+        Args:
+            inputs: An array for each input stream, as for `run`.
+            outputs: A writable, C-contiguous NumPy array for each output stream, such as
+                `create_host_outputs` returns. Rows that the run does not store keep their values.
+            downcast_inputs: Whether 64-bit inputs are converted, as for `run`.
+
+        Raises:
+            ValueError: As for `run`, which includes a missing or misshapen output.
+            RunError: As for `run`, which includes an output of the wrong dtype.
+            ProgramError: An output is not a writable, C-contiguous NumPy array.
+        """
         inputs = _rekeyed(inputs, self._handles)
         outputs = {} if outputs is None else _rekeyed(outputs, self._handles)
         self._loaded_engine().run(inputs, outputs, downcast_inputs=downcast_inputs)
 
     def weights_from_host(self) -> None:
-        """Overwrite the variables on the device with their host copies."""
+        """Overwrite the variables on the device with their host copies.
+
+        Entering the session does this already. Raises ValueError outside `with session:`.
+        """
         self._require_attached()
         with self._copies.lock:
             if self._engine.is_loaded:
@@ -203,21 +253,37 @@ class Session:
                 self._engine.load(self._device)
 
     def weights_to_host(self) -> None:
-        """Overwrite the variables' host copies with their values on the device."""
+        """Overwrite the variables' host copies with their values on the device.
+
+        `get_tensor_data` and `save` do this when they need to. Raises ValueError outside
+        `with session:`.
+        """
         self._loaded_engine().download()
 
     def get_tensor_data(self, tensor: Variable | Constant) -> np.ndarray:
-        """Return the current value of a variable or constant.
+        """Return the current value of a variable or constant, and download it first if need be.
 
-        It is a view of the host's copy, which later downloads and writes change. If it has one
-        value for a group whose members differ, there is a `ProgramWarning`.
+        If the members of a replica group differ and only the first one's value is returned, there
+        is a `ProgramWarning`.
+
+        Args:
+            tensor: A variable or constant of the program. To see any other tensor, `watch` it.
+
+        Returns:
+            Usually a view of the host's copy, which later downloads and writes change, so copy it
+            to keep it. It has a leading axis for the groups if there are several and the variable
+            is not split. With `retrieval_mode="all_replicas"`, that axis is for the replicas.
+
+        Raises:
+            TypeError: The tensor is neither a variable nor a constant.
+            ValueError: It belongs to another Ir.
         """
         return self.get_tensors_data([tensor])[tensor]
 
     def get_tensors_data(
         self, tensors: Iterable[Variable | Constant]
     ) -> dict[Variable | Constant, np.ndarray]:
-        """Return the current values of several tensors, with at most one download."""
+        """Return what `get_tensor_data` gives for each of `tensors`, with at most one download."""
         asked = list(tensors)
         tensors = [*map(self._own, asked)]
         for tensor in tensors:
@@ -229,11 +295,36 @@ class Session:
             return {key: variable_data.read(t, own.get(t)) for key, t in zip(asked, tensors)}
 
     def write_variable_data(self, tensor: Variable, data: HostTensor) -> None:
-        """Give a variable a new value, which must have its shape on the host and fit its dtype."""
+        """Give a variable a new value on the host and, if the session is attached, on the device.
+
+        Args:
+            tensor: A variable of the program.
+            data: The value, in the shape that `get_tensor_data` returns. An array must have the
+                variable's dtype, while Python numbers and lists are converted to it.
+
+        Raises:
+            TypeError: The tensor is not a variable, or the array has the wrong dtype.
+            ValueError: The shape is wrong, a value does not fit, or the variable belongs to another
+                Ir or is a read-only memmap.
+
+        Example:
+            >>> ir = xljax.Ir()
+            >>> with ir.main_graph:
+            ...     total = xljax.variable([0, 0])
+            ...     total += 1
+            >>> with xljax.Session(ir) as session:
+            ...     session.write_variable_data(total, [10, 20])
+            ...     _ = session.run()
+            >>> session.get_tensor_data(total).tolist()
+            [11, 21]
+        """
         self.write_variables_data({tensor: data})
 
     def write_variables_data(self, tensors: Mapping[Variable, HostTensor]) -> None:
-        """Give several variables new values. If one value does not fit, no variable changes."""
+        """Give each variable in `tensors` the value that it maps to. See `write_variable_data`.
+
+        If one value does not fit, no variable changes.
+        """
         values = {}
         for variable, data in _rekeyed(tensors, self._handles).items():
             variable_data.check_holder(self._ir, variable, Variable)
@@ -241,15 +332,32 @@ class Session:
         self._write(values)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the current values of all variables to a safetensors file.
+        """Write the current values of all variables to a safetensors file, which `load` reads.
 
-        An earlier file of that name stays whole until the new one is complete. Of several
-        instances, all must call this, and the first writes the file. It holds one value for each
-        group of replicas, with a `ProgramWarning` if the members of one differ.
+        The file holds one value for each group of replicas, and there is a `ProgramWarning` if the
+        members of a group differ. Under `xljax run`, all instances must call this, and the first
+        one writes the file.
+
+        Args:
+            path: The file. Missing folders are made, and an earlier file of that name stays whole
+                until the new one is complete.
 
         Raises:
             OSError: The file cannot be written, as when the disk is full.
             CheckpointError: The variables cannot be stored as safetensors.
+
+        Example:
+            >>> ir = xljax.Ir()
+            >>> with ir.main_graph:
+            ...     steps = xljax.variable(0, name="steps")
+            ...     steps += 1
+            >>> with xljax.Session(ir) as session:
+            ...     session.save("start.safetensors")
+            ...     _ = session.run()
+            ...     session.load("start.safetensors")
+            LoadResult(missing=[], unused=[])
+            >>> session.get_tensor_data(steps).item()
+            0
         """
         if self._discarded_runs and not self._engine.is_loaded:
             self._ir._warn(
@@ -306,11 +414,11 @@ class Session:
         return result
 
     def _own(self, tensor: Any) -> Any:
-        """Return this program's variable for one of the program that it was partitioned from."""
+        """Translate a variable of the unpartitioned program to this one's. Others pass through."""
         return self._handles.get(tensor, tensor) if isinstance(tensor, Tensor) else tensor
 
     def _is_of_original(self, t: Any) -> bool:
-        """Return whether a tensor, not a variable, is of the program that this one comes from."""
+        """Return whether `t` is a tensor of the unpartitioned program other than a variable."""
         original = next((key.ir for key in self._handles), None)
         return isinstance(t, Tensor) and not isinstance(t, Variable) and t.ir is original
 
@@ -318,13 +426,17 @@ class Session:
         return self._engine.executable.replicas.together(what)
 
     def _refresh(self) -> Mapping[Any, HostValue]:
-        """Download if that is needed. Return the values that the host copies do not show."""
+        """Download if the host copies may be stale. The result is that of `_download`."""
         return (
             self._download() if self._engine.is_loaded and not self._engine._matches_host() else {}
         )
 
     def _download(self) -> Mapping[Any, HostValue]:
-        """Download, but never put a value that was only uploaded over another session's result."""
+        """Download the weights, without overwriting what another session has computed since.
+
+        That concerns variables which no run of this session has changed. Their values on the device
+        are returned instead of being written to the host copies.
+        """
         with self._copies.lock:
             if self._engine.is_loaded and (superseded := self._engine._superseded()):
                 return self._engine._download(sparing=superseded)

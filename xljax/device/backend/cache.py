@@ -23,7 +23,7 @@ _lock = threading.Lock()
 def compile_cached(
     lowered: jax.stages.Lowered, platform: str, directory: str
 ) -> jax.stages.Compiled:
-    """Compile a function, or load it. A cache that fails costs only time."""
+    """Compile a function, or load it from the cache. If the cache fails, compile without it."""
     name = _rename(lowered)
     with _lock:
         # JAX never replaces a damaged file, so remove it for the second attempt to write anew.
@@ -42,22 +42,22 @@ def compile_cached(
 
 
 def warn_of_failure(directory: str | Path, problem: Exception) -> None:
-    """Log that a function could not be kept."""
+    """Log that a function could not be cached."""
     logging.getLogger("xljax").warning("The cache in %s cannot be used: %s", directory, problem)
 
 
 def compile_afresh(lowered: jax.stages.Lowered, platform: str) -> jax.stages.Compiled:
-    """Compile a function, even if the user has turned JAX's cache on.
+    """Compile a function without JAX's cache, even if the user has turned that on.
 
-    One that spans processes needs this. Only the first process would find it there, and what it
-    loads can deadlock with what the others compile.
+    A function that spans processes needs this. Only the first process would find it in the cache,
+    and what that one loads can deadlock with what the others compile.
     """
     with _lock, _configured({"jax_enable_compilation_cache": False}):
         return compile_plainly(lowered, platform)
 
 
 def _rename(lowered: jax.stages.Lowered) -> str:
-    """Give the module a name of its own, with which that of its file in the cache will start."""
+    """Name the module after its contents. JAX starts the name of its cache file with that name."""
     module: Any = lowered.compiler_ir()
     name = f"xljax_{zlib.crc32(module_text(lowered).encode()):08x}"
     symbol = mlir.StringAttr.get(name, module.context)  # type: ignore[attr-defined]
@@ -66,7 +66,7 @@ def _rename(lowered: jax.stages.Lowered) -> str:
 
 
 def _cache_in(directory: str) -> contextlib.AbstractContextManager[None]:
-    """Point JAX's cache, of which a process has only one, at a directory, and then back."""
+    """Point JAX's one persistent cache at a directory for the length of a block."""
     ours = {
         "jax_enable_compilation_cache": True,
         "jax_compilation_cache_dir": os.fspath(directory),

@@ -9,13 +9,13 @@ from typing import Any
 def make_cpu_client(
     devices: int, asynchronous: bool = True, listen_on: Callable[[str], str] | None = None
 ) -> Any:
-    """Return a new client with so many devices in this process.
+    """Return a new CPU client.
 
-    JAX's own client has a number of devices that is the user's to choose and is fixed when JAX
-    starts. Among several processes, it listens wherever the host's name resolves to.
+    JAX's own client does not suit us. Its number of devices is the user's to choose and is fixed
+    when JAX starts, and among several processes it listens wherever the host's name resolves to.
 
     Args:
-        devices: How many.
+        devices: The number of devices in this process.
         asynchronous: Whether a call returns before its computation has ended.
         listen_on: For a client that spans the processes of `jax.distributed`, a function from the
             coordinator's address to that on which Gloo is to listen.

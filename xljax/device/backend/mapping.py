@@ -1,4 +1,4 @@
-"""One function on each device of a mesh, under `jax.pmap` where that can do it."""
+"""Mapping a function over the devices of a mesh, with `jax.pmap` or else `jax.shard_map`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Place(NamedTuple):
 
     @property
     def spec(self) -> PartitionSpec:
-        """The same, in JAX's terms."""
+        """This place as JAX's PartitionSpec."""
         return PartitionSpec(*() if self.axis is None else (*[None] * self.axis, REPLICA_AXIS))
 
 
@@ -47,7 +47,7 @@ def map_over(
         )
 
     # `pmap` gives a device one row and, among several processes, cannot compile ahead of time.
-    # This is what it is made of.
+    # So use the `shard_map` that it is built on.
     def on_device(*blocks: Array) -> list[Array]:
         values = function(*(x.squeeze(p.axis) if p.squeezed else x for p, x in zip(ins, blocks)))
         return [jnp.expand_dims(y, p.axis or 0) if p.squeezed else y for p, y in zip(outs, values)]

@@ -32,10 +32,10 @@ class Entry(NamedTuple):
 
 
 class Store:
-    """The place of one function in a directory. A cache that fails costs only time.
+    """The cache file of one compiled function. If the cache fails, the function is compiled anew.
 
-    A file's name has two keys. That of the program saves all the work. That of the lowered module
-    still saves XLA's after an edit that changes nothing in the module, such as moving a line.
+    A file's name has two keys. A match of the program's key skips tracing and compiling. A match of
+    the lowered module's key still skips XLA, after a harmless edit such as moving a line.
     """
 
     def __init__(self, directory: str, program: str, devices: Sequence[Any]) -> None:
@@ -46,7 +46,7 @@ class Store:
         return next((entry for entry, *_ in self._read(f"xljax-{self._program}-*")), None)
 
     def compile(self, lowered: jax.stages.Lowered, module: str, faults: Sequence[Any]) -> Entry:
-        """Compile a function unless its module is there, and keep it for the program."""
+        """Compile a function unless its module is cached, and store it under the program's key."""
         entry, serialized, old = next(self._read(f"xljax-*-{module}"), (None, None, None))
         if entry is None:
             # XLA cannot serialise again what it has loaded, as it might from the user's own cache.
@@ -62,7 +62,7 @@ class Store:
         return entry._replace(faults=faults)
 
     def _read(self, pattern: str) -> Iterator[tuple[Entry, Any, Path]]:
-        """Yield the files that load. Any other is damaged, which zlib's checksum makes certain."""
+        """Yield the matching files that load. Damaged ones fail zlib's checksum and are skipped."""
         where: Any = {"backend": self._devices[0].client, "execution_devices": self._devices}
         with contextlib.suppress(OSError):
             for file in self._directory.glob(pattern):
@@ -76,10 +76,10 @@ class Store:
 
 
 def contents_of(lowered: jax.stages.Lowered) -> list[Any] | None:
-    """Return all that a file would hold of a function, or None if JAX does not tell.
+    """Return the values that identify a lowered function, or None if JAX hides some of them.
 
-    The module's text lacks the unused arguments, so only the locations of the others tell which
-    they are. Those without a location are large constants, which a newer JAX keeps to itself.
+    The module's text lacks the unused arguments, so the locations of the others have to tell which
+    were kept. An argument without a location is a large constant, whose value a newer JAX hides.
     """
     module: Any = lowered.compiler_ir()
     (main,) = (op for op in module.body if op.attributes["sym_name"].value == "main")

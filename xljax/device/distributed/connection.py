@@ -23,7 +23,7 @@ def connect(instance: Instance) -> None:
     check_replica_count(instance.all_replicas)
     timeouts.lift("--xla_cpu_collective_timeout_seconds")  # Gloo's, which is half an hour
     jax.config.update("jax_enable_preemption_service", False)  # which would swallow SIGTERM
-    # Instances meet on their CPUs. As the last platform, the CPU does not become the default.
+    # The barriers run on CPUs. As the last platform, the CPU does not become the default.
     if (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms.split(","):
         jax.config.update("jax_platforms", f"{platforms},cpu")
     if instance.coordinator and any(name.lower().endswith("_proxy") for name in os.environ):
@@ -47,7 +47,7 @@ def connect(instance: Instance) -> None:
 
 
 def is_connected() -> bool:
-    """Return whether there are other instances, and this is no mere worker of one."""
+    """Return whether this process is one of several instances, and not just a child of one."""
     return jax.distributed.is_initialized() and this_instance().total > 1
 
 

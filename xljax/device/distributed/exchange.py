@@ -20,7 +20,7 @@ from xljax.primitives import REPLICA_AXIS
 _PACKET = 64
 """The bytes of a message that are gathered at once, so that one compiled function serves all."""
 _SMALLEST, _LARGEST = 2**12, 2**24
-"""The bytes of an array that are merged at once. Each power of two between them is compiled for."""
+"""The least and most bytes merged at once. Sizes are padded to a power of two, to compile few."""
 
 
 class ConnectionLost(RunError):
@@ -28,7 +28,7 @@ class ConnectionLost(RunError):
 
 
 def all_gather(message: bytes) -> list[bytes]:
-    """Return the message of each instance. They hold no zero bytes, and may differ in length."""
+    """Return each instance's message. Messages may differ in length, and hold no zero bytes."""
     rounds: list[np.ndarray] = []
     while not rounds or rounds[-1][:, -1].any():
         packet = message[len(rounds) * _PACKET :][:_PACKET].ljust(_PACKET, b"\0")
@@ -37,7 +37,7 @@ def all_gather(message: bytes) -> list[bytes]:
 
 
 def merge(array: np.ndarray) -> None:
-    """Fill in each instance's array, bit for bit, with what the others have where it has zeros."""
+    """Combine the instances' arrays in place. Each byte must be nonzero on at most one instance."""
     data = array.reshape(-1).view(np.uint8)
     for start in range(0, data.size, _LARGEST):
         part = data[start : start + _LARGEST]

@@ -1,8 +1,8 @@
-"""Keeping the instances in step.
+"""The barriers that keep the instances in step.
 
 Gloo pairs collectives by their order alone, so instances that do different things would wait for
-ever or exchange the wrong data. Before all that they do together, they therefore meet: each tells
-the others what it is about to do, and all raise unless that is the same.
+ever or exchange the wrong data. So a barrier comes before all that they do together: each instance
+tells the others what it is about to do, and all raise unless that is the same.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from xljax.ir.source import user_source
 from xljax_launcher.instances import this_instance
 
 ENDS = "has ended"
-"""What an instance says at its last meeting."""
+"""The action that an instance gives at its last barrier."""
 _lock = threading.RLock()
 
 
@@ -35,7 +35,7 @@ class OutOfStep(RunError):
 
 
 def require_connection() -> None:
-    """Raise in a process that has only inherited an instance's place."""
+    """Raise in a child process of an instance, which inherits its environment but no connection."""
     if not is_connected():
         raise ProgramError(
             f"This process ({user_source()}) was started by an instance, not by `xljax run`, so it "
@@ -45,9 +45,10 @@ def require_connection() -> None:
 
 @contextlib.contextmanager
 def in_step(what: str) -> Iterator[None]:
-    """Give a block that starts once each instance `what`, as in "uploads weights".
+    """Start a block with a barrier, and raise OutOfStep unless all instances give the same `what`.
 
-    The others then count on its collectives, so neither Ctrl-C nor another thread comes between.
+    `what` describes the action for the message, as in "uploads weights". The other instances rely
+    on the block's collectives, so Ctrl-C is deferred and other threads are locked out.
     """
     with _lock, uninterrupted():
         doings = _tell(what)
@@ -57,14 +58,17 @@ def in_step(what: str) -> Iterator[None]:
 
 
 def meet(what: str) -> None:
-    """Wait until each instance `what`."""
+    """Wait at a barrier until all instances have reached it with the same action `what`."""
     with in_step(what):
         pass
 
 
 @contextlib.contextmanager
 def together(what: str) -> Iterator[bool]:
-    """Give a block that raises on all instances if it does on any, and say if this is the first."""
+    """Run a block between two barriers. If it raises on one instance, it raises on all.
+
+    It yields whether this is instance 0.
+    """
     if not is_connected():
         yield True
         return
@@ -86,7 +90,7 @@ def together(what: str) -> Iterator[bool]:
 
 
 def _tell(news: Any) -> list[Any]:
-    """Return the JSON value that each instance gives."""
+    """Send a JSON value to all instances, and return the value that each has sent."""
     return [*map(json.loads, exchange.all_gather(json.dumps(news).encode()))]
 
 
@@ -101,7 +105,7 @@ def _out_of_step(doings: list[str], lines: list[str]) -> OutOfStep:
 
 
 def _exception_type(name: str) -> Any:
-    """Return one of our exceptions or of Python's, if it can be made from a message."""
+    """Return our or Python's exception class of this name, if a message alone can construct it."""
     if name.startswith("Unicode") or name.endswith("Group"):
         return None
     return getattr(errors, name, None) or getattr(builtins, name, None)

@@ -15,13 +15,13 @@ from xljax.device.rewrites.interpreter import Flat, Rewrite, Step, Value
 from xljax.ops.collectives.reducing import all_reduce_p
 
 LARGEST_MERGED = 2**15
-"""In elements. Copying a larger operand into a bucket and out again costs more than it saves."""
+"""The most elements of a merged operand. Copying a larger one costs more than merging saves."""
 
 
 class Bucketing(Rewrite):
-    """Runs steps in rounds: all that need no further small all-reduce, then those, merged.
+    """Runs steps in rounds: first all that wait for no small all-reduce, then those, merged.
 
-    Any order gives the same results that puts producers first and keeps that of the effects.
+    Reordering is safe as long as producers come first and the effects keep their order.
     """
 
     def changes(self, equation: JaxprEqn) -> bool:

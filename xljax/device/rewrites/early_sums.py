@@ -118,7 +118,7 @@ def _uses(flat: Flat) -> Counter[Value]:
 
 
 def _terms(total: Value, uses: Counter[Value]) -> Iterator[Value]:
-    """Yield the values that are added up into `total` and have no other use, nor has their sum."""
+    """Yield the terms that add up to `total`, if neither they nor a partial sum has another use."""
     pending = [total]
     while pending:
         if uses[value := pending.pop()] == 1:

@@ -22,10 +22,10 @@ _DEEPEST_PRODUCT = 32
 
 
 def dot_general(lhs: Array, rhs: Array, **params: Any) -> Array:
-    """Do as the primitive, without moving a large `rhs` of which each replica has its own.
+    """Bind `lax.dot_general` so that XLA does not copy a large `rhs` that differs between replicas.
 
-    Given one `lhs` for all, as in tensor parallelism, XLA would copy those into one wide matrix
-    in every run. Given one for each replica, it multiplies them where they lie.
+    If the replicas share `lhs`, as in tensor parallelism, XLA would copy their `rhs` into one wide
+    matrix in every run. With `lhs` broadcast to each replica, it multiplies them where they lie.
     """
     return lax.dot_general_p.bind(_unshare_like_p.bind(lhs, rhs), rhs, **params)
 
@@ -46,7 +46,7 @@ def _unshare(operands: Any, axes: Any) -> tuple[Array, int]:
 
 
 _unshare_like_p = define("unshare_like", lambda x, _: x, lambda x, _: x)
-"""Returns its first operand, which `vmap` then holds for each replica if it so holds the second."""
+"""Returns its first operand, which `vmap` broadcasts to each replica if the second is batched."""
 batching.primitive_batchers[_unshare_like_p] = _unshare
 
 

@@ -19,7 +19,7 @@ from xljax.tracing import Program
 
 
 def pack(program: Program, boundary: Boundary, devices: int) -> Function:
-    """Return a program's function for all the replicas of one device, out of so many."""
+    """Return the function that runs all the replicas on one of `devices` devices."""
 
     def one_replica(*arguments: Array) -> list[Array]:
         results = _Expanding(boundary.replicas, devices).evaluate(program.jaxpr, *arguments)

@@ -21,13 +21,13 @@ from xljax.tracing.faults import Unequal, first_error
 from xljax.tracing.state import Key, Signal, UndoOffsets
 
 _AS_IS = contextlib.nullcontext()
-# The settings that reach a compiled call. The checks for NaN would raise when the old state is
-# gone and the new not yet returned. Shutting settings out is too slow to do in every run.
+# The settings that affect a compiled call. JAX's checks for NaN would raise when the old state is
+# gone and the new not yet returned. Overriding settings is slow, so it is done only if one is on.
 _disruptive_settings = operator.attrgetter("jax_debug_nans", "jax_debug_infs", "jax_disable_jit")
 
 
 class DeviceState:
-    """The variables and remote buffers of all replicas. They are always those of a whole run."""
+    """The variables and remote buffers of all replicas. They never show a partly finished run."""
 
     def __init__(self, executable: Executable, watcher: Watcher) -> None:
         self.arrays: dict[Key, Any] = {}
@@ -61,13 +61,13 @@ class DeviceState:
             self._update_trust(self._trust, inputs)
         if not phase.calls_out:
             return self._run(phase, inputs)
-        with phase.program.mailbox.lock, uninterrupted():  # all engines of a program share that
+        with phase.program.mailbox.lock, uninterrupted():  # a program's engines share its mailbox
             return self._run(phase, inputs)
 
     def settle(self) -> Exception | None:
         """Wait for the last call. If it failed, undo it and return the exception.
 
-        After Ctrl-C this is left to the next use: calls that overlap can deadlock in XLA.
+        After Ctrl-C, the next use of the state does this first, as overlapping calls can deadlock.
         """
         if self._in_flight is None:
             return None

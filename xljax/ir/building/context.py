@@ -98,17 +98,17 @@ def get_current_context() -> Context:
 
 
 def get_current_graph() -> Graph:
-    """Return the innermost entered graph."""
+    """Return the innermost entered graph, or raise RuntimeError if none is. `gcg` is an alias."""
     return _CONTEXT.graph
 
 
 def get_main_graph() -> Graph:
-    """Return the main graph of the current graph's Ir."""
+    """Return the main graph of `get_ir()`. `gmg` is an alias."""
     return get_ir().main_graph
 
 
 def get_ir() -> Ir:
-    """Return the current graph's Ir."""
+    """Return the current graph's Ir, or raise RuntimeError outside a graph. `gir` is an alias."""
     return _CONTEXT.graph.ir
 
 
@@ -125,33 +125,77 @@ def in_transaction(function: Callable[P, T]) -> Callable[P, T]:
 
 @contextlib.contextmanager
 def ipu(ipu: int | None) -> Iterator[None]:
-    """Place new ops on this IPU of each replica. Placement never changes a value."""
+    """Place the ops made in a `with` block on one IPU of each replica.
+
+    Placement never changes a value. An op's operands must be on one IPU, so move a tensor with
+    `Tensor.copy_to_ipu`.
+
+    Args:
+        ipu: The IPU's index within a replica. Outside any block it is 0. None names no IPU.
+
+    Example:
+        >>> with xljax.Ir().main_graph:
+        ...     x = xljax.variable(1.0) + 1.0
+        ...     with xljax.ipu(1):
+        ...         y = x.copy_to_ipu(1) * 2.0
+        >>> x.ipu, y.ipu
+        (0, 1)
+    """
     with _CONTEXT.override(ipu_id=ipu):
         yield
 
 
 @contextlib.contextmanager
 def io_tiles() -> Iterator[None]:
-    """Place new ops on the IO tiles of their IPU."""
+    """Place the ops made in a `with` block on the IO tiles of their IPU.
+
+    This never changes a value. `ops.io_tile_copy` moves a tensor to or from the compute tiles.
+    """
     with _CONTEXT.override(io_tile_set=True):
         yield
 
 
 @contextlib.contextmanager
 def name_scope(name: str) -> Iterator[list[str]]:
-    """Prefix the names of new tensors with `name/`. Yields the active scopes."""
+    """Prefix the names of the tensors made in a `with` block with `name/`.
+
+    Scopes nest, and `as` gives the list of those that are active.
+
+    Example:
+        >>> with xljax.Ir().main_graph, xljax.name_scope("encoder"), xljax.name_scope("layer0"):
+        ...     xljax.variable(0.0, name="bias").name
+        'encoder/layer0/bias'
+    """
     with _CONTEXT.override(scope=(*_CONTEXT.scope, name)):
         yield list(_CONTEXT.scope)
 
 
 @contextlib.contextmanager
 def in_sequence(mode: bool | Literal["pass"] = True) -> Iterator[None]:
-    """Order new ops, as in-place ops need when no tensor links them to other uses of their target.
+    """Run the ops made in a `with` block in the order in which they are made.
+
+    Otherwise only tensors order ops. An in-place op needs this when no tensor links it to another
+    use of its target, as compiling refuses such a program as ambiguous.
 
     Args:
         mode: True puts each op after all those made since the outermost block began. False leaves
             ops unordered among themselves, as one step of an enclosing sequence. `"pass"` keeps
             them out of the sequence altogether.
+
+    Raises:
+        TypeError: The mode is None. Any other wrong mode raises ValueError at the first op.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph, xljax.in_sequence():
+        ...     x = xljax.variable(1)
+        ...     before = x * 10
+        ...     x += 1
+        ...     after = x * 10
+        >>> with xljax.Session(ir, watch=[before, after]) as session:
+        ...     _ = session.run()
+        >>> session.watched[before].item(), session.watched[after].item()
+        (10, 20)
     """
     if mode is None:
         raise TypeError("`None` cannot be passed to `in_sequence`. Try `False` or `'pass'`.")
@@ -162,7 +206,12 @@ def in_sequence(mode: bool | Literal["pass"] = True) -> Iterator[None]:
 
 @contextlib.contextmanager
 def execution_context(phase: ExecutionContext) -> Iterator[None]:
-    """Assign new ops of the main graph to the upload of weights, a run, or their download."""
+    """Choose when the ops that a `with` block adds to the main graph are executed.
+
+    Args:
+        phase: `ExecutionContext.Normal` for each run, `WeightsFromHostFragment` for each upload of
+            the weights, or `WeightsToHostFragment` for each download. Other graphs ignore it.
+    """
     with _CONTEXT.override(phase=ExecutionContext(phase)):
         yield
 

@@ -28,7 +28,29 @@ def graph_input(
     by_ref: bool = False,
     meta_shape: Iterable[int] | None = None,
 ) -> Tensor:
-    """Append an input to the current graph. With `by_ref`, writes to it reach the caller."""
+    """Append an input to the current graph, which each call of the graph must then supply.
+
+    Args:
+        shape: The input's shape.
+        dtype: The type of its elements.
+        name: The tensor's name.
+        by_ref: Whether in-place ops on the input change the caller's tensor, and not a copy.
+        meta_shape: If the input is one replica's shard of a tensor, the shape of the whole.
+
+    Returns:
+        The tensor that stands for the input inside the graph.
+
+    Raises:
+        TypeError: The shape is not a sequence of integers.
+        ValueError: A size is negative, or the dtype is unknown.
+
+    Example:
+        >>> with xljax.Ir().create_empty_graph("row_sums") as graph:
+        ...     x = xljax.graph_input((2, 3), xljax.float32, "x")
+        ...     xljax.graph_output(ops.sum(x, axis=1))
+        >>> [t.shape for t in graph.inputs + graph.outputs]
+        [(2, 3), (2,)]
+    """
     context = get_current_context()
     spec = declared_spec(shape, dtype, meta_shape)
     tensor = context.graph.add_input(name, spec, context.source(), context.scope)
@@ -38,7 +60,12 @@ def graph_input(
 
 
 def graph_output(t: Tensor) -> None:
-    """Append an output to the current graph."""
+    """Append `t` to the outputs of the current graph. See `graph_input` for an example.
+
+    Raises:
+        TypeError: `t` is not a tensor.
+        ValueError: It belongs to another graph.
+    """
     graph = get_current_context().graph
     check_operand(graph, "output", t)
     graph.add_output(t)

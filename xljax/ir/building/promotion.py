@@ -1,7 +1,7 @@
 """The casts that let bfloat16 data stand in for float32, the one exception to strict dtypes.
 
-Such data used to make float32 tensors unless a dtype was named, and programs mix the two on that
-ground. So the casts are made only in an Ir that holds bfloat16 data whose dtype nobody named.
+Earlier versions made a float32 tensor from bfloat16 data unless a dtype was given, and programs
+that mix the two rely on that. So casts are added only in an Ir that holds such data.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def needs_cast(t: Tensor, dtype: dtypes.dtype) -> bool:
 
 
 def fitted(t: Tensor, dtype: dtypes.dtype) -> Tensor:
-    """Return `t` in `dtype` if that takes a cast which is allowed, and else as it is."""
+    """Return `t` cast to `dtype` if that is one of the allowed casts, and otherwise `t` itself."""
     if not needs_cast(t, dtype):
         return t
     from xljax import ops  # the ops are defined in terms of the builder
@@ -50,7 +50,7 @@ def fitted(t: Tensor, dtype: dtypes.dtype) -> Tensor:
 
 
 def fitted_result(t: Tensor, dtype: dtypes.dtype) -> Tensor:
-    """Return a tensor of any graph as `fitted` does, with the cast in that graph and on its IPU."""
+    """Like `fitted`, but add the cast to the tensor's own graph and on its own IPU."""
     if not needs_cast(t, dtype):
         return t
     placement = placement_of(t) or get_current_context().settings().placement
@@ -59,7 +59,7 @@ def fitted_result(t: Tensor, dtype: dtypes.dtype) -> Tensor:
 
 
 def fitted_operands(operator: Operator, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """Return an op's inputs, if they mix the two dtypes, in that which it writes or in float32."""
+    """Cast an op's mixed inputs to float32 or, for an in-place op, to its target's dtype."""
     present = {index: t.dtype for index, t in enumerate(inputs) if t is not None}
     if operator.callees or not {*present.values()} >= _PAIR:
         return list(inputs)  # a graph's arguments are fitted singly

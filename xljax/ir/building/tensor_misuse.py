@@ -1,4 +1,4 @@
-"""What a Tensor says when it is used as if it were an array with a value."""
+"""The errors that a Tensor raises when it is used as if it were an array with a value."""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ def _rebinding(name: str, symbol: str) -> Callable[[Any, Any], Tensor]:
 
 
 class TensorSyntax:
-    """Python's operators as ops. An operand that is no tensor becomes a constant of our dtype."""
+    """Python's operators as ops. A number or array operand becomes a constant of the same dtype."""
 
     __array_ufunc__ = None  # NumPy then defers to the reflected operators
     __iter__ = None  # or Python would iterate by adding one slice after another
@@ -91,19 +91,19 @@ class TensorSyntax:
         return self.transpose_()
 
     def transpose(self, permutation: Iterable[int] | None = None) -> Tensor:
-        """Return a copy with the axes permuted, by default reversed."""
+        """Return a copy whose axis `i` is axis `permutation[i]`. By default, axes are reversed."""
         return _ops().transpose(self, permutation)
 
     def transpose_(self, permutation: Iterable[int] | None = None) -> Tensor:
-        """Return a view with the axes permuted, by default reversed."""
+        """Like `transpose`, but return a view, which shares this tensor's storage."""
         return _ops().transpose_(self, permutation)
 
     def reshape(self, shape: Iterable[int]) -> Tensor:
-        """Return a copy of another shape."""
+        """Return a copy with the same elements in `shape`, in which one size may be -1."""
         return _ops().reshape(self, shape)
 
     def reshape_(self, shape: Iterable[int]) -> Tensor:
-        """Return a view of another shape."""
+        """Like `reshape`, but return a view, which shares this tensor's storage."""
         return _ops().reshape_(self, shape)
 
     def flatten(self) -> Tensor:
@@ -123,9 +123,9 @@ class TensorSyntax:
         return _ops().detach_(self)
 
     def diag(self) -> Tensor:
-        """Return the diagonal of a matrix."""
+        """Return the main diagonal of a matrix. Raises ValueError if the rank is not 2."""
         return _ops().subscripts.diagonal(self)
 
     def copy_to_ipu(self, destination: int, source: int | None = None) -> Tensor:
-        """Return a copy on another IPU. `source` defaults to this tensor's IPU."""
+        """Return a copy on the IPU `destination`. `source` defaults to this tensor's IPU."""
         return _ops().ipu_copy(self, destination, source)

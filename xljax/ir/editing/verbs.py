@@ -52,7 +52,11 @@ class GraphEditing:
     # Tensors
 
     def fresh_tensor_id(self, name: str | None, scope: Sequence[str] = ()) -> str:
-        """Return an id, made of the name scopes and the name, that no tensor here has."""
+        """Return an id that no tensor of this graph has.
+
+        It joins the graph's id, the name scopes in `scope` and `name`, which defaults to `"t"`. If
+        that id is taken, it gets a suffix such as `__t0`.
+        """
         wanted = "/".join(filter(None, (self.id, *scope, name or "t")))
         tensor_id = wanted
         while tensor_id in self._tensors:
@@ -61,7 +65,17 @@ class GraphEditing:
         return tensor_id
 
     def add_tensor(self, kind: type[T], tensor_id: str, spec: TensorSpec, source: Source) -> T:
-        """Add a tensor without a producer."""
+        """Add a tensor without a producer, and return it.
+
+        Args:
+            kind: `Tensor` or a subclass.
+            tensor_id: Its full id, as from `fresh_tensor_id`.
+            spec: Its shape and dtype.
+            source: The user's line that error messages give for it.
+
+        Raises:
+            InternalError: The id is taken.
+        """
         if tensor_id in self._tensors:
             raise InternalError(f"{self.describe()} already has a tensor {tensor_id!r}.")
         tensor = kind._create(cast("Graph", self), tensor_id, spec, source)
@@ -69,7 +83,7 @@ class GraphEditing:
         return tensor
 
     def remove_tensor(self, tensor: Tensor) -> None:
-        """Remove a tensor that no op produces or takes."""
+        """Remove a tensor. Raises InternalError if an op still produces or takes it."""
         if tensor.producer is not None or tensor.consumers:
             raise InternalError(f"{tensor.describe()} cannot be removed: it is still connected.")
         self._journal.pop(self._tensors, tensor.id)
@@ -77,7 +91,14 @@ class GraphEditing:
     def add_input(
         self, name: str | None, spec: TensorSpec, source: Source, scope: Sequence[str] = ()
     ) -> Tensor:
-        """Append an input. Existing call sites must then be given a tensor for it."""
+        """Append and return a new input. Existing call sites must then be given a tensor for it.
+
+        Args:
+            name: The tensor's name, which is made unique.
+            spec: Its shape and dtype.
+            source: The user's line that error messages give for it.
+            scope: The name scopes that go before the name.
+        """
         tensor = self.add_tensor(Tensor, self.fresh_tensor_id(name, scope), spec, source)
         self.mark_input(tensor)
         return tensor
@@ -106,7 +127,7 @@ class GraphEditing:
         self._outputs[index : index + replace] = [tensor]
 
     def add_output(self, tensor: Tensor) -> None:
-        """Append an output. Existing call sites gain it too."""
+        """Append `tensor` to the outputs. Existing call sites gain a result for it."""
         self._journal.save(self)
         self._outputs.append(tensor)
         for site in self.call_sites:
@@ -114,7 +135,7 @@ class GraphEditing:
                 site.graph._add_result(site, len(site.outputs), spec, None)
 
     def remove_output(self, index: int) -> None:
-        """Remove an output, from existing call sites too. Later outputs move down."""
+        """Remove the output at `index`, from existing call sites too. Later outputs move down."""
         index = range(len(self._outputs))[index]
         self._journal.save(self)
         del self._outputs[index]
@@ -138,7 +159,13 @@ class GraphEditing:
     def add_op(
         self, operator: Operator, settings: Settings, inputs: Sequence[Tensor | None] = ()
     ) -> Op:
-        """Add an op that takes these inputs, unchecked, and has no outputs yet."""
+        """Add an op without outputs, and return it. Nothing is checked until `infer` is called.
+
+        Args:
+            operator: What the op computes.
+            settings: Its placement, phase, name scope and line, such as another op's `settings`.
+            inputs: Its input tensors. None leaves a gap.
+        """
         op = Op(cast("Graph", self), self.ir._new_op_id(), operator, settings)
         self._journal.put(self._ops, op.id, op)
         for callee in operator.callees:
@@ -150,14 +177,18 @@ class GraphEditing:
         return op
 
     def connect(self, op: Op, index: int, tensor: Tensor) -> None:
-        """Make a tensor an input of an op."""
+        """Make `tensor` the input of `op` at `index`. Raises InternalError if that is occupied."""
         _fill(op, op.inputs, index, tensor)
         self._journal.put(indices := op._indices.setdefault(tensor, {}), index)
         self._journal.put(tensor.consumers, op, len(indices))
         self.ir._placements.add(op.operator.input_placement(op, index))
 
     def connect_output(self, op: Op, index: int, tensor: Tensor) -> None:
-        """Make a tensor that has no producer an output of an op."""
+        """Make `tensor` the output of `op` at `index`.
+
+        Raises:
+            InternalError: The tensor has a producer already, or the op has an output there.
+        """
         if tensor.producer is not None:
             raise InternalError(f"{tensor.describe()} already has a producer.")
         _fill(op, op.outputs, index, tensor)
@@ -165,7 +196,7 @@ class GraphEditing:
         self.ir._placements.add(op.operator.output_placement(op, index))
 
     def disconnect(self, op: Op, index: int) -> None:
-        """Leave a gap in an op's inputs."""
+        """Remove the input of `op` at `index`, if there is one, and leave a gap there."""
         if (tensor := op.input_at(index)) is not None:
             self._journal.save(op)
             op.inputs[index] = tensor._uses = None
@@ -193,31 +224,39 @@ class GraphEditing:
         self.ir._arguments.clear()
 
     def amend(self, target: Op | Tensor, **attributes: Any) -> None:
-        """Set attributes that concern nothing else, such as an op's position or a tensor's spec."""
+        """Set `attributes` of an op or tensor `target`, in a way that a transaction can undo.
+
+        Nothing else is updated, so this is for attributes such as an op's position or a tensor's
+        spec, and not for connections.
+        """
         self._journal.save(target)
         vars(target).update(attributes)
 
     def replace_uses(self, old: Tensor, new: Tensor) -> None:
-        """Give every op that takes one tensor another instead. The graph's outputs stay."""
+        """Make every op that takes `old` take `new` instead. The graph's outputs do not change."""
         for op in list(old.consumers):
             for index in op.indices_of(old):
                 self.disconnect(op, index)
                 self.connect(op, index, new)
 
     def replace_result(self, old: Tensor, new: Tensor) -> None:
-        """Let the producer of one tensor make another instead, which has no producer yet."""
+        """Make the op that produces `old` produce `new` instead.
+
+        Raises:
+            InternalError: `old` has no producer, or `new` has one already.
+        """
         if (op := old.producer) is None or new.producer is not None:
             raise InternalError(f"{new.describe()} cannot take the producer of {old.describe()}.")
         self._disconnect_output(op, old.output_index)
         self.connect_output(op, old.output_index, new)
 
     def order(self, first: Op, second: Op) -> None:
-        """Require that one op runs before another."""
+        """Require that the op `first` runs before the op `second`."""
         self._journal.put(first.before, second)
         self._journal.put(second.after, first)
 
     def unorder(self, first: Op, second: Op) -> None:
-        """Take back what `order` required."""
+        """Remove the requirement that `order` made for `first` and `second`, if there is one."""
         self._journal.pop(first.before, second)
         self._journal.pop(second.after, first)
 
@@ -240,7 +279,16 @@ class GraphEditing:
         settings: Settings,
         names: Sequence[str | None] = (),
     ) -> Op:
-        """Add an op with its inputs and new outputs. If they do not fit, nothing is added."""
+        """Add an op with new outputs, and return it. If the inputs do not fit, nothing is added.
+
+        Unlike an op function, this ignores `in_sequence` and does not run the graph's hooks.
+
+        Args:
+            operator: What the op computes. Its `infer` checks the inputs.
+            inputs: The input tensors. None leaves a gap.
+            settings: The op's placement, phase, name scope and line.
+            names: Names for the first outputs. The operator names the others.
+        """
         specs = infer_outputs(operator, inputs, settings.source)
         op = self.add_op(operator, settings, inputs)
         for index, spec in enumerate(specs):

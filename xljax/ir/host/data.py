@@ -110,11 +110,11 @@ def convert(data: HostTensor, dtype: dtypes.dtype) -> np.ndarray:
 
 
 def stands_for(given: np.dtype, dtype: dtypes.dtype) -> bool:
-    """Return whether a stream or a variable takes arrays of a type, which PopXL's must match.
+    """Return whether a stream or a variable of `dtype` accepts host arrays of the type `given`.
 
-    Besides its own type, it takes the device's form of that, 64-bit integers in place of 32-bit
-    ones, and numbers of its kind in a type that PopXL lacks, such as bfloat16 or int4.
-    bfloat16, which NumPy lacks, also takes float32.
+    PopXL requires the same type. We also accept its device form, 64-bit integers in place of
+    32-bit ones, and numbers of the same kind in a type that PopXL lacks, such as bfloat16 or int4.
+    bfloat16, which NumPy lacks, also accepts float32.
     """
     if given in (dtype.as_numpy(), dtype.as_jax()):
         return True

@@ -37,8 +37,25 @@ def host_pow2scale_cast_to_fp8(
 ) -> np.ndarray:
     """Return `src * 2**log2_scale`, rounded to the nearest value of a float8 type.
 
-    Finite values that overflow give NaN, or the largest magnitude without `nan_on_overflow`.
-    Infinities always give NaN.
+    Args:
+        src: Floating-point data.
+        dtype: `float8_143` or `float8_152`. It must be given.
+        log2_scale: An integer from -32 to 31.
+        nan_on_overflow: Whether a finite value that overflows gives NaN, or the largest magnitude.
+            Infinities always give NaN.
+
+    Returns:
+        An array of the structured type `dtype.as_numpy()`.
+
+    Raises:
+        RuntimeError: `src` or `dtype` is of another type.
+        ValueError: The scale is out of range.
+
+    Example:
+        >>> fp8 = xljax.fp8_utils
+        >>> packed = fp8.host_pow2scale_cast_to_fp8([1.1, 1000.0], xljax.float8_143, log2_scale=-3)
+        >>> fp8.host_pow2scale_cast_from_fp8(packed, xljax.float32, log2_scale=3).tolist()
+        [1.125, 1024.0]
     """
     array = _as_floats(src)
     _one_of(_WIDER, array.dtype, "`src`")
@@ -48,7 +65,17 @@ def host_pow2scale_cast_to_fp8(
 def host_pow2scale_cast_from_fp8(
     src: np.ndarray, dtype: dtypes.dtype | None = None, log2_scale: int = 0
 ) -> np.ndarray:
-    """Return float8 data times `2**log2_scale`, in a wider type. A round trip negates the scale."""
+    """Return float8 data times `2**log2_scale`, in a wider type.
+
+    Args:
+        src: Float8 data, as from `host_pow2scale_cast_to_fp8`.
+        dtype: `float16`, `bfloat16`, `float32` or `float64`. It must be given.
+        log2_scale: An integer from -32 to 31. To undo a cast to float8, negate that cast's scale.
+
+    Raises:
+        RuntimeError: `src` or `dtype` is of another type.
+        ValueError: The scale is out of range.
+    """
     array = as_array(src)
     source, target = _one_of(_FLOAT8, array.dtype, "`src`"), _one_of(_WIDER, dtype, "`dtype`")
     check_log2_range(log2_scale)
@@ -58,10 +85,20 @@ def host_pow2scale_cast_from_fp8(
 
 
 def host_fp8_mse_scale(src: HostTensor, dtype: dtypes.dtype | None = None) -> tuple[float, int]:
-    """Return `(cost, log2_scale)` for the scale at which float8 loses least of 16/32-bit data.
+    """Find the scale at which a cast to float8 has the least mean squared error.
 
-    The cost estimates the mean squared error from the elements' exponents alone. Of equally good
-    scales, the middle one is chosen. Any `dtype` but `float8_152` stands for `float8_143`.
+    The error is estimated from the elements' exponents alone. Of equally good scales, the middle
+    one is chosen.
+
+    Args:
+        src: Data of float16, bfloat16 or float32, or Python floats.
+        dtype: The float8 type. Anything but `float8_152` stands for `float8_143`.
+
+    Returns:
+        The estimated error, and the `log2_scale` for `host_pow2scale_cast_to_fp8`.
+
+    Raises:
+        RuntimeError: `src` is of another type.
     """
     array = _as_floats(src)
     if array.dtype == np.float64 and not hasattr(src, "dtype"):  # Python's own floats
@@ -86,7 +123,10 @@ def squared_errors(powers: np.ndarray, source: dtypes.dtype, target: dtypes.dtyp
 
 
 def host_fp8_mse_scale_pb(src: HostTensor, dtype: dtypes.dtype | None = None) -> int:
-    """Return just the scale of `host_fp8_mse_scale`, for a float8 `dtype`, by default 143."""
+    """Return only the `log2_scale` that `host_fp8_mse_scale` finds for `src`.
+
+    `dtype` defaults to `float8_143`. One that is not a float8 type raises RuntimeError.
+    """
     return host_fp8_mse_scale(src, None if dtype is None else _one_of(_FLOAT8, dtype, "`dtype`"))[1]
 
 

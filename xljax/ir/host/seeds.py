@@ -13,10 +13,26 @@ def create_seeds(
     gradient_accumulation_factor: int = 1,
     replicas: int = 1,
 ) -> np.ndarray:
-    """Return seeds, as pairs of uint32, drawn from NumPy's generator seeded with `seed + offset`.
+    """Return seeds for the random ops, each a pair of uint32, to be fed to a stream.
 
-    The shape is `(batches_per_step, gradient_accumulation_factor, replicas, 2)` without the axes
-    of size 1.
+    Args:
+        seed: What NumPy's generator is seeded with, after `offset` is added.
+        offset: A number such as the step's, to get new seeds for each run. Only the sum counts.
+        batches_per_step: The size of the first axis.
+        gradient_accumulation_factor: The size of the second axis.
+        replicas: The size of the third axis.
+
+    Returns:
+        An array of shape `(batches_per_step, gradient_accumulation_factor, replicas, 2)`, without
+        the axes of size 1.
+
+    Raises:
+        ValueError: `seed + offset` is negative.
+
+    Example:
+        >>> seeds = xljax.create_seeds(42, batches_per_step=8, replicas=4)
+        >>> seeds.shape, seeds.dtype.name
+        ((8, 4, 2), 'uint32')
     """
     shape = (batches_per_step, gradient_accumulation_factor, replicas)
     generator = np.random.default_rng(seed + offset)

@@ -14,8 +14,8 @@ from xljax.ir.tensor import Tensor
 class RemoteBuffer:
     """`entries` slots of one shape and dtype, which any graph of the Ir can load and store.
 
-    Each replica has its own. Make one with `remote_buffer` or `replica_sharded_buffer`, and use it
-    with `ops.remote_load` and `ops.remote_store`.
+    Each replica has its own. Make one with `remote_buffer`, which describes the arguments, or with
+    `replica_sharded_buffer`. Use it with `ops.remote_load` and `ops.remote_store`.
     """
 
     spec: TensorSpec
@@ -78,12 +78,18 @@ class RemoteBuffer:
     def set_remote_buffer_info(
         self, tensor_dtype: dtypes.dtype, tensor_shape: Iterable[int], entries: int
     ) -> None:
-        """Redefine the buffer."""
+        """Redefine the buffer to hold `entries` slots of `tensor_dtype` and `tensor_shape`.
+
+        The meta shape stays as it is. The errors are those of `remote_buffer`.
+        """
         spec = declared_spec(tensor_shape, tensor_dtype, self.meta_shape)
         self.entries, self.spec = entries, spec
 
     def validate_tensor_matches_buffer(self, t: Tensor, num_shards: int = 1) -> None:
-        """Raise ValueError unless `t` fits an entry or, with several shards, their whole."""
+        """Raise ValueError unless `t` has the dtype and shape of an entry.
+
+        If `num_shards` is not 1, `t` must have the buffer's meta shape instead.
+        """
         shape = self.tensor_shape if num_shards == 1 else self.meta_shape
         if (t.shape, t.dtype) != (shape, self.tensor_dtype):
             raise ValueError(
@@ -102,5 +108,29 @@ class RemoteBuffer:
 def remote_buffer(
     tensor_shape: Iterable[int], tensor_dtype: dtypes.dtype, entries: int = 1
 ) -> RemoteBuffer:
-    """Return a new remote buffer. Its entries start as zeros and persist from run to run."""
+    """Return a new remote buffer. Its entries start as zeros and persist from run to run.
+
+    Each replica has its own. Any graph of the Ir can use it in `ops.remote_load` and
+    `ops.remote_store`.
+
+    Args:
+        tensor_shape: The shape of one entry.
+        tensor_dtype: The type of the elements.
+        entries: The number of entries.
+
+    Raises:
+        TypeError: The shape is not a sequence of integers.
+        ValueError: A size is negative, the dtype is unknown, or `entries` is not positive.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph, xljax.in_sequence():
+        ...     buffer = xljax.remote_buffer((2,), xljax.int32, entries=3)
+        ...     ops.remote_store(buffer, 1, xljax.constant([7, 8]))
+        ...     loaded = ops.remote_load(buffer, 1)
+        >>> with xljax.Session(ir, watch=[loaded]) as session:
+        ...     _ = session.run()
+        >>> session.watched[loaded].tolist()
+        [7, 8]
+    """
     return RemoteBuffer(tensor_shape, tensor_dtype, entries)

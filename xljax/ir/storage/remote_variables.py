@@ -29,10 +29,38 @@ def remote_variable(
     *,
     split_axis: int | None = None,
 ) -> Variable:
-    """Add a variable that lives in entry `offset` of a remote buffer.
+    """Add a variable that lives in one entry of a remote buffer.
 
-    The result is a handle for a Session's methods. Graphs reach the value with `ops.remote_load`
-    and `ops.remote_store`. See `variable` for the other arguments.
+    Args:
+        data: The initial value, as for `variable`. A replica's part must fit an entry.
+        remote_buffer: The buffer that holds the variable.
+        offset: The index of its entry. Two variables in one entry give a ProgramWarning.
+        dtype: The type to convert the data to.
+        name: The tensor's name.
+        downcast: Whether 64-bit data becomes 32-bit when no `dtype` is given.
+        replica_grouping: With several groups, row `i` of the data initialises group `i`.
+        retrieval_mode: `"all_replicas"` reads back every replica's value, not one for each group.
+        log2_scale: For a float8 `dtype`, the power of two to multiply the data by.
+        nan_on_overflow: For a float8 `dtype`, whether overflow gives NaN or the largest value.
+        split_axis: The axis along which each group holds one block of the data. See `variable`.
+
+    Returns:
+        A handle for a Session's methods. Graphs reach the value only with `ops.remote_load` and
+        `ops.remote_store`.
+
+    Raises:
+        TypeError: `remote_buffer` is not a RemoteBuffer. The errors of `variable` apply too.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     buffer = xljax.remote_buffer((2,), xljax.float32)
+        ...     w = xljax.remote_variable([1.0, 2.0], buffer)
+        ...     ops.remote_store(buffer, 0, ops.remote_load(buffer, 0) * 2.0)
+        >>> with xljax.Session(ir) as session:
+        ...     _ = session.run()
+        >>> session.get_tensor_data(w).tolist()
+        [2.0, 4.0]
     """
     _check_buffer(remote_buffer)
     dtype = _dtype_for(data, remote_buffer) if dtype is None else dtype
@@ -57,9 +85,29 @@ def remote_replica_sharded_variable(
     *,
     split_axis: int | None = None,
 ) -> Variable:
-    """Add a variable of which each replica holds one shard, in entry `offset` of a remote buffer.
+    """Add a variable of which each replica holds one flat shard, in an entry of a remote buffer.
 
-    Make the buffer with `replica_sharded_buffer`. See `remote_variable` for the rest.
+    Args:
+        data: The whole initial value, as for `variable`.
+        remote_buffer: A buffer from `replica_sharded_buffer`, for data of this shape.
+        offset: The index of the variable's entry.
+        dtype: The type to convert the data to.
+        name: The tensor's name.
+        downcast: Whether 64-bit data becomes 32-bit when no `dtype` is given.
+        replica_grouping: The groups whose members share out one value. With several, row `i` of the
+            data initialises group `i`.
+        retrieval_mode: `"all_replicas"` reads back a value for every replica, not for each group.
+        log2_scale: For a float8 `dtype`, the power of two to multiply the data by.
+        nan_on_overflow: For a float8 `dtype`, whether overflow gives NaN or the largest value.
+        split_axis: The axis along which each group holds one block of the data. See `variable`.
+
+    Returns:
+        A handle with which a Session reads and writes the whole value. In a graph,
+        `ops.remote_load` gives a replica its shard.
+
+    Raises:
+        TypeError: `remote_buffer` is not a RemoteBuffer. The errors of `variable` apply too.
+        ValueError: There is only one replica, or the buffer has another meta shape.
     """
     _check_buffer(remote_buffer)
     where = f"({get_current_context().source()})"
@@ -94,7 +142,17 @@ def replica_sharded_buffer(
         replica_grouping: The groups of replicas that share a value. By default there is one.
         shard_over: The number of shards, which must divide the group size and defaults to it.
         entries: The number of slots.
-        split_axis: That of a split variable, whose shape on the host has no axis of groups.
+        split_axis: The axis along which a variable is split. `shape` then has no axis of groups.
+
+    Raises:
+        ValueError: `shard_over` does not divide the group size.
+        ProgramError: There are several groups, and the shape's first axis is not their number.
+
+    Example:
+        >>> with xljax.Ir(replication=4).main_graph:
+        ...     buffer = xljax.replica_sharded_buffer((2, 5), xljax.float32)
+        >>> buffer.tensor_shape, buffer.meta_shape  # the last shard is padded with zeros
+        ((3,), (2, 5))
     """
     grouping = replica_grouping or get_ir().replica_grouping()
     size = grouping.const_rg.group_size

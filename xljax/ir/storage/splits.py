@@ -16,7 +16,7 @@ class Cut(NamedTuple):
     axis: int
     blocks: int
     outer: int = 1
-    """The axis is this many stretches, each of which is divided. A block has a piece of each."""
+    """The axis has this many equal sections, and a block takes one piece of each."""
 
     def local(self, shape: Shape) -> Shape:
         """Return the shape of one block."""

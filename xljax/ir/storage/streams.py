@@ -75,22 +75,68 @@ class Stream:
 
 
 class HostToDeviceStream(Stream):
-    """A stream that `ops.host_load` reads."""
+    """A stream that `ops.host_load` reads and `Session.run` feeds. `h2d_stream` makes one."""
 
 
 class DeviceToHostStream(Stream):
-    """A stream that `ops.host_store` writes."""
+    """A stream that `ops.host_store` writes and `Session.run` returns. `d2h_stream` makes one."""
 
 
 def h2d_stream(
     shape: Iterable[int], dtype: dtypes.dtype, name: str | None = None
 ) -> HostToDeviceStream:
-    """Return a new stream from the host. Any graph of the Ir can load from it."""
+    """Return a new stream from the host, which any graph of the Ir can read with `ops.host_load`.
+
+    `Session.run` takes its data, with leading axes for `ir.num_host_transfers` and for the replicas
+    where there are several.
+
+    Args:
+        shape: The shape of one transfer on one replica.
+        dtype: The type of the elements.
+        name: The stream's name, which is made unique.
+
+    Raises:
+        TypeError: The shape is not a sequence of integers.
+        ValueError: A size is negative, or the dtype is unknown.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> ir.num_host_transfers = 2
+        >>> with ir.main_graph, xljax.in_sequence():
+        ...     numbers = xljax.h2d_stream((), xljax.int32)
+        ...     difference = ops.host_load(numbers) - ops.host_load(numbers)
+        >>> with xljax.Session(ir, watch=[difference]) as session:
+        ...     _ = session.run({numbers: [10, 3]})
+        >>> session.watched[difference].item()
+        7
+    """
     return HostToDeviceStream._create(declared_spec(shape, dtype), name or "h2d_stream")
 
 
 def d2h_stream(
     shape: Iterable[int], dtype: dtypes.dtype, name: str | None = None
 ) -> DeviceToHostStream:
-    """Return a new stream to the host. Any graph of the Ir can store to it."""
+    """Return a new stream to the host, which any graph of the Ir can write with `ops.host_store`.
+
+    `Session.run` returns its data, with leading axes for `ir.num_host_transfers` and for the
+    replicas where there are several.
+
+    Args:
+        shape: The shape of one transfer on one replica.
+        dtype: The type of the elements.
+        name: The stream's name, which is made unique.
+
+    Raises:
+        TypeError: The shape is not a sequence of integers.
+        ValueError: A size is negative, or the dtype is unknown.
+
+    Example:
+        >>> ir = xljax.Ir()
+        >>> with ir.main_graph:
+        ...     result = xljax.d2h_stream((2,), xljax.float32)
+        ...     ops.host_store(result, xljax.variable([1.0, 2.0]) / 2.0)
+        >>> with xljax.Session(ir) as session:
+        ...     session.run()[result].tolist()
+        [0.5, 1.0]
+    """
     return DeviceToHostStream._create(declared_spec(shape, dtype), name or "d2h_stream")

@@ -55,11 +55,11 @@ class DataTensor(Tensor):
 
 
 class Constant(DataTensor):
-    """A tensor whose value is compiled into the program. Writes to it are lost."""
+    """A tensor whose value is compiled into the program. Writes to it are lost. See `constant`."""
 
 
 class Variable(DataTensor):
-    """A tensor of the main graph that keeps its contents from one run to the next."""
+    """A tensor of the main graph that keeps its contents from run to run. See `variable`."""
 
     retrieval_mode: RetrievalMode = "one_per_group"
     """Whether `Session.get_tensor_data` gives each group's first member, or every replica."""
@@ -113,7 +113,7 @@ class Variable(DataTensor):
 
     @property
     def shape_on_host(self) -> Shape:
-        """The shape of the host's copy: the whole if split, or else with any axis for groups."""
+        """The shape of the data that was given: whole if split, and with any axis for groups."""
         return self.host_data.shape
 
     @property
@@ -142,11 +142,13 @@ def variable(
     *,
     split_axis: int | None = None,
 ) -> Variable:
-    """Add a variable to the main graph.
+    """Add a tensor to the main graph that keeps its contents from one run to the next.
+
+    In-place ops change it, and a Session reads, writes and saves it.
 
     Args:
-        data: The initial value. It is copied, unless it is an `np.memmap`, which then receives
-            the weights that are read back.
+        data: The initial value: a number, a nested sequence, or a NumPy, JAX or PyTorch array. It
+            is copied, unless it is an `np.memmap`, which then receives the weights read back.
         dtype: The type to convert the data to. A value that does not fit gives a ProgramWarning.
         name: The tensor's name.
         downcast: Whether 64-bit data becomes 32-bit when no `dtype` is given.
@@ -156,6 +158,23 @@ def variable(
         nan_on_overflow: For a float8 `dtype`, whether overflow gives NaN or the largest value.
         split_axis: The data is then one whole array, and group `i` holds block `i` along this
             axis. The variable has the shape of a block, but is read, written and saved whole.
+
+    Raises:
+        ValueError: The current graph is not the main one, an integer does not fit in 32 bits when
+            it is downcast, or the data cannot be split evenly.
+        TypeError: The data does not consist of numbers.
+        ProgramError: There are several groups, and the data does not have a row for each.
+        RuntimeError: `log2_scale` or `nan_on_overflow` is given without a float8 `dtype`.
+
+    Example:
+        >>> ir = xljax.Ir(replication=2)
+        >>> data, each = np.zeros((2, 6)), ir.replica_grouping(group_size=1)
+        >>> with ir.main_graph:
+        ...     shared = xljax.variable(data)
+        ...     rows = xljax.variable(data, replica_grouping=each)
+        ...     blocks = xljax.variable(data, replica_grouping=each, split_axis=1)
+        >>> print(shared.spec, rows.spec, blocks.spec)
+        float32[2, 6] float32[6] float32[2, 3]
     """
     with _naming("variable", name):
         if not get_current_context().graph.is_main:
@@ -198,7 +217,26 @@ def constant(
     log2_scale: int | None = None,
     nan_on_overflow: bool | None = None,
 ) -> Constant:
-    """Add a constant to the current graph. The arguments are those of `variable`."""
+    """Add a tensor to the current graph whose value is compiled into the program.
+
+    Args:
+        data: A number, a nested sequence, or a NumPy, JAX or PyTorch array. It is copied.
+        dtype: The type to convert the data to. A value that does not fit gives a ProgramWarning.
+        name: The tensor's name.
+        downcast: Whether 64-bit data becomes 32-bit when no `dtype` is given.
+        log2_scale: For a float8 `dtype`, the power of two to multiply the data by.
+        nan_on_overflow: For a float8 `dtype`, whether overflow gives NaN or the largest value.
+
+    Raises:
+        TypeError: The data does not consist of numbers, or is float8 and no `dtype` is given.
+        ValueError: An integer does not fit in 32 bits when it is downcast.
+        RuntimeError: `log2_scale` or `nan_on_overflow` is given without a float8 `dtype`.
+
+    Example:
+        >>> with xljax.Ir().main_graph:
+        ...     print(xljax.constant([1, 2, 3]).spec, xljax.constant(0.5, xljax.float16).spec)
+        int32[3] float16[]
+    """
     with _naming("constant", name):
         if dtype is None and isinstance(data, np.ndarray | np.void) and data.dtype.names:
             raise TypeError("A float8 constant needs its `dtype` to be given.")

@@ -22,7 +22,8 @@ def read(
 ) -> tuple[dict[Variable, np.ndarray], matching.LoadResult]:
     """Return the values in a file, once all are known to fit, and what was not matched.
 
-    Either side may lack the `optional` names. A variable then gets the value that those give.
+    The names in `optional` may be missing from the file or from the program. Such a variable that
+    the file lacks gets the value that `optional` maps its name to.
     """
     variables = format.by_name(ir)
     sought = matching.names_in_file(variables, names)

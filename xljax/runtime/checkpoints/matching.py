@@ -14,7 +14,7 @@ from xljax.ir.storage.variables import Variable
 from xljax.runtime.checkpoints.files import StoredArray
 
 Names: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]
-"""For a variable's name, its name in a file."""
+"""Maps a variable's name to its name in a file, or to None if it is not to be loaded."""
 
 
 class LoadResult(NamedTuple):
@@ -45,7 +45,7 @@ class Matching:
         )
 
     def check(self, strict: bool) -> None:
-        """Raise if a strict load leaves anything over, or any other load everything."""
+        """Raise if anything is unmatched in a strict load, or if nothing is matched in any load."""
         if any(self.result) and (strict or not self.pairs):
             lenient = " To load those that both have, pass `strict=False`." * bool(self.pairs)
             rename = " For arrays of other names, such as tied weights, pass `names`."

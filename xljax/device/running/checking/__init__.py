@@ -1,1 +1,1 @@
-"""What the host finds out, and says, about replicas that should agree and do not."""
+"""Diagnosing and reporting replicas that should agree and do not."""

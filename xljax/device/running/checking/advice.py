@@ -44,7 +44,7 @@ class Case(NamedTuple):
 
 
 def on_origins(start: Step, strand: Strand, case: Case) -> Iterator[str]:
-    """Yield what there is to say of the sources of a difference, beyond the start of its way."""
+    """Yield advice on the sources of a difference, beyond the one at which its path starts."""
     origins = sorted(strand.origins, key=lambda o: (o is not start.subject, name_of(o)))
     if others := [mention(o) for o in origins if o is not start.subject]:
         yield f"A difference also comes from {listed(others)}."
@@ -59,7 +59,7 @@ def on_origins(start: Step, strand: Strand, case: Case) -> Iterator[str]:
 
 
 def on_collectives(way: Sequence[Step], case: Case) -> Iterator[str]:
-    """Yield the places where a collective helps, each found by following the program with it."""
+    """Yield where a collective would stop the difference, verified by rerunning the analysis."""
     steps = [step for step in way if step.move in (Move.COMPUTE, Move.RETURN)]
     if isinstance(origin := way[0].subject, Variable):
         yield from _on_split_product(origin, steps, case)
@@ -151,9 +151,9 @@ def _op_of(step: Step) -> Op:
 
 
 def _open_steps(way: Sequence[Step]) -> list[Step]:
-    """Return the steps after which the user can put an op, unlike those inside a transform's.
+    """Return the steps after which the user can add an op: not those in a transform's graphs.
 
-    A transform gives its line to all that it makes, so those lie between calls on the same line.
+    All ops that a transform makes have its line, so they lie between a call and a return on it.
     """
     found = []
     for _, run in itertools.groupby(way, line_of):

@@ -1,4 +1,4 @@
-"""The messages of `check_replicas`: what differs, the way that it came, and where to stop it."""
+"""The messages of `check_replicas`: what differs, by which path, and where to stop it."""
 
 from __future__ import annotations
 
@@ -96,7 +96,7 @@ def of_operand(
 
 
 def _message(what: str, case: Case, first: list[str], last: list[str]) -> str:
-    """Return a whole message, with some advice before and after that which the way gives."""
+    """Return a whole message. The advice that the path gives comes between `first` and `last`."""
     try:
         strand = _culprit(case)
         if strand is None or strand.step is None:
@@ -111,7 +111,7 @@ def _message(what: str, case: Case, first: list[str], last: list[str]) -> str:
 
 
 def _culprit(case: Case) -> Strand | None:
-    """Return the shortest way by which the two replicas differ, with the origins of all ways."""
+    """Return the shortest path by which the two replicas differ, with the origins of all paths."""
     first, second = case.replicas
     for fact in case.follow(case.analyse()):
         if strands := [s for s in fact if s.labels[first] != s.labels[second]]:

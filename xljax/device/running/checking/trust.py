@@ -1,7 +1,7 @@
-"""Sparing `check_replicas` its comparisons, for as long as the streams' data makes them needless.
+"""Skipping the comparisons of `check_replicas` while the streams' data proves that they pass.
 
-A correct program is rarely provable, as `Equality` must allow for any data. But replicas that have
-always been given the same data can be taken as equal there, which is cheap to test on the host.
+`Equality` can rarely prove a correct program, as it must allow for any data. But it may assume a
+stream equal on replicas that have always been given the same data, which the host can test cheaply.
 """
 
 from __future__ import annotations

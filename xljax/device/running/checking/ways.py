@@ -1,4 +1,4 @@
-"""The way that a difference came, in the user's names and lines."""
+"""The path that a difference took through the program, in the user's names and lines."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _MOST_ROWS, _MOST_NAMES = 40, 5
 
 
 def table(way: Sequence[Step], replicas: tuple[int, int]) -> list[str]:
-    """Return a row for each run of like steps on one of the user's lines."""
+    """Return the lines that show a path, merging similar steps on one of the user's lines."""
     aliases, rows = Aliases(), []
     shown = [step for step in way if not _is_summing(step) or step is way[-1]]
     for (source, move), run in itertools.groupby(shown, lambda step: (line_of(step), step.move)):
