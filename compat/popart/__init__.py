@@ -59,4 +59,5 @@ _session.install()
 
 
 def versionString() -> str:
+    """Return xljax's name and version, in place of PopART's."""
     return f"xljax {xljax.__version__}"

@@ -10,7 +10,7 @@ from xljax.ir.source import user_source
 
 
 class AnchorReturnType:
-    """Which of an output's values a run returns. A stream returns all that are stored to it."""
+    """Which of an output's values a run returns. `artString` must be `"All"`, in any case."""
 
     def __init__(self, artString: str) -> None:
         if str(artString).lower() != "all":
@@ -21,7 +21,16 @@ class AnchorReturnType:
 
 
 class DataFlow:
-    """The number of host transfers, and the anchors: the ids of the streams that a run returns."""
+    """How much data a run transfers, and which outputs it returns.
+
+    Args:
+        batchesPerStep: The number of host transfers in a run.
+        anchorTensors: The ids of the output streams to return, as a list, or as a dict that maps
+            each to an `AnchorReturnType`.
+
+    Raises:
+        TypeError: If `anchorTensors` is a single string, or a dict with other values.
+    """
 
     def __init__(
         self,
@@ -39,14 +48,19 @@ class DataFlow:
         self._batches, self._anchors = batchesPerStep, list(anchorTensors)
 
     def batchesPerStep(self) -> int:
+        """Return the number of host transfers in a run."""
         return self._batches
 
     def anchors(self) -> list[str]:
+        """Return the ids of the output streams that a run returns."""
         return list(self._anchors)
 
 
 class PyStepIO:
-    """The arrays that a run reads and fills. They are not copied, so each run sees changes."""
+    """The arrays that a run reads (`inputs`) and fills (`outputs`), by the ids of their streams.
+
+    They are not copied, so each run sees any changes to them.
+    """
 
     def __init__(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
         self.inputs, self.outputs = dict(inputs), dict(outputs)

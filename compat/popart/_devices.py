@@ -16,6 +16,8 @@ DeviceInfo = Device
 
 
 class DeviceType(enum.Enum):
+    """The kind of a device: a CPU, an IPU model, a simulator, IPUs, or IPUs to compile for only."""
+
     Cpu = DeviceKind.CPU
     IpuModel = DeviceKind.MODEL
     Sim = DeviceKind.SIMULATOR
@@ -24,6 +26,8 @@ class DeviceType(enum.Enum):
 
 
 class SyncPattern(enum.Enum):
+    """PopART's names for the members of `xljax.device.SyncPattern`."""
+
     Full = device.SyncPattern.FULL
     SinglePipeline = device.SyncPattern.SINGLE_PIPELINE
     ReplicaAndLadder = device.SyncPattern.REPLICA_AND_LADDER
@@ -33,6 +37,8 @@ class SyncPattern(enum.Enum):
 
 
 class DeviceConnectionType(enum.Enum):
+    """When a device is attached: at once, when it is first needed, or never."""
+
     Always = ConnectionType.ALWAYS
     OnDemand = ConnectionType.ON_DEMAND
     Never = ConnectionType.NEVER
@@ -63,6 +69,11 @@ class DeviceManager:
         connectionType: DeviceConnectionType = DeviceConnectionType.Always,
         selectionCriterion: DeviceSelectionCriterion = DeviceSelectionCriterion.First,
     ) -> Device:
+        """Return emulated hardware with `numIpus` IPUs and the sync pattern `pattern`.
+
+        A `tilesPerIpu` of 0 stands for all tiles, and `connectionType` says when the device is
+        attached. `selectionCriterion` is a hint without effect.
+        """
         target = Target(numIpus, tiles_per_ipu=tilesPerIpu, sync_pattern=pattern.value)
         return self._manager.acquire(target, connectionType.value)
 
@@ -74,6 +85,7 @@ class DeviceManager:
         pattern: SyncPattern = SyncPattern.Full,
         connectionType: DeviceConnectionType = DeviceConnectionType.Always,
     ) -> Device:
+        """Return the device with this `id`. The other arguments are `acquireAvailableDevice`'s."""
         return self._manager.acquire_by_id(id, pattern.value, connectionType.value)
 
     tryAcquireDeviceById = acquireDeviceById
@@ -86,33 +98,46 @@ class DeviceManager:
         connectionType: DeviceConnectionType = DeviceConnectionType.Always,
         tilesPerIPU: int = 0,
     ) -> list[Device]:
-        """List hardware. The other types of device are made on request, so there are none."""
+        """List the devices that `acquireAvailableDevice` could return for the same arguments.
+
+        The list is empty unless `deviceType` is `Ipu`, as other devices are made on request.
+        """
         target = Target(numIpus, tiles_per_ipu=tilesPerIPU, sync_pattern=pattern.value)
         listed = self._manager.enumerate(target, connectionType.value)
         return listed if deviceType is DeviceType.Ipu else []
 
     def setOnDemandAttachTimeout(self, attachTimeout: int) -> None:
-        """A hint: attaching never has to wait."""
+        """Do nothing. `attachTimeout` is a hint without effect, as attaching never has to wait."""
 
     def createCpuDevice(self) -> Device:
+        """Return a CPU device, which stands for one IPU."""
         return Device(Target(), DeviceKind.CPU)
 
     def createIpuModelDevice(self, opts: Mapping[str, Any]) -> Device:
-        """`compileIPUCode` is a hint."""
+        """Return an IPU model with the `numIPUs`, `tilesPerIPU` and `ipuVersion` of `opts`.
+
+        The option `compileIPUCode` is a hint without effect. Any other raises ProgramError.
+        """
         return Device(_target(opts, 4, "ipuVersion", "compileIPUCode"), DeviceKind.MODEL)
 
     def createSimDevice(self, opts: Mapping[str, Any]) -> Device:
+        """Return a simulator with the `numIPUs` and `tilesPerIPU` of `opts`."""
         return Device(_target(opts, 4), DeviceKind.SIMULATOR)
 
     def createOfflineIPUDevice(self, opts: Mapping[str, Any]) -> Device:
-        """`tilesPerIPU` and `gatewayMode` are hints: the target has all tiles."""
+        """Return a device to compile for, with the `numIPUs`, `ipuVersion` and `syncPattern` given.
+
+        In `opts`, `tilesPerIPU` and `gatewayMode` are hints without effect: it has all tiles.
+        """
         target = _target(opts, 0, "ipuVersion", "syncPattern", "gatewayMode")
         return Device(dataclasses.replace(target, tiles_per_ipu=0), DeviceKind.OFFLINE)
 
     def createOfflineIpuFromDeviceInfo(self, deviceInfo: Device) -> Device:
+        """Return a device to compile for, with the same target as `deviceInfo`."""
         return Device(deviceInfo.target, DeviceKind.OFFLINE)
 
     def createOfflineIpuFromSystemString(self, system: str, numIpus: int) -> Device:
+        """Return a device to compile for, with `numIpus` IPUs of a `system` such as `"ipu2"`."""
         return Device(Target.from_system(system, numIpus), DeviceKind.OFFLINE)
 
 

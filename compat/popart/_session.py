@@ -21,14 +21,14 @@ S = TypeVar("S", bound=Stream)
 
 
 class PyWeightsIO:
-    """Values for variables, by tensor id."""
+    """New values for variables, for `writeWeights`. `weights` maps tensor ids to arrays."""
 
     def __init__(self, weights: Mapping[str, Any]) -> None:
         self.weights = dict(weights)
 
 
 class InferenceSession:
-    """PopART's face of a Session. The Session does not keep it, so the two form no cycle."""
+    """PopART's interface to a Session. Make one with `fromIr`, or take `session._pb_session`."""
 
     def __init__(self, session: xljax.Session) -> None:
         self._session = session
@@ -36,7 +36,7 @@ class InferenceSession:
 
     @classmethod
     def fromIr(cls, ir: Ir, deviceInfo: xljax.device.Device, name: str = "") -> InferenceSession:
-        """Compile an Ir for a device. `name` is a label without effect."""
+        """Compile the low-level `ir` for the device `deviceInfo`. `name` is without effect."""
         program = Ir.unwrap(ir)
         anchors = program.options.hints.get("anchors")
         _by_stream("anchors", dict.fromkeys(anchors or ()), program.get_all_d2h_streams())
@@ -45,6 +45,7 @@ class InferenceSession:
         return self
 
     def prepareDevice(self) -> None:
+        """Attach the device, which has to be done before `run`."""
         self._session.device.attach()
 
     def initAnchorArrays(self) -> dict[str, np.ndarray]:
@@ -53,7 +54,12 @@ class InferenceSession:
         return arrays if self._anchors is None else {name: arrays[name] for name in self._anchors}
 
     def run(self, stepio: PyStepIO, debugName: str = "") -> None:
-        """Run the program once, and fill the outputs. `debugName` is a label without effect."""
+        """Run the program once on the arrays of `stepio`. `debugName` is without effect.
+
+        Raises:
+            RunError: If `prepareDevice` has not been called.
+            ProgramError: If an id in `stepio` is not that of a stream.
+        """
         session = self._session
         if not isinstance(stepio, PyStepIO):
             raise TypeError(f"Expected a PyStepIO ({user_source()}), but got {stepio!r}.")
@@ -68,7 +74,10 @@ class InferenceSession:
         session.run_with_outputs(inputs, outputs | wanted)
 
     def writeWeights(self, weightsIo: PyWeightsIO) -> None:
-        """Set host copies, and leave the device alone. Only an array's size must fit."""
+        """Give variables new values on the host. `weightsFromHost` then takes them to the device.
+
+        An array in `weightsIo` may have any shape that has as many elements as its variable.
+        """
         ir = self._session.ir
         variables = {variable.id: variable for variable in ir.main_graph.variables}
         if unknown := sorted(weightsIo.weights.keys() - variables.keys()):
@@ -83,13 +92,15 @@ class InferenceSession:
                 ir._host_copies.write(variable, HostValue(value))
 
     def weightsFromHost(self) -> None:
+        """Copy the host's values of the variables to the device."""
         self._session.weights_from_host()
 
     def weightsToHost(self) -> None:
+        """Copy the device's values of the variables to the host."""
         self._session.weights_to_host()
 
     def setEngineIsLoaded(self, isLoaded: bool) -> None:
-        """If false, free the state on the device. Loading happens when it is needed."""
+        """Free the state on the device unless `isLoaded`. It is loaded again when it is needed."""
         if not isLoaded:
             self._session._engine.unload()
 

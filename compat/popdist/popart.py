@@ -7,5 +7,5 @@ __all__ = ["configureSessionOptions"]
 
 
 def configureSessionOptions(opts: SessionOptions) -> None:
-    """Give a program the replicas that `Ir("popdist")` has."""
+    """Set the session options `opts` to the launcher's replicas, as `Ir("popdist")` does."""
     share_replicas(opts.target)

@@ -1,4 +1,4 @@
-"""What a program takes to be equal on some replicas, although `Equality` cannot prove it."""
+"""The values that a program assumes to be equal on some replicas, where that cannot be proved."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Assumptions(NamedTuple):
 
     variables: Mapping[Variable, Holding] = {}
     operands: Mapping[Op, Groups] = {}
-    """The collectives that take their operand for one value, which all members repeat."""
+    """The collectives that assume that all members of a group have the same operand."""
     forks: Mapping[Op, list[Groups]] = {}
     """The conditionals that hold such collectives, and may separate the members of their groups."""
 
@@ -45,7 +45,7 @@ class Assumptions(NamedTuple):
 def unproven(
     equality: Equality, layouts: Mapping[Variable, Layout], variables: Collection[Variable]
 ) -> Assumptions:
-    """Return what has to be compared, of some variables and of all collectives' operands."""
+    """Return the comparisons that a run must make of `variables` and of collectives' operands."""
     ops = [op for each in equality.schedules.values() for op in each]
     replicas = len(equality.fixed.labels)
     operands = {}

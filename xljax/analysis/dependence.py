@@ -1,4 +1,4 @@
-"""Which variables the state that the upload phase makes is computed from."""
+"""Finding the variables that each tensor and buffer is computed from when weights are uploaded."""
 
 from __future__ import annotations
 

@@ -27,9 +27,9 @@ class Equal(NamedTuple):
 
     labels: Labels
     cause: Op | Variable | None = None
-    """Unless all do, the op at which they may first differ, or a variable that starts unequal.
+    """The op at which the replicas may first differ, or a variable that starts unequal.
 
-    It is None too where the analysis has given up, to keep its cost linear.
+    It is None if all replicas agree, or if the analysis has given up to keep its cost linear.
     """
 
     @property
@@ -79,7 +79,7 @@ class Equality(Analysis[Equal]):
                 start |= dict.fromkeys(spare, self.unknown)
         self._state = self.follow_all_runs(start)
         if may_fail:
-            # A replica that fails goes on to the end of the run, and must still meet the others.
+            # A replica that fails goes on to the end of the run, and must still join collectives.
             self._after_fault, self._followed = True, {}
             for ops in by_phase(schedules[self.main]).values():
                 self.follow(ops, dict(self._state))

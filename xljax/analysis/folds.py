@@ -20,7 +20,7 @@ K = TypeVar("K")
 def fold(
     schedules: Schedules, summarise: Callable[[Graph, Sequence[Op], Mapping[Graph, S]], S]
 ) -> dict[Graph, S]:
-    """Return `summarise(graph, ops, summaries)` for each graph. Its callees' summaries exist."""
+    """Return `summarise(graph, ops, summaries)` for each graph. Callees are summarised first."""
     summaries: dict[Graph, S] = {}
     for graph, ops in schedules.items():
         summaries[graph] = summarise(graph, ops, summaries)

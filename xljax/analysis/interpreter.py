@@ -29,7 +29,7 @@ Steps: TypeAlias = Generator[Any, Any, T]
 """A function that yields where it would recurse, and is sent the result. See `_complete`."""
 
 _MOST_ROUNDS = 64
-"""How often facts may go on changing in a loop. Then all are given up, to keep the cost linear."""
+"""How often a loop's facts may change before all become unknown, which keeps the cost linear."""
 _BUDGET = 100_000
 """How many ops of called graphs to follow before `_MOST_VISITS` applies."""
 _MOST_VISITS = 64
@@ -37,7 +37,7 @@ _MOST_VISITS = 64
 
 
 class Entries(NamedTuple):
-    """The entry of a remote buffer that a constant offset names, or for None all the others."""
+    """One entry of a remote buffer or, if `offset` is None, all that no constant offset names."""
 
     buffer: RemoteBuffer
     offset: int | None
@@ -74,7 +74,7 @@ class Analysis(Generic[F]):
     # The rules
 
     def join(self, first: F, second: F) -> F:
-        """Return what holds of a value of which one of two facts holds."""
+        """Return a fact that holds of a value whenever either `first` or `second` does."""
         raise NotImplementedError
 
     def constant(self, t: Constant) -> F:
@@ -127,7 +127,7 @@ class Analysis(Generic[F]):
         return inputs
 
     def leaving(self, op: Op, targets: Sequence[F]) -> Sequence[F]:
-        """Return the facts that any op but a view leaves in its targets, given those it found."""
+        """Return the facts to store for an op's targets, given those computed. Views skip this."""
         return targets
 
     def observe(self, op: Op, inputs: Sequence[F], targets: Sequence[F]) -> None:
@@ -251,7 +251,7 @@ class Analysis(Generic[F]):
     def _enter(
         self, callee: Callee, inputs: Sequence[F], outer: Facts[F]
     ) -> Steps[tuple[list[F], list[F], Facts[F]]]:
-        """Return the facts about a callee's outputs, and then about the inputs and entries."""
+        """Follow a callee. Return the facts about its outputs, the op's inputs and the entries."""
         graph, first = callee.graph, callee.first_input
         facts: Facts[F] = dict(zip(graph.inputs, inputs[first:]))
         facts |= {entries: outer[entries] for entries in self._touched[graph]}
@@ -366,7 +366,7 @@ def stored_buffers(schedules: Mapping[Graph, Sequence[Op]]) -> set[RemoteBuffer]
 
 
 def _complete(steps: Steps[T]) -> T:
-    """Run steps, and those that they yield, on a stack of our own, which has no limit."""
+    """Run a generator and those that it yields, on an explicit stack to avoid recursion."""
     stack, result = [steps], None
     while stack:
         try:

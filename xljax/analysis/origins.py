@@ -1,4 +1,4 @@
-"""The ways by which differences between replicas spread through a program."""
+"""Tracing how differences between replicas spread through a program, to explain a failed check."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from xljax.ops.control_flow.operators import Conditional
 Origin: TypeAlias = Stream | Variable | Op
 
 _DETOUR = 10**6
-"""The length of a way that is to be given only if there is no other."""
+"""A length that makes a path the last choice, to be reported only if there is no other."""
 
 
 class Move(enum.Enum):
@@ -41,7 +41,7 @@ class Move(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """The end of a way."""
+    """The last step of a path along which a difference has spread. It links to the step before."""
 
     move: Move
     subject: Origin
@@ -51,7 +51,7 @@ class Step:
     length: int = 0
 
     def then(self, move: Move, subject: Origin, tensor: Tensor | None) -> Step:
-        """Return the way that is one step longer. Calls add nothing to its length."""
+        """Return the path that is one step longer. Only a computation adds to its `length`."""
         return Step(move, subject, tensor, self, self.length + (move is Move.COMPUTE))
 
     def way(self) -> list[Step]:
@@ -63,7 +63,7 @@ class Step:
 
 
 class Strand(NamedTuple):
-    """All that divides the replicas in one manner, with the shortest way from any of it."""
+    """The origins that split the replicas into the same classes, and the shortest path from one."""
 
     labels: Labels
     step: Step | None
@@ -72,7 +72,7 @@ class Strand(NamedTuple):
 
     @property
     def length(self) -> int:
-        """The number of ops on the way."""
+        """The number of ops on the path."""
         return 2 * _DETOUR if self.step is None else self.step.length
 
 
@@ -89,14 +89,15 @@ class Observed(NamedTuple):
 
 
 class Origins(Analysis[Strands]):
-    """Follows the differences that one run was given, and keeps a way for each.
+    """Follows the differences that one run started with, and keeps a path for each.
 
     Args:
         schedules: The program.
         declared: For each variable, which replicas an upload gives the same value.
         shards: The tensors that hold some variables between runs, in place of their buffers.
         observed: What the run began with.
-        equalised: Tensors that are taken to be equal everywhere, to see what collectives would do.
+        equalised: Tensors that are assumed to be equal on all replicas, to find out whether a
+            collective there would remove a difference.
     """
 
     fixed = ()
@@ -167,7 +168,7 @@ class Origins(Analysis[Strands]):
             for s in before
         )
         if isinstance(collective, ReplicatedPermute) and len(collective.pairs) == groups.size:
-            return [moved]  # as none gets zeros, it keeps equal values equal
+            return [moved]  # no member gets zeros, so equal values stay equal
         by_rank = after_collective(self._equal, groups, False, ranked)
         own = _start(op, by_rank, _DETOUR // 2 if before else 0)
         return [self.join(moved, own)] * len(targets_of(op))

@@ -32,45 +32,73 @@ def elementwise_operands(op: Op) -> list[Tensor]:
 
 
 class Ports(NamedTuple):
-    """Some of an op's inputs and outputs, by index."""
+    """Some of an op's inputs and outputs.
+
+    Attributes:
+        inputs: The indices of the inputs.
+        outputs: The indices of the outputs.
+    """
 
     inputs: frozenset[int] = frozenset()
     outputs: frozenset[int] = frozenset()
 
     def union(self, other: Ports) -> Ports:
-        """Return the ports that are in either."""
+        """Return the ports that are among these or among `other`."""
         return Ports(self.inputs | other.inputs, self.outputs | other.outputs)
 
 
 @dataclass(eq=False)
 class ShardGroup:
-    """Connected shards of one shape and meta shape, and the ops and variables at their edges."""
+    """Connected shards, which must all divide their elements among the replicas in the same way.
+
+    A `ShardTracer` finds them.
+
+    Attributes:
+        id: The group's number. It counts from 0, in the order in which the tracer finds groups.
+        shape: The shape of each shard.
+        meta_shape: The shape of the whole tensors that the shards are parts of.
+        shards: The tensors, of any graph.
+        remote_variables: The variables in the remote buffers that the shards are loaded from or
+            stored to.
+        collectives: The collectives across replicas that take or give the shards, each with the
+            ports at which it does.
+        exchanges: The same for loads and stores. A merged exchange can be in several groups.
+    """
 
     id: int
-    """Counts from 0, in the order in which a tracer finds groups."""
     shape: Shape
     meta_shape: Shape
     shards: list[Tensor] = field(default_factory=list)
-    """The tensors, of any graph, that must all hold the same elements on each replica."""
     remote_variables: list[Variable] = field(default_factory=list)
-    """The variables in the remote buffers that the shards are loaded from or stored to."""
     collectives: dict[Op, Ports] = field(default_factory=dict)
-    """The collectives across replicas that take or give shards, with the places where they do."""
     exchanges: dict[Op, Ports] = field(default_factory=dict)
-    """The same for loads and stores. A merged exchange can be in several groups."""
 
 
 class ShardTracer:
-    """Sorts the shards of a program into groups. It sees the Ir as it is when the tracer is made.
+    """Sorts the shards of replicated tensor sharding into groups of connected ones.
 
     Shards are connected through elementwise ops, updates, all-reduces, calls, loops, branches and
     shared remote buffers. Gathers, scatters and all other ops end a group, and the members of a
     merged exchange stay apart.
+
+    Args:
+        ir: The program. Later changes to it are not seen.
+
+    Attributes:
+        groups: The groups that have been traced so far, by id.
+
+    Example:
+        >>> ir = xljax.Ir(replication=4)
+        >>> with ir.main_graph:
+        ...     w, shard = xljax.replica_sharded_variable(np.zeros((2, 4), np.float32))
+        ...     doubled = shard * 2.0
+        >>> group = transforms.ShardTracer(ir).trace(doubled)
+        >>> group.shape, group.meta_shape, shard in group.shards
+        ((2,), (2, 4), True)
     """
 
     def __init__(self, ir: Ir) -> None:
         self.groups: list[ShardGroup] = []
-        """The groups that have been traced so far, by id."""
         self._group_of: dict[Tensor, ShardGroup] = {}
         self._links: dict[Tensor, list[Tensor]] = defaultdict(list)
         self._edges: dict[Tensor, list[tuple[Op, Ports]]] = defaultdict(list)
@@ -85,7 +113,19 @@ class ShardTracer:
                 self._read(op)
 
     def trace(self, *starts: Tensor) -> ShardGroup | None:
-        """Return the group of some tensors, finding it if need be, or None if none is a shard."""
+        """Return the group of some tensors, and add it to `groups` if it is new.
+
+        Args:
+            starts: The tensors to search from. They are put in one group, even if nothing connects
+                them.
+
+        Returns:
+            The group, or None if none of the tensors is a shard.
+
+        Raises:
+            InternalError: If they are shards of different shapes, or if earlier calls have put
+                them in different groups, or only some of them in a group.
+        """
         known = {self._group_of.get(t) for t in starts}
         shapes = {(t.shape, t.meta_shape) for t in starts if t.meta_shape}
         if len(known) > 1 or len(shapes) > 1:
@@ -99,17 +139,20 @@ class ShardTracer:
         return group
 
     def trace_buffer(self, buffer: RemoteBuffer) -> ShardGroup | None:
-        """Return the group of the shards that are loaded from or stored to a buffer, if any are."""
+        """Return the group of the shards that `buffer` loads or stores, or None if it has none."""
         exchanged = self._exchanged[buffer]
         shards = (t for t in exchanged if t.meta_shape and t.meta_shape == buffer.meta_shape)
         return self.trace(*itertools.islice(shards, 1))
 
     def group_of(self, t: Tensor) -> ShardGroup | None:
-        """Return the group, among those traced so far, of a shard or a remote variable."""
+        """Return the traced group of `t`, a shard or a remote variable, or None if it has none."""
         return self._group_of.get(t)
 
     def group_at(self, op: Op, ports: Ports) -> ShardGroup | None:
-        """Return a traced group that meets a collective or an exchange at all of these ports."""
+        """Return the traced group that `op` takes or gives at all of `ports`, or else None.
+
+        The op is a collective, a load or a store.
+        """
         tensors = (t for t in (*op.inputs, *op.outputs) if t is not None)
         for group in filter(None, map(self.group_of, tensors)):
             met = group.collectives.get(op) or group.exchanges.get(op)

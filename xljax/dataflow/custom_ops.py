@@ -31,7 +31,7 @@ def custom_op(fn: Callable[..., Any]) -> Callable[..., Any]:
     each array becomes a tensor and other leaves stay.
 
     Floating-point operands get the gradient that `jax.vjp` gives, so `jax.custom_vjp` and
-    `jax.custom_jvp` are honoured. Called without any tensor, the op is just `fn`.
+    `jax.custom_jvp` are honoured.
 
     The collectives of `jax.lax` work over the axis `"replica"`, and keep JAX's gradients. A value
     that `jax.ad_checkpoint.checkpoint_name` names can be watched under that name.
@@ -39,8 +39,23 @@ def custom_op(fn: Callable[..., Any]) -> Callable[..., Any]:
     Args:
         fn: A pure function. It may itself be a pytree of tensors, such as an Equinox module.
 
+    Returns:
+        A function that adds the op to the current graph. Without any tensor, it just calls `fn`.
+
     Raises:
+        TypeError: If `fn` is not callable.
         ProgramError: From a call, if JAX cannot trace `fn`. The graph is then as it was.
+
+    Example:
+        >>> @xljax.custom_op
+        ... def largest(x, count):
+        ...     return jnp.sort(x)[-count:]
+        >>> with xljax.Ir().main_graph as main:
+        ...     y = largest(xljax.variable([3.0, 1.0, 2.0]), count=2)
+        >>> with xljax.Session(main.ir, watch=[y]) as session:
+        ...     _ = session.run()
+        >>> session.watched[y].tolist()
+        [2.0, 3.0]
     """
     if not callable(fn):
         raise TypeError(

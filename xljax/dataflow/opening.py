@@ -68,7 +68,19 @@ def open_custom_ops(root: Graph | Ir) -> None:
         root: The graph to edit, with all graphs that it calls. An Ir stands for all its graphs.
 
     Raises:
-        TypeError: If `root` is neither.
+        TypeError: If `root` is neither a Graph nor an Ir.
+
+    Example:
+        >>> @xljax.custom_op
+        ... def layer(x, w):
+        ...     return jnp.tanh(x @ w)
+        >>> ir, spec = xljax.Ir(), xljax.TensorSpec((4, 4), xljax.float32)
+        >>> graph = ir.create_graph(lambda x, w: layer(x, w), spec, spec)
+        >>> len(graph.ops)
+        1
+        >>> transforms.open_custom_ops(graph)
+        >>> len(graph.ops)
+        2
     """
     if not isinstance(root, Graph | Ir):
         raise TypeError(

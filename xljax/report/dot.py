@@ -1,4 +1,4 @@
-"""An outline in Graphviz's DOT language. The page shows through, whether light or dark."""
+"""An outline in Graphviz's DOT language. Its background is transparent, to suit any page."""
 
 from __future__ import annotations
 

@@ -27,9 +27,21 @@ if TYPE_CHECKING:
 
 
 class Report(Estimate):
-    """An estimate from the graph, which knows nothing of tiles. `estimate` makes it.
+    """The estimated memory, arithmetic and traffic of one run on one replica, from `estimate`.
 
     It prints as tables, and shows in a notebook as tables with a plot.
+
+    Attributes:
+        target: The hardware that gives each IPU's capacity.
+        replicas: The program's replication factor.
+        ipus: An `IpuUsage` for each IPU of a replica, in the order of their numbers.
+        flops: The arithmetic operations on all IPUs of a replica.
+        remote: A `RemoteUsage` for each remote buffer.
+        traffic: A `Traffic` for each stream, remote buffer, copy and collective along each route.
+        sharding: A `ShardingGroup` for each set of connected shards.
+        steps: How many ops have run at the end of each stretch of the schedule. A stretch is one
+            op unless the program is long. Calls are inlined, with a loop's body once and a
+            conditional's branches one after the other.
     """
 
     def plot(self) -> Figure:
@@ -46,7 +58,7 @@ class Report(Estimate):
 
 
 def estimate(ir: Ir, target: Target | str | None = None) -> Report:
-    """Return the memory, arithmetic and traffic of one run on one replica.
+    """Return a `Report` of the memory, arithmetic and traffic of one run on one replica.
 
     It is an estimate from the graph, and knows nothing of tiles, code or exchange buffers. Nothing
     is compiled or allocated, so the program may be far too large to run.
@@ -55,6 +67,18 @@ def estimate(ir: Ir, target: Target | str | None = None) -> Report:
         ir: The program. Only the graphs that its main graph reaches count.
         target: What gives each IPU's capacity: a Target, or the name of a system such as `"ipu1"`.
             The default is `"ipu2"`.
+
+    Raises:
+        TypeError: If `ir` is not an Ir, or `target` is neither a Target nor a string.
+        ProgramError: If no system has that name, or an op is on no IPU or cannot be traced.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     w = xljax.variable(np.ones((10, 10), np.float32))
+        ...     y = w @ w
+        >>> (usage,) = xljax.report.estimate(main.ir).ipus
+        >>> usage.variable_bytes, usage.peak_bytes, usage.flops, usage.fits
+        (400, 800, 2000, True)
     """
     if not isinstance(ir, Ir):
         raise TypeError(f"`estimate` ({user_source()}) takes an Ir, but got {ir!r}.")

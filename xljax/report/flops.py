@@ -72,7 +72,7 @@ class FlopCounter:
         return self._traced[key]
 
     def repeated(self, op: Op) -> int:
-        """Return those operations of a custom op's gradient that the forward op has as well."""
+        """Return how many operations of a custom op's gradient only repeat the forward op's."""
         custom = custom_of(op)
         assert custom is not None and custom.repeated is not None
         if custom not in self._traced:

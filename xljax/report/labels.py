@@ -67,7 +67,7 @@ def title_of(part: Part) -> str:
 
 
 def ipu_names(ipus: Iterable[int | None]) -> str:
-    """Return such as `IPU 2`, `IPUs 0, 2` or `IPUs 0 to 7`."""
+    """Return a phrase such as `IPU 2`, `IPUs 0, 2` or `IPUs 0 to 7`."""
     numbers = sorted(ipu for ipu in ipus if ipu is not None)
     if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
         return f"IPUs {numbers[0]} to {numbers[-1]}"

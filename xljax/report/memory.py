@@ -1,4 +1,4 @@
-"""The bytes that are live on each IPU along the schedule. Calls alike are walked once."""
+"""The bytes that are live on each IPU along the schedule. Equal calls share one profile."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ Sizes: TypeAlias = tuple[int, ...]
 """A number of bytes for each IPU."""
 
 _RESOLUTION = 1000
-"""The most stretches that a profile keeps. With calls written out, a schedule has no limit."""
+"""The most stretches that a profile keeps. With calls inlined, a schedule can be any length."""
 
 Called: TypeAlias = tuple[Graph, Context]
 
@@ -60,7 +60,7 @@ class Profile(NamedTuple):
     """The storage that one execution of a graph adds to its caller's."""
 
     length: int
-    """The number of ops, with calls written out."""
+    """The number of ops, with calls inlined."""
     stretches: list[Stretch]
     peaks: list[tuple[int, Place | None]]
     """For each IPU, the most bytes and the first op that needs them."""
@@ -95,7 +95,7 @@ class Memory:
             for context in pairing.contexts[graph]:
                 self._profiles[graph, context] = self._profile(graph, ops, context)
         self.peaks = self._profiles[main, ALONE].peaks
-        self.stretches = _merged(self._written_out((main, ALONE)), self._width)
+        self.stretches = _merged(self._inlined((main, ALONE)), self._width)
 
     def _constants(self, schedules: Schedules) -> Sizes:
         """Return the size of the graphs' constants, and of the arrays that custom ops hold."""
@@ -109,7 +109,7 @@ class Memory:
         sizes = self._sizes(c for graph in schedules for c in graph.constants)
         return functools.reduce(_sum, (self._on(ipu, v.type.nbytes) for ipu, v in held), sizes)
 
-    def _written_out(self, root: Called) -> Iterator[Stretch]:
+    def _inlined(self, root: Called) -> Iterator[Stretch]:
         pending = [(iter(self._profiles[root].stretches), self._sizes(()))]
         while pending:
             stretches, held = pending[-1]

@@ -55,7 +55,7 @@ class Outline:
         self.struts = [] if max_nodes is None else [*struts(len(self.nodes), self.edges)]
 
     def _open_up(self, max_nodes: int | None) -> None:
-        """Open all parts or, under a limit, one of each kind: a layer in depth says the most."""
+        """Open parts, the largest first. Under a limit, open only one of those that look alike."""
         room, order, seen = (max_nodes or 0) - 1, itertools.count(), set()
         queue = [(0, next(order), self.root)]
         while queue:
@@ -79,7 +79,10 @@ class Outline:
                     heapq.heappush(queue, (-child.counts["op"], next(order), child))
 
     def _abridged(self, part: Part, children: Sequence[Part], available: int) -> Sequence[Part]:
-        """Return stretches for a part that is too much of the program to stay closed."""
+        """Return a part's children joined into a few stretches, or nothing to keep it closed.
+
+        Only a part that holds a large share of the program's ops is opened in this way.
+        """
         if part is self.root:
             return _in_stretches(children, (available + 1) // 2)
         share = part.counts["op"] / max(self.root.counts["op"], 1)

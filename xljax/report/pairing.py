@@ -1,7 +1,8 @@
-"""Finding the custom op whose work a gradient op shares.
+"""Pairing each custom op's gradient with the forward op whose work it shares.
 
 A gradient's jaxpr computes the forward function again from the same operands. XLA merges the two,
-unless a loop, a branch or an isolated call lies between, and so keeps values for the way back.
+unless a loop, a branch or an isolated call lies between. Forward values then stay live until the
+backward pass, and their arithmetic is done only once.
 """
 
 from __future__ import annotations
@@ -59,7 +60,7 @@ ALONE: Context = frozenset()
 
 
 class Pairing:
-    """The pairs of a program."""
+    """Finds the pairs of forward and gradient ops in a program, also across calls."""
 
     def __init__(self, schedules: Schedules) -> None:
         customs = (custom_of(op) for ops in schedules.values() for op in ops)
@@ -134,5 +135,8 @@ class Pairing:
         return outer
 
     def _original(self, t: Tensor) -> Tensor | None:
-        """Return the tensor that calls have only handed on as this one."""
+        """Return the tensor that this one is, if calls have only passed it through, or None.
+
+        None stands for a constant.
+        """
         return None if isinstance(t, Constant) else self._same.get(t, t)

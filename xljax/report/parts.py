@@ -26,7 +26,7 @@ from xljax.report.opened import OpenedOps
 from xljax.report.pairing import custom_of
 from xljax.report.text import in_program_order, is_literal
 
-# So few tensors, or repeated ops, in a row are not worth joining.
+# Up to this many tensors, or repeated ops, in a row are drawn one by one.
 _LOOSE_TENSORS = 3
 _LOOSE_REPEATS = 6
 
@@ -34,7 +34,7 @@ _LONGEST_PERIOD = 16
 
 
 class Entry(NamedTuple):
-    """One way from an op into a graph, which for a custom op is one that stands for its inside."""
+    """An op with one graph that it calls. For a custom op, that graph shows what is inside it."""
 
     site: Op
     callee: Callee
@@ -55,7 +55,7 @@ class Part:
     """One item, or several parts: a name scope if it has a title, or else just neighbours."""
 
     counts: Counter[Counted]
-    """What it holds, with calls written out."""
+    """What it holds, with calls inlined."""
     ipus: frozenset[int | None]
     item: Item | None = None
     title: str = ""
@@ -90,7 +90,7 @@ def joined(children: Sequence[Part], title: str = "") -> Part:
 
 
 def entries_through(entry: Entry) -> list[Entry]:
-    """Return an entry and, if it leads into the mere wrapper of a loop, that into the body."""
+    """Return an entry, followed by the entry into the body if it leads to a loop's wrapper."""
     ops = entry.callee.graph.ops if isinstance(entry.site.operator, Repeat) else ()
     if len(ops) == 1 and isinstance(ops[0].operator, Call):
         return [entry, Entry(ops[0], *ops[0].operator.callees)]

@@ -28,14 +28,25 @@ _INSTALL = (
 
 @dataclass(frozen=True)
 class Picture:
-    """A picture that shows in a notebook, and can be saved. `draw` makes it."""
+    """A picture that shows in a notebook, and can be saved. `draw` makes it.
+
+    Attributes:
+        dot: The source, in Graphviz's DOT language.
+    """
 
     dot: str = field(repr=False)
-    """The source, in Graphviz's DOT language."""
     _program: Graph | Ir
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a `.svg`, `.png`, `.pdf` or `.dot` file. All but the last need Graphviz's `dot`."""
+        """Write the picture to a file.
+
+        Args:
+            path: The file. Its suffix chooses the format: `.svg`, `.png`, `.pdf` or `.dot`.
+
+        Raises:
+            ValueError: If the suffix is none of those.
+            RuntimeError: If Graphviz's `dot` program is missing. A `.dot` file does not need it.
+        """
         path = Path(path)
         if (kind := path.suffix[1:].lower()) not in _FORMATS:
             raise ValueError(
@@ -77,14 +88,25 @@ class Picture:
 def draw(
     program: Graph | Ir, *, max_nodes: int | None = 60, direction: Direction = "down"
 ) -> Picture:
-    """Return a picture of a graph, or of an Ir's main graph, with the graphs that it calls.
+    """Return a `Picture` of a graph, or of an Ir's main graph, with the graphs that it calls.
 
     Args:
         program: What to draw, as it is now.
-        max_nodes: Calls, custom ops, name scopes and stretches of ops stay folded into one node
-            each, as far as is needed to keep to this number. None folds nothing, and Graphviz can
+        max_nodes: The most nodes to draw. Calls, custom ops, name scopes and stretches of ops are
+            folded into one node each, as far as is needed. None folds nothing, and Graphviz can
             then take minutes for thousands of ops.
         direction: Whether the data flows `"down"` or `"right"`.
+
+    Raises:
+        TypeError: If `program` is neither a Graph nor an Ir.
+        ValueError: If `max_nodes` is not a positive integer or None, or `direction` is unknown.
+
+    Example:
+        >>> graph = xljax.Ir().create_graph(ops.relu, xljax.TensorSpec((4,), xljax.float32))
+        >>> picture = xljax.report.draw(graph, direction="right")
+        >>> "relu" in picture.dot
+        True
+        >>> picture.save("graph.dot")
     """
     from xljax.report.dot import as_dot
 

@@ -26,7 +26,7 @@ class NotebookFigure(Figure):
 
 
 def plot_memory(report: Estimate) -> NotebookFigure:
-    """Return a line for each IPU, and one for the capacity if that is within reach."""
+    """Plot a line for each IPU, and one for the capacity if that is less than twice the peak."""
     figure = NotebookFigure(figsize=(7.5, 3), layout="constrained", facecolor="none")
     axes = figure.add_subplot(facecolor="none")
     peak, capacity = max(usage.peak_bytes for usage in report.ipus), report.target.bytes_per_ipu
@@ -66,7 +66,7 @@ def plot_memory(report: Estimate) -> NotebookFigure:
 def plot_bars(
     names: Sequence[str], panels: Mapping[str, Sequence[int]], capacity: int
 ) -> NotebookFigure:
-    """Return a panel of bars for each list of sizes. The first shows a capacity within reach."""
+    """Plot a panel of bars for each list of sizes. The first shows the capacity if it is near."""
     size = (7.5, 0.9 + 0.32 * len(names))
     figure = NotebookFigure(figsize=size, layout="constrained", facecolor="none")
     for index, (title, sizes) in enumerate(panels.items()):

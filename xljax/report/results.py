@@ -13,23 +13,29 @@ TrafficKind: TypeAlias = Literal["stream", "remote", "copy", "collective"]
 
 @dataclass(frozen=True)
 class IpuUsage:
-    """The memory and arithmetic of one IPU."""
+    """The estimated memory and arithmetic of one IPU, for one run.
+
+    Attributes:
+        ipu: The IPU's number within a replica.
+        variable_bytes: The size of what stays from run to run. A sharded variable counts its
+            shard, and a remote one counts nothing.
+        constant_bytes: The size of the constants, and of the arrays that custom ops hold.
+        peak_bytes: The most memory that is live at once, variables and constants included.
+        peak_op: The name and source line of the first op at the peak, or None if no op needs any
+            memory. For a custom op, those of the line inside it come first.
+        capacity_bytes: The memory that an IPU of the target has.
+        flops: The arithmetic operations. A multiply-add counts as two.
+        live_bytes: The most memory that is live in each stretch of `Report.steps`.
+    """
 
     ipu: int
     variable_bytes: int
-    """What stays from run to run. A sharded variable counts its shard, and a remote one nothing."""
     constant_bytes: int
     peak_bytes: int
-    """The most that is live at once, variables and constants included."""
     peak_op: str | None
-    """The name and source line of the first op at the peak, unless nothing is ever added.
-
-    For a custom op, those of the line inside it come first.
-    """
     capacity_bytes: int
     flops: int
     live_bytes: tuple[int, ...] = field(repr=False)
-    """The most that is live in each stretch of the schedule. See `Report.steps`."""
 
     @property
     def fits(self) -> bool:
@@ -39,31 +45,40 @@ class IpuUsage:
 
 @dataclass(frozen=True)
 class RemoteUsage:
-    """One remote buffer, which takes no memory on an IPU."""
+    """One remote buffer, which takes no memory on an IPU.
+
+    Attributes:
+        name: The name in a printed program, which is `buffer_` and the buffer's id.
+        entries: The number of entries.
+        bytes: The size of all entries on one replica.
+        variables: The names of the variables that live in it.
+    """
 
     name: str
-    """As in a printed program: `buffer_` and the buffer's id."""
     entries: int
     bytes: int
-    """The size of all entries."""
     variables: tuple[str, ...]
-    """The names of the variables that live in it."""
 
 
 @dataclass(frozen=True)
 class Traffic:
-    """The transfers of one stream, remote buffer or kind of op along one route."""
+    """The transfers of one stream, remote buffer or kind of op along one route, in one run.
+
+    Attributes:
+        kind: `"stream"`, `"remote"`, `"copy"` (between IPUs) or `"collective"`.
+        name: The name of the stream, the remote buffer or the op.
+        route: Where the data goes, such as `"host to IPU 0"` or `"4 replicas, IPU 1"`.
+        count: The number of transfers.
+        bytes: The size of all transfers together. A collective counts its whole tensor once.
+        reason: Why a transform added these collectives, if one did. Each reason has its own row.
+    """
 
     kind: TrafficKind
     name: str
-    """That of the stream, the remote buffer or the op."""
     route: str
-    """Such as `"host to IPU 0"` or `"4 replicas, IPU 1"`."""
     count: int
     bytes: int
-    """Of all transfers together. A collective counts its whole tensor once."""
-    reason = ""  # As a field, it would lengthen the tuples that programs make of a row.
-    """Why a transform added these collectives, if one did. Each reason has a row of its own."""
+    reason = ""  # It is not a field, so that `dataclasses.astuple` keeps its five items.
 
     def _because(self, reason: str) -> Traffic:
         object.__setattr__(self, "reason", reason)
@@ -72,38 +87,35 @@ class Traffic:
 
 @dataclass(frozen=True)
 class ShardingGroup:
-    """Connected shards, which must share one assignment of elements to replicas."""
+    """Connected shards, which must all divide their elements among the replicas in the same way.
+
+    Attributes:
+        shape: The shape of each shard.
+        meta_shape: The shape of the whole tensors that the shards are parts of.
+        shards: The ids of the shards.
+        variables: The names of the variables that the shards are loaded from or stored to.
+        collectives: The names of the ops that scatter, reduce or gather the shards.
+    """
 
     shape: Shape
     meta_shape: Shape
-    """The shape of the whole."""
     shards: tuple[str, ...]
-    """The tensors' ids."""
     variables: tuple[str, ...]
-    """The names of the variables that the shards are loaded from or stored to."""
     collectives: tuple[str, ...]
-    """The names of the ops that scatter, reduce or gather the shards."""
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """The contents of a Report."""
+    """The fields of a `Report`, which describes them."""
 
     target: Target
     replicas: int
     ipus: tuple[IpuUsage, ...]
-    """Entry `i` is IPU `i` of a replica."""
     flops: int
-    """On all IPUs of a replica."""
     remote: tuple[RemoteUsage, ...]
     traffic: tuple[Traffic, ...]
     sharding: tuple[ShardingGroup, ...]
     steps: tuple[int, ...] = field(repr=False)
-    """How many ops have run at the end of each stretch of the schedule.
-
-    A stretch is one op unless the program is long. Calls are written out, with a loop's body once
-    and a conditional's branches one after the other.
-    """
 
     @property
     def remote_bytes(self) -> int:

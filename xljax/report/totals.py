@@ -30,7 +30,7 @@ class _Channel(NamedTuple):
 
 
 class Totals:
-    """The sums over one run. Each takes the branch of a conditional that is dearer for it."""
+    """The sums over one run. At a conditional, each sum counts the branch that adds more to it."""
 
     def __init__(self, schedules: Schedules, pairing: Pairing) -> None:
         self._flops = FlopCounter()

@@ -26,7 +26,7 @@ from xljax.transforms.gradients.modes import CollectiveGradients
 
 _STEP = 1e-6
 _NOISE = 1e-7
-"""The error that rounding may cause in a slope, for each unit in the values that it is from."""
+"""The error that rounding may cause in a slope, relative to the size of the outputs that change."""
 
 Function = Callable[..., list[np.ndarray]]
 
@@ -42,14 +42,14 @@ def check_gradients(
 ) -> None:
     """Raise AssertionError unless a graph's gradients agree with finite differences.
 
-    The outputs get random gradients, and each element of each floating-point input is moved in
-    turn. Both graphs are evaluated in float64, so this tests the rules and not their rounding.
-    Elements at a kink, where there is no derivative, are passed over. The Ir is left as it was.
+    The outputs get random gradients, and each element of each floating-point input is perturbed
+    in turn. Both graphs are evaluated in float64, so this tests the rules and not their rounding.
+    Elements at a kink, where there is no derivative, are skipped. The Ir is left as it was.
 
-    A graph with collectives is evaluated on all replicas, for the sum of their losses. But PopXL's
-    gradients and the two `identical` all-reduces count once a loss that a group shares. The inputs
-    that such a loss needs to be shared are drawn and moved for the whole group, and each member
-    must get their whole gradient.
+    A graph with collectives is evaluated on all replicas, and the loss is the sum of theirs.
+    However, PopXL's gradients and the two `identical` all-reduces assume that a group of replicas
+    shares one loss, and count it once. The inputs that must be equal for that to hold are drawn
+    and perturbed for the whole group at once, and each member must get their whole gradient.
 
     Args:
         graph: A graph that `to_jax` accepts, to check what `transforms.autodiff` gives for its
@@ -61,10 +61,21 @@ def check_gradients(
             the input's largest gradient. It is 1e-4 by default, or 1e-2 for narrower inputs than
             float32, since constants stay rounded to their type.
         atol: An absolute error that is allowed in addition.
-        max_elements: Of a larger input, so many elements are chosen at random.
-        seed: For all that is random.
+        max_elements: The most elements to check in one input. They are chosen at random.
+        seed: The seed for the inputs, the outputs' gradients and the choice of elements.
         collectives: The mode of `autodiff` to check. By default, it is `"popxl"` for a graph, and
             for a GradGraphInfo the one that it was derived in.
+
+    Raises:
+        AssertionError: If a gradient is wrong. The message gives each input's worst element.
+        ValueError: If an output is not finite at these inputs, there is no derivative to check, or
+            `max_elements` is not positive.
+        TypeError: If `graph` is of neither kind, or the inputs do not fit it.
+        ProgramError: If `autodiff` or `to_jax` refuses the graph.
+
+    Example:
+        >>> graph = xljax.Ir().create_graph(ops.sin, xljax.TensorSpec((3,), xljax.float32))
+        >>> xljax.testing.check_gradients(graph)
     """
     if not isinstance(graph, Graph | GradGraphInfo):
         raise TypeError(
@@ -124,7 +135,7 @@ def _is_real(t: Tensor) -> bool:
 
 
 def _replicas(graphs: Iterable[Graph]) -> int:
-    """Return how many replicas to evaluate, which is one unless they meet."""
+    """Return how many replicas to evaluate: all if there are collectives, and otherwise one."""
     for op in (op for graph in graphs for op in graph.ops):
         if any(each.operator.collective for each in (op, *ops_called_by(op))):
             return op.graph.ir.replication_factor
@@ -184,7 +195,11 @@ def _evaluate(
     labels: Mapping[Tensor, np.ndarray],
     rng: np.random.Generator,
 ) -> tuple[Function, list[np.ndarray], Mapping[Tensor, np.ndarray]]:
-    """Return the function for the tensors that get gradients, those gradients, and the inputs'."""
+    """Run both graphs with random gradients for the losses.
+
+    Return the function that computes the losses, the gradients that those were given, and the
+    gradients of the inputs.
+    """
     forward, connections, replicas = info.forward_graph, info.expected_inputs, len(xs[0])
     everything = _in_float64(forward, info.inputs, replicas)
     # A caller has the original value of an input, unless it passes that by reference.

@@ -1,7 +1,8 @@
-"""Which inputs and losses a group shares, if a graph's gradient counts a loss once.
+"""Finding the inputs and losses that a group of replicas must share for a gradient to be right.
 
-Some collectives take their operand, or the gradient of their result, for one value that all members
-repeat. Their gradients are right only if the inputs that those values come from are shared too.
+Some collectives assume that all members have the same operand, or the same gradient of the result.
+Their gradients are right only if the inputs that those values come from are shared too. Sharing is
+given as labels: for each replica, the first replica that has the same value.
 """
 
 from __future__ import annotations

@@ -63,7 +63,7 @@ def _keeps_every_bit(equation: JaxprEqn) -> bool:
 
 
 def _within_groups(equation: JaxprEqn, inputs: list[Array]) -> list[Array]:
-    """Run a collective over groups, which `jax.vmap` lacks, as one over all of each group."""
+    """Run a collective separately in each of its `axis_index_groups`, which `jax.vmap` lacks."""
     members = np.array(equation.params["axis_index_groups"])
     ungrouped = equation.replace(params=equation.params | {"axis_index_groups": None})
     in_group = jax.vmap(lambda *xs: _run(ungrouped, [*xs]), axis_name=REPLICA_AXIS)

@@ -56,9 +56,10 @@ def bind(accesses: Sequence[Access], merged: bool, operands: Sequence[Array]) ->
 
 
 def switch_in_place(index: Array, branches: Sequence[Callable[..., Any]], state: Any) -> Any:
-    """Do as `lax.switch`, for branches that take some state and return results and new state.
+    """Choose a branch as `lax.switch` does. Each takes the state, and returns results and state.
 
-    XLA can copy a table that a conditional changes, so each branch is a loop of one trip or none.
+    XLA may copy a table that a conditional changes, but updates it in place in a loop. So each
+    branch is a loop that runs either once or not at all.
     """
 
     def trip(branch: Callable[..., Any], carry: Any) -> Any:

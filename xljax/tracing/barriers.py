@@ -28,7 +28,7 @@ from xljax.transforms.gradients.operators import Grad
 _LONGEST_COPIED = 2
 """The most elementwise ops that XLA may repeat. For so few, that is faster than reading memory."""
 _SMALLEST = 32
-"""In elements. A loop over smaller tensors is fastest as one kernel, which a barrier prevents."""
+"""Tensors with fewer elements get no barrier, as a loop over them is fastest as one kernel."""
 
 
 def kept_in_memory(ops: Sequence[Op]) -> Iterator[Tensor]:
@@ -54,11 +54,11 @@ def kept_in_memory(ops: Sequence[Op]) -> Iterator[Tensor]:
 
 
 _OWN_KERNEL = (Product, Reduction, Exchange, Init, Part)
-"""The lines of a custom op are left to XLA, as the whole of it would be."""
+"""The operators that end a chain. A Part is among them, as XLA is left to fuse custom ops."""
 
 
 def _may_keep(t: Tensor) -> bool:
-    """A barrier fixes the order of the axes, which XLA has to be free to choose for images."""
+    """Exclude small tensors, and images: a barrier would keep XLA from choosing their layout."""
     return t.nelms >= _SMALLEST and t.rank < 4
 
 

@@ -43,7 +43,10 @@ class Mailbox:
 
 
 def guarded(jaxpr: ClosedJaxpr, mailbox: Mailbox, use: str) -> ClosedJaxpr:
-    """Return a jaxpr whose callbacks post what they raise. From then on, all give zeros."""
+    """Return a jaxpr whose callbacks post their errors to a mailbox instead of raising them.
+
+    After the first error, all callbacks return zeros.
+    """
 
     def guard(equation: JaxprEqn) -> JaxprEqn:
         if equation.primitive.name in (
@@ -85,7 +88,7 @@ class _Guard:
 
 
 def _checked(returned: Any, types: Sequence[Any]) -> list[np.ndarray]:
-    """JAX makes the same check, but where we could not catch its error."""
+    """Check a callback's results. JAX does so too, but raises where we cannot catch the error."""
     arrays = [*map(np.asarray, returned or ())]
     got = [(a.shape, jax.dtypes.canonicalize_dtype(a.dtype)) for a in arrays]
     if got != (expected := [(like.shape, like.dtype) for like in types]):
@@ -105,7 +108,7 @@ def _until_error(condition: ClosedJaxpr, mailbox: Mailbox) -> ClosedJaxpr:
 
 
 def send_print(operator: PrintTensor, x: Array, turn: Array, mailbox: Mailbox) -> Array:
-    """Trace a print. It returns `turn`, and so comes before the next that takes it."""
+    """Trace a print. It takes the token `turn` and returns a new one, which orders the prints."""
     style, labelled = operator.style, lax.axis_size(REPLICA_AXIS) > 1
     if summarised := style.summarises(x.size):
         x = _edges(x, style.edge_items)

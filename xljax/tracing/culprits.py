@@ -1,7 +1,7 @@
-"""Running a custom op so that each result knows the line that made it other than finite.
+"""Evaluating a custom op so that a NaN or an infinity can be traced to the line that made it.
 
-Each value of floats has a scalar tag: `_FINITE`, or the number of the line to blame. A line passes
-on the lowest tag of its operands, so a NaN that is masked on the way is never blamed.
+Each floating-point value has a scalar tag: `_FINITE`, or the number of the line to blame. A line
+passes on the lowest tag of its operands, so a NaN that is masked on the way is never blamed.
 """
 
 from __future__ import annotations
@@ -35,11 +35,11 @@ class _Tagged(NamedTuple):
 
 
 class Culprits:
-    """The lines of one custom op.
+    """Finds the line of one custom op that first made a NaN or an infinity.
 
     Args:
         title: The op's name.
-        settings: The op's, whose source stands for lines that are not the user's.
+        settings: The op's settings. Their source line is given for code that is not the user's.
     """
 
     def __init__(self, title: str, settings: Settings) -> None:

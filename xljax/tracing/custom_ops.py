@@ -35,7 +35,7 @@ def evaluate(
     if operator.leaves_jax:
         jaxpr = guarded(jaxpr, mailbox, describe_use(operator, op.inputs, op.source))
 
-    # A part is one line already.
+    # A Part comes from a single line, so there is nothing to search for inside it.
     has_lines = suspects is not None and not isinstance(operator, Part) and operator.can_be_opened
     culprits = Culprits(operator.title, op.settings) if has_lines else None
 
@@ -68,7 +68,7 @@ def _with_precision(jaxpr: ClosedJaxpr, precision: lax.Precision) -> ClosedJaxpr
 
 
 def _has_rbg_keys(jaxpr: ClosedJaxpr) -> bool:
-    """Of "rbg" keys, `vmap` would use only the first replica's."""
+    """Return whether a jaxpr uses "rbg" keys. `vmap` would use only the first replica's key."""
     return any(
         equation.primitive.name == "rng_bit_generator"
         or any("rbg" in str(getattr(v.aval, "dtype", "")) for v in equation.invars)

@@ -38,7 +38,7 @@ class Unequal(RunError):
 
 
 class Comparison(NamedTuple):
-    """A check that replicas agree on the operand of the op with this id, or else on variables."""
+    """A check that replicas agree on the operand of the op with this id or, for None, variables."""
 
     op: int | None
     relayed: bool = True

@@ -68,7 +68,7 @@ class ProgramTracer:
     def call(
         self, graph: Graph, arguments: Sequence[Array], state: State
     ) -> tuple[list[Array], list[Array]]:
-        """Do as `inline`, through a function that is traced only the first time."""
+        """Return what `inline` does, but call a jitted function, so that a graph is traced once."""
         keys, changed = self.usage.footprint(graph)
 
         def function(arguments: list[Array], values: list[Array]) -> Any:
@@ -113,7 +113,7 @@ class Frame:
         self.record(fault, check.holds, check.value)
 
     def record(self, fault: faults.AnyFault, holds: Array, value: Array) -> None:
-        """Record a fault, with an integer, unless something holds or an earlier check failed."""
+        """Record a fault with an integer `value`, unless `holds` or an earlier check has failed."""
         self._suspects.judge(self.tracer.faults, self.state)
         self.state[Signal.FAULT] = faults.record(
             self.tracer.faults, self.state[Signal.FAULT], fault, holds, value
@@ -178,7 +178,7 @@ class Frame:
 
 
 def _conform(op: Op, value: Array, t: Tensor) -> Array:
-    """Round a result to its tensor's dtype, and hold it to the shape that was inferred."""
+    """Round a result to its tensor's dtype, and check that it has the shape that was inferred."""
     if value.shape != t.shape:
         raise _refusal(op, f"It gives the shape {value.shape} for {t.describe()}.")
     if value.dtype != t.dtype.as_jax() or jax.typeof(value).weak_type:

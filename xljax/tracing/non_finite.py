@@ -1,7 +1,7 @@
 """Finding the first op that makes a NaN or an infinity.
 
-To keep the program small, values of one shape are stacked and tested together, and so are the
-verdicts on many ops.
+To keep the program small, values of one shape are stacked and tested together, and the record of
+faults is updated once for many ops.
 """
 
 from __future__ import annotations
@@ -39,14 +39,14 @@ _PROBLEMS = ("An op passed on a NaN that it was given.", "An op gave NaN.", "An 
 
 
 def is_suspect(op: Op) -> bool:
-    """Return whether an op gives values of its own that may be other than finite."""
+    """Return whether an op computes or loads floating-point values, which have to be tested."""
     if op.operator.callees or isinstance(op.operator, Init):
         return False
     return any(map(is_inexact_tensor, targets_of(op)))
 
 
 def excuse_if_finite(results: Sequence[Array], before: Array, state: State) -> None:
-    """Put the record of faults back if a custom op that ran as a graph has masked what it made."""
+    """Forget the faults inside a custom op that ran as a graph, if its results are all finite."""
     are_finite = [jnp.isfinite(widened(y)).all() for y in results if is_inexact(y)]
     state[Signal.FAULT] = jnp.where(jnp.array(are_finite).all(), before, state[Signal.FAULT])
 

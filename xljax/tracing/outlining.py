@@ -40,7 +40,7 @@ def worth_outlining(usage: Usage) -> set[Graph]:
 
 
 def _is_watching(key: Key) -> bool:
-    """Return whether some state records a watched tensor. To copy it beats a long compile."""
+    """Return whether some state records a watched tensor. Copying that costs less than inlining."""
     return isinstance(key.table if isinstance(key, Cursor) else key, Recording)
 
 

@@ -22,7 +22,8 @@ def cycles(frame: Frame, op: Op, loop: Cycles, inputs: Sequence[Any]) -> list[Ar
     """Return the last values of the links, then those of the inputs that are copied back."""
     tracer, body = frame.tracer, loop.graph
     passes = {call: call.operator for call in body.ops if isinstance(call.operator, Pass)}
-    # Only the host can tell how passes interleave, and the branches that stagger them cost time.
+    # Staggering the passes costs time, and shows only in the order of prints and host callbacks.
+    # So unless two passes have those, the pipeline is an ordinary loop over the micro-batches.
     if sum(Signal.TURN in tracer.usage.footprint(call).keys for call in passes) < 2:
         return control_flow.repeat(frame, op, loop, inputs)
 

@@ -67,8 +67,8 @@ class Plain(Operator):
         return _with_gradient(op, operator.apply, functools.partial(_written, op), inputs)
 
 
-def _spelled_out(operator: Operator, *xs: Array) -> Sequence[Array]:
-    """Apply an operator, with the definitions in place of our primitives."""
+def _inlined(operator: Operator, *xs: Array) -> Sequence[Array]:
+    """Apply an operator, and inline the definition of each of xljax's own primitives."""
     traced = jax.make_jaxpr(operator.apply)(*xs)
     values = dict(zip([*traced.jaxpr.constvars, *traced.jaxpr.invars], [*traced.consts, *xs]))
 
@@ -87,19 +87,19 @@ def _spelled_out(operator: Operator, *xs: Array) -> Sequence[Array]:
 
 def _collective(operator: Operator, replicas: int, xs: Sequence[Array]) -> Sequence[Array]:
     if replicas > 1:
-        return _spelled_out(operator, *xs)
-    alone = jax.vmap(lambda: _spelled_out(operator, *xs), axis_name=REPLICA_AXIS, axis_size=1)
+        return _inlined(operator, *xs)
+    alone = jax.vmap(lambda: _inlined(operator, *xs), axis_name=REPLICA_AXIS, axis_size=1)
     return [y[0] for y in alone()]
 
 
 def _all_reduce(op: Op, xs: Sequence[Array]) -> Sequence[Array]:
     assert isinstance(op.operator, AllReduce)
-    forward = functools.partial(_spelled_out, op.operator)
+    forward = functools.partial(_inlined, op.operator)
     if op.operator.op != "add":
         return forward(*xs)
 
     def pull_back(wrt: list[int], given: list[int], xs: Any, ys: Any, dys: Any) -> list[Array]:
-        dxs = _spelled_out(op.operator.adjoint(op), *dys)  # type: ignore[arg-type]
+        dxs = _inlined(op.operator.adjoint(op), *dys)  # type: ignore[arg-type]
         return [dxs[index] for index in wrt]
 
     return _with_gradient(op, forward, pull_back, xs)
@@ -124,7 +124,7 @@ def _with_gradient(
     pull_back: Callable[..., list[Array]],
     inputs: Sequence[Any],
 ) -> Sequence[Array]:
-    """Apply `forward` with a given gradient. Transposed, that serves forward mode too."""
+    """Apply `forward`, with `pull_back` as its gradient and the transpose of that as its JVP."""
     given = [index for index, t in enumerate(op.results) if is_inexact_tensor(t)]
     types, float64 = [t.dtype.as_jax() for t in op.results], jax.config.read("jax_enable_x64")
 

@@ -56,7 +56,7 @@ class Signature:
     recordings: Mapping[Tensor, Recording]
     """Where each watched tensor's values go. Unless it is filled, its cursor is a result too."""
     faults: Sequence[AnyFault]
-    """What the numbers in the record of faults stand for. Only tracing, or the cache, tells."""
+    """What the numbers in the record of faults stand for. Tracing or the cache fills this in."""
     mailbox: Mailbox
 
 

@@ -1,7 +1,7 @@
 """Comparing, bit for bit, the values that `check_replicas` cannot prove to be equal.
 
-A comparison is a collective, even where the op that it guards is none. So inside a conditional at
-which the members of a group part ways, that group compares nothing.
+A comparison is a collective, even if the op that it guards does not communicate. So a group
+compares nothing inside a conditional at which its members take different branches.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from xljax.tracing.interpreter import Frame
 
 _SMALL = 2**12
-"""In elements. Smaller variables are compared together, as copying them costs less than meeting."""
+"""Variables with fewer elements are compared together, as a copy costs less than a collective."""
 
 
 def resolve(ir: Ir, wanted: Any) -> tuple[Variable, ...] | None:
@@ -78,7 +78,7 @@ def compare_operand(frame: Frame, op: Op) -> None:
 
 @contextlib.contextmanager
 def forking(frame: Frame, op: Op) -> Iterator[None]:
-    """Give a block for a conditional's branches, whose state says which groups it separates."""
+    """Note in the state, while a conditional is traced, which groups take different branches."""
     keys = [*map(Apart, frame.tracer.usage.assumptions.forks.get(op, ()))]
     before = {key: frame.state[key] for key in keys}
     for key in keys:
@@ -92,7 +92,10 @@ def forking(frame: Frame, op: Op) -> Iterator[None]:
 def compare_variables(
     known: list[faults.AnyFault], holdings: Iterable[Holding], state: Mapping[Key, Array]
 ) -> Array:
-    """Return the record of faults at the end of a run. The host finds out which variable it was."""
+    """Compare the variables at the end of a run, and return the new record of faults.
+
+    The record does not say which variable differs. The host finds that out afterwards.
+    """
     distance = _unless(_trusted(state), lambda: _compare_all(holdings, state))
     return faults.record(
         known, state[Signal.FAULT], faults.Comparison(None), distance == 0, distance
@@ -161,7 +164,7 @@ def _compare(transport: Transport, x: Array, *, group: Groups) -> Array:
 
 
 def _sift(transport: Transport, x: Array, *, labels: Labels) -> Array:
-    """Do as `_compare`, for any partition of the replicas."""
+    """Compare as `_compare` does, for groups of replicas that have no constant stride or size."""
     replica, bits = transport.replica(), _bits(x)
     is_first = jnp.asarray(labels, jnp.int32)[replica] == replica
     first = transport.add_within(jnp.where(is_first, bits, 0), classes_of(labels))

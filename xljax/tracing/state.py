@@ -57,9 +57,9 @@ class Signal(enum.Enum):
     FAULT = enum.auto()
     """The number of the first check that failed, counting from 1, and the value that it saw."""
     TURN = enum.auto()
-    """What each print takes and gives, which orders them. Any program that calls out has it."""
+    """A token that orders the prints. Every program with a print or a host callback has it."""
     LIVE = enum.auto()
-    """Always true, but XLA cannot know: what runs under it is not moved, merged or fused."""
+    """Always true. XLA cannot know that, so it does not move, merge or fuse what this guards."""
     TRUSTED = enum.auto()
     """Whether the host has proved that the comparisons of `check_replicas` would all pass."""
 

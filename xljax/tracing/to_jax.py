@@ -38,15 +38,31 @@ from xljax.tracing.usage import NO_PROBES, Usage
 def to_jax(graph: Graph) -> Callable[..., tuple[Array, ...]]:
     """Return a graph, as it is now, as a pure function for `jax.jit`, `grad`, `vmap` or `export`.
 
-    The function takes an array for each input, or for each of the main graph's `variables`. A
-    pytree stands for its arrays. It returns a tuple: the graph's outputs, then the final value of
-    each argument that the graph overwrites.
-
     Prints and the checks that a run makes are left out. With several replicas, a graph with
-    collectives must be called under a `jax.vmap` or `jax.shard_map` axis named `"replica"`.
+    collectives must be called under a `jax.vmap` or `jax.shard_map` axis named `"replica"`. A
+    graph that computes in float64 must be called under `jax.enable_x64(True)`.
+
+    Args:
+        graph: The graph to convert. The function takes an array for each of its inputs or, for the
+            main graph, for each of its `variables`. A pytree stands for its arrays.
+
+    Returns:
+        A function that returns a tuple: the graph's outputs, and then the final value of each
+            argument that the graph overwrites.
 
     Raises:
-        ProgramError: If the graph, or one that it calls, uses a stream or a remote buffer.
+        ProgramError: If the graph is invalid, or if it or a graph that it calls uses a stream or a
+            remote buffer, or has ops that run only when weights are transferred.
+        TypeError: If `graph` is not a Graph. From a call, if the arguments do not fit the inputs.
+        ValueError: From a call, if the axis of the replicas is missing or float64 is not enabled.
+
+    Example:
+        >>> graph = xljax.Ir().create_graph(lambda x: x * x, xljax.TensorSpec((), xljax.float32))
+        >>> square = xljax.to_jax(graph)
+        >>> square(3.0)
+        (Array(9., dtype=float32),)
+        >>> float(jax.grad(lambda x: square(x)[0])(3.0))
+        6.0
     """
     if not isinstance(graph, Graph):
         raise TypeError(f"`to_jax` ({user_source()}) takes a Graph, but got {graph!r:.60}.")

@@ -95,7 +95,7 @@ class Usage:
         self.stored = stored_buffers(schedules)
         count = main.ir.instance_replication_factor
         self.in_place = {b for b in self.stored if count * b.entries * b.spec.nbytes > _CHEAP_COPY}
-        """The buffers that XLA has to be kept from copying, which costs time to compile."""
+        """The buffers that are too large to copy. Updating them in place compiles more slowly."""
         self.agreements = Agreements(schedules)
         self.equality: Equality | None = None
         self.assumptions = Assumptions()
@@ -115,7 +115,7 @@ class Usage:
             for buffer, count in stores.items()
             if buffer in self.in_place and buffer._residents and count < buffer.entries
         }
-        """For the buffers with variables of which a failed run puts back only what it overwrote."""
+        """The undo logs of large buffers with variables, which spare a copy of the whole buffer."""
         self.uses = Tally(schedules, self._uses_of, on_entry=self._recorded, times=once)
 
     def may_overrun(self, resource: Stream | RemoteBuffer, inputs: Sequence[Tensor]) -> bool:

@@ -33,7 +33,7 @@ def resolve(ir: Ir, watch: Iterable[Tensor | str]) -> dict[Tensor | str, Tensor]
 
 
 def is_held(t: Tensor) -> bool:
-    """Return whether a tensor of the main graph is there before a run, as a variable or a shard."""
+    """Return whether a tensor of the main graph exists before a run, as variables and shards do."""
     return t.producer is None or _phase_of(t) is ExecutionContext.WeightsFromHostFragment
 
 

@@ -16,10 +16,18 @@ from xljax.ops.exchange import Exchange, MultiExchange, Transfer, transfers_of
 
 @contextlib.contextmanager
 def merge_exchange() -> Iterator[None]:
-    """On leaving the block, merge each run of transfers made in it into one op.
+    """Return a context manager that merges consecutive host and remote transfers into one op.
 
-    A run ends at any other op, and at a transfer that needs what the run loads. Results never
-    change: the members act as if they ran one by one.
+    The transfers of the block are merged when it ends. A merged op stops at any op that is not a
+    transfer, and at a transfer that needs what an earlier member loads. Results never change: the
+    members act as if they ran one by one.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main, transforms.merge_exchange():
+        ...     x = ops.host_load(xljax.h2d_stream((4,), xljax.float32))
+        ...     y = ops.host_load(xljax.h2d_stream((4,), xljax.float32))
+        >>> x.producer is y.producer
+        True
     """
     graph = get_current_graph()
     last_before = graph.ir._last_op_id
@@ -29,9 +37,17 @@ def merge_exchange() -> Iterator[None]:
 
 @contextlib.contextmanager
 def io_tile_exchange(verify_overlap: bool = True) -> Iterator[None]:
-    """Place the block's transfers on the IO tiles and merge them, as one step of any sequence.
+    """Return a context manager that puts its transfers on the IO tiles and merges them.
 
-    With `verify_overlap`, raise RuntimeError if more than one op remains, `init` ops aside.
+    It combines `io_tiles`, `merge_exchange` and `in_sequence(False)`, so the block counts as one
+    step of any sequence around it.
+
+    Args:
+        verify_overlap: Whether to check that the block has become a single op, apart from `init`
+            ops. On an IPU, only then can the transfers overlap with computation.
+
+    Raises:
+        RuntimeError: At the end of the block, if that check fails.
     """
     graph = get_current_graph()
     last_before = graph.ir._last_op_id

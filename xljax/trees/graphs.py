@@ -29,6 +29,24 @@ def create_graph(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     tensors in the result become the outputs. `ops.call`, `ops.repeat` and `ops.conditional` take
     the same pytrees, and pair their tensors with the inputs in order. As in Python, an input that
     `fn` overwrites is passed by reference.
+
+    Args:
+        fn: The function, which is called once to add the graph's ops.
+        args: Its positional arguments. Leaves other than tensors and TensorSpecs reach it as they
+            are.
+        kwargs: Its keyword arguments, which are treated in the same way.
+
+    Raises:
+        TypeError: If `fn` is not callable.
+
+    Example:
+        >>> with xljax.Ir().main_graph:
+        ...     params = trees.variables({"w": np.ones((4, 2)), "b": np.zeros(2)}, "layer")
+        ...     x = xljax.constant(np.ones((3, 4)))
+        ...     graph = trees.create_graph(lambda p, x: x @ p["w"] + p["b"], params, x)
+        ...     (y,) = ops.call(graph, params, x)
+        >>> [t.name for t in graph.inputs], y.shape
+        (['p.b', 'p.w', 'x'], (3, 2))
     """
     return _build(fn, args, kwargs)[0]
 
@@ -38,14 +56,34 @@ def value_and_grad(
 ) -> Callable[..., Any]:
     """Return a function that adds `fn` and its gradient to the current graph, as JAX's does.
 
-    It makes a graph of `fn`, applies `transforms.autodiff` and calls both. It returns the result
-    of `fn`, and a pytree like the first argument with the gradient of each floating-point tensor,
-    zero if the result does not depend on it, and None for all other leaves.
+    Each call makes a graph of `fn`, applies `transforms.autodiff`, and calls both graphs. The
+    gradient is taken with respect to the first argument.
 
     Args:
         fn: A function of pytrees of tensors, made of any ops, that returns a scalar.
         has_aux: Whether it returns a pair instead: the scalar, and a pytree of other results.
         collectives: Which gradients collectives get, `"popxl"` or `"exact"`, as for `autodiff`.
+
+    Returns:
+        A function that takes the arguments of `fn`, and returns its result and a pytree like the
+            first argument. That holds the gradient of each floating-point tensor, which is zero if
+            the result does not depend on it, and None for all other leaves.
+
+    Raises:
+        ValueError: If `collectives` is neither mode.
+        TypeError: From a call, if the first argument holds no floating-point tensor, or `fn` does
+            not return a floating-point scalar.
+        ProgramError: From a call, if no gradient reaches the first argument, or `autodiff` refuses
+            the graph.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     params = trees.variables({"w": np.array([1.0, 2.0])}, "model")
+        ...     loss, grads = trees.value_and_grad(lambda p: ops.sum(p["w"] * p["w"]))(params)
+        >>> with xljax.Session(main.ir, watch=[loss, grads["w"]]) as session:
+        ...     _ = session.run()
+        >>> float(session.watched[loss]), session.watched[grads["w"]].tolist()
+        (5.0, [2.0, 4.0])
     """
     require_choice("collectives", collectives, CollectiveGradients)
 
@@ -91,7 +129,7 @@ def _is_input(leaf: Any) -> bool:
 
 
 def _is_lost_update(callers: Any, new: Any) -> bool:
-    """Return whether a leaf was replaced for the caller's sake, and not for the function's own."""
+    """Return whether a function seems to have replaced a leaf to update its caller's tensor."""
     if not isinstance(new, Tensor) or (new.producer and new.producer.operator.writes):
         return False
     return not new.consumers or (isinstance(callers, Variable) and callers.spec == new.spec)

@@ -67,7 +67,7 @@ class Home(NamedTuple):
         return t.host_data if is_one else t.host_data[t.replica_grouping.assignment[replica]]
 
     def companion(self, data: Any, name: str) -> Variable:
-        """Return a new variable that is split, sharded and remote just as this one is."""
+        """Return a new variable that is split, sharded and remote in the same way as this one."""
         t = self.variable
         layout: Any = {"replica_grouping": t._grouping, "split_axis": t.split_axis}
         options = {"name": name, "downcast": False, **layout}
@@ -99,7 +99,7 @@ class Home(NamedTuple):
         )
 
     def reduced(self, grad: Tensor, reduction: Any) -> Tensor:
-        """Return a gradient, combined over the replicas that share the variable, as it is held."""
+        """Reduce a gradient over the replicas that share the variable, into a shard if need be."""
         t, replicas, here = self.variable, grad.ir.replication_factor, current_ipu()
         if self.shards is None:
             is_alone = reduction is None or replicas == 1
@@ -151,7 +151,10 @@ class Home(NamedTuple):
         ).ravel()
 
     def strides(self) -> tuple[int, int, int]:
-        """Return the distance of a group's members, and that of its shards' and its own ends."""
+        """Return the stride of the variable's groups, and that times the shards and the members.
+
+        These are the distances between replicas at which a mesh needs a boundary between axes.
+        """
         grouping = self.variable.replica_grouping
         stride = grouping.stride
         return stride, stride * (self.shards or 1), stride * grouping.group_size

@@ -40,8 +40,11 @@ class _Rule:
 
     transformation: Any
     reduction: Reduction | None
-    homes: tuple[Home, ...] = field(compare=False)  # or no two optimisers would be alike as pytrees
-    """For each parameter, and then for each tensor of the state."""
+    homes: tuple[Home, ...] = field(compare=False)
+    """The home of each parameter, and then of each tensor of the state.
+
+    They are not compared, so that two optimisers can have the same structure as pytrees.
+    """
     mesh: Mapping[str, int] = field(compare=False)
 
 
@@ -68,23 +71,43 @@ class Optimizer:
 
     The variables may be split, sharded or remote, and on any IPUs. A step is then still optax's on
     the whole model, with the collectives that its norms need. State that has the shape of its
-    variable lives as that does.
+    variable is split, sharded and stored in the same way.
 
     Args:
         transformation: Any `optax.GradientTransformation`.
         params: A pytree whose floating-point variables are trained. Optax sees None for all other
             leaves. For a `replica_sharded_variable`, give either the variable or its shard. A
-            variable with several replica groups that is not split is another one in each group,
-            and then each group has its own state.
+            variable that has several replica groups and is not split has an independent value
+            in each group, and each group then has its own state.
         name: The start of the names of the state's variables.
-        reduction: How each gradient is first combined over the replicas that share its variable.
-            With None it is used as it is.
+        reduction: How each gradient is first combined over the replicas that share its variable:
+            `"mean"` or `"add"`. With None it is used as it is.
+
+    Attributes:
+        params: The pytree that was given.
+        state: Optax's state, with a variable for each array.
+
+    Raises:
+        TypeError: If `transformation` lacks `init` or `update`, or `params` holds no
+            floating-point variable, or a floating-point tensor that is not a variable.
+        ValueError: If `reduction` is unknown, a variable occurs twice, or the groups over which
+            the variables are split and sharded do not form one grid of replicas.
+
+    Example:
+        >>> import optax
+        >>> with xljax.Ir().main_graph as main, xljax.in_sequence():
+        ...     params = trees.variables({"w": np.array([1.0, 2.0])}, "model")
+        ...     optimizer = trees.Optimizer(optax.sgd(0.25), params)
+        ...     loss, grads = trees.value_and_grad(lambda p: ops.sum(p["w"] * p["w"]))(params)
+        ...     optimizer.update_(grads)
+        >>> with xljax.Session(main.ir) as session:
+        ...     _ = session.run()
+        >>> trees.read(session, params)["w"].tolist()
+        [0.5, 1.0]
     """
 
     params: Any
-    """The pytree that was given."""
     state: Any
-    """Optax's state, with a variable for each array."""
 
     @in_transaction
     def __init__(
@@ -118,11 +141,16 @@ class Optimizer:
         replicas which share it.
 
         Args:
-            grads: A pytree like `params`, or a flat sequence, with each parameter's gradient.
-                For `optax.lookahead`, it is like `params.fast`. That of a sharded variable is
-                whole, or is a shard of a gradient that has been reduced over the shards' group.
+            grads: A pytree like `params`, a flat sequence or a dict by tensor, with each
+                parameter's gradient. For `optax.lookahead`, it is like `params.fast`. The gradient
+                of a sharded variable is either whole, or a shard of a gradient that has already
+                been reduced over the shards' group.
             extra_args: Further arguments of the transformation's `update`: tensors or any others.
                 They are not reduced, except for `grads` itself if a variable is split or sharded.
+
+        Raises:
+            ValueError: If a gradient is missing, is unexpected or has the wrong shape.
+            ProgramError: If JAX cannot trace the transformation's `update`.
         """
         homes, context = self._rule.homes, get_current_context()
         trained = pytrees.leaves_of(self.params, is_inexact_tensor)
@@ -181,7 +209,10 @@ class Optimizer:
     def _add_step(
         self, operands: Sequence[_Operand], extra_args: Any, is_spread: bool
     ) -> Sequence[Tensor]:
-        """Return the new parameters and state, given those, the gradients and the extra tensors."""
+        """Add the step's ops, and return the new parameters and state.
+
+        The operands are the parameters, the state, the gradients and the extra tensors, in order.
+        """
         context, rule, is_array = get_current_context(), self._rule, pytrees.is_array
         count, kept = len(pytrees.leaves_of(self.params, is_inexact_tensor)), len(rule.homes)
         end = len(operands) - len(pytrees.leaves_of(extra_args))
@@ -279,7 +310,7 @@ class Optimizer:
         return pytrees.with_leaves(state, made, pytrees.is_array)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], _Rule]:
-        """Return the children and the static data, for JAX."""
+        """Return `params` and `state` as children, and the rest as static data. JAX calls this."""
 
         def passed(leaf: Any) -> Any:
             t = _on_device(leaf)
@@ -293,7 +324,7 @@ class Optimizer:
 
     @classmethod
     def tree_unflatten(cls, rule: _Rule, children: Sequence[Any]) -> Self:
-        """Undo `tree_flatten_with_keys`, for JAX."""
+        """Rebuild an optimiser from its static `rule` and its `children`. JAX calls this."""
         self = object.__new__(cls)
         if any(home.is_remote for home in rule.homes):
             children = jax.tree.map(lambda x: x.variable if isinstance(x, Remote) else x, children)
@@ -307,7 +338,7 @@ def _varied(params: Any) -> Any:
 
 
 def _owner(by_path: dict[tuple[Any, ...], Home], place: pytrees.Place) -> Home | None:
-    """Return the parameter whose key path is the longest ending of that of some state."""
+    """Return the parameter of some state: the one whose key path is its longest suffix."""
     endings = (place.steps[start:] for start in range(len(place.steps) + 1))
     return next(filter(None, map(by_path.get, endings)), None)
 

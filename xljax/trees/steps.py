@@ -1,4 +1,4 @@
-"""An optimiser's step on the whole model, divided as its variables are."""
+"""An optimiser's step on the whole model, partitioned to match the layout of its variables."""
 
 from __future__ import annotations
 
@@ -54,10 +54,13 @@ def add_divided(
 
 
 def warn_of_drift(step: Custom, operands: Sequence[Tensor], trained: int) -> None:
-    """Warn if a variable's update depends on a value that differs among those who share it.
+    """Warn if a variable's update depends on a value that differs among the replicas sharing it.
 
-    The step gives new parameters, of which there are `trained`, and new state. It takes the same,
-    and then gradients and other tensors. In `operands`, a gradient is given as its variable.
+    Args:
+        step: The optimiser's step. It takes the parameters, the state, the gradients and other
+            tensors, and returns new parameters and new state.
+        operands: The step's operands, with each gradient replaced by its variable.
+        trained: The number of parameters.
     """
     state = range(trained, len(step.output_specs))  # which differs only if its sources do
     held = {i: t for i, t in enumerate(operands) if isinstance(t, Variable) and i not in state}

@@ -53,6 +53,13 @@ def variables(
 
     Raises:
         ValueError: If a pattern matches no leaf, or its axis cannot be split evenly.
+
+    Example:
+        >>> model = {"layers": [{"w": np.ones((4, 2))}], "activation": "relu"}
+        >>> with xljax.Ir().main_graph:
+        ...     params = trees.variables(model, "model")
+        >>> params["layers"][0]["w"].name, params["activation"]
+        ('model.layers.0.w', 'relu')
     """
     tree = pytrees.unwrap_keys(tree)
     arrays, made = pytrees.by_place(tree, pytrees.is_array), []
@@ -93,6 +100,15 @@ def read(session: Session, tree: Any) -> Any:
     """Return a pytree with the current value of each variable, as a JAX array, in its place.
 
     The arrays are on a CPU, but not committed to it, so JAX moves them to where they are used.
+
+    Args:
+        session: The session that runs the variables' program.
+        tree: A pytree of variables or constants, such as `trees.variables` returns. The shard of a
+            `replica_sharded_variable` stands for the whole variable. Leaves that are not tensors
+            are kept.
+
+    Raises:
+        TypeError: If `session` is not a Session, or a tensor is neither variable nor constant.
     """
     if not isinstance(session, Session):
         raise TypeError(f"`read` takes a Session and then a pytree, but got {session!r:.60} first.")
@@ -130,10 +146,24 @@ def assign_(tree: Any, values: Any) -> None:
     """Overwrite each tensor of a pytree with its counterpart, as for a model's new statistics.
 
     The ops that already take a tensor run before it is overwritten, also outside `in_sequence`.
+    All values are read before any is written, so tensors can be swapped.
 
     Args:
         tree: The tensors to overwrite.
         values: A pytree with tensors at the same key paths, or a flat sequence of them in order.
+
+    Raises:
+        ValueError: If a value is missing, is unexpected or has another shape than its target.
+        TypeError: If a value has another dtype than its target.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     pair = {"a": xljax.variable(1), "b": xljax.variable(2)}
+        ...     trees.assign_(pair, {"a": pair["b"], "b": pair["a"]})
+        >>> with xljax.Session(main.ir) as session:
+        ...     _ = session.run()
+        >>> jax.tree.map(int, trees.read(session, pair))
+        {'a': 2, 'b': 1}
     """
     targets = pytrees.leaves_of(tree)
     sources = counterparts(tree, pytrees.is_tensor, values, "values")

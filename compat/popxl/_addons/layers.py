@@ -57,7 +57,7 @@ class RotaryPosEmbed(Operator):
 
 
 class RotaryPosEmbedHalves(RotaryPosEmbed):
-    """Pairs each feature of the first half with its like in the second."""
+    """Pairs each feature of the first half with the one at the same place in the second half."""
 
     def pairs(self, x: Array) -> list[Array]:
         return jnp.split(x, 2, axis=-1)

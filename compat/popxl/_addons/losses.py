@@ -47,7 +47,7 @@ class CrossEntropySharded(AcrossGroup):
 
 @dataclass(frozen=True)
 class CrossEntropyAcrossIpus(Operator):
-    """The same within a replica. It takes each IPU's logits, then each IPU's copy of the labels."""
+    """The cross entropy over one replica's IPUs. It takes each IPU's logits, then their labels."""
 
     ipus: tuple[int, ...]
     operands = unplaced = ("input",)

@@ -24,7 +24,7 @@ class _Access(NamedTuple):
 
 
 class _Conflict(NamedTuple):
-    """An access to a root, and the earlier ones that it must not overlap, as it may run first."""
+    """An access to some storage, and a bitset of the earlier accesses not ordered with it."""
 
     access: int
     rivals: int
@@ -75,7 +75,7 @@ def _unordered(
 def _first_clash(
     root: Tensor, conflicts: Sequence[_Conflict], accesses: Sequence[_Access], aliases: Aliases
 ) -> _Conflict | None:
-    """Return the first conflict with rivals that share an element of `root`, and just those."""
+    """Return the first conflict in which accesses overlap in `root`, with only those as rivals."""
     involved = _union(1 << access | rivals for access, rivals in conflicts)
     tensors = {index: accesses[index].tensor for index in _members(involved)}
     if len(tensors) <= _MOST_IN_PAIRS:

@@ -24,7 +24,7 @@ _COPYING_OPS = frozenset(
 def warn_of_lost_writes(
     schedules: Mapping[Graph, Sequence[Op]], also_read: Collection[Tensor] = ()
 ) -> None:
-    """Warn of each such update. `also_read` are read at the end, as the graphs' outputs are."""
+    """Warn of each lost update. The tensors `also_read` count as read at the end, as outputs do."""
     aliases = Aliases()
     unread: set[Tensor] = set()  # the tensors whose last update nothing in their own graph reads
     for graph, ops in schedules.items():  # callees come first
@@ -36,7 +36,7 @@ def warn_of_lost_writes(
         for op in reversed(ops):
             for index in op.operator.writes:
                 roots, parameter = aliases.roots(op.operand(index)), op.parameter_at(index)
-                # A graph that goes on to use what it wrote may want no more than that.
+                # If a callee reads what it wrote, that may be the only purpose of the write.
                 is_final = (parameter is None or parameter in unread) and _is_aim(op, index)
                 unread.update(t for t in roots if is_final and t not in read_later)
                 for problem in _unseen_write(op, index, is_final, roots, by_value, read_later):
@@ -79,14 +79,17 @@ def _unseen_write(
 
 
 def _makes_a_copy(op: Op, writer: Op) -> bool:
-    """A tensor of an earlier phase lasts from run to run, so the next run may read it."""
+    """Return whether an op makes a copy that the user may have mistaken for the original.
+
+    A copy from an earlier phase does not count: it lasts, so the next run may read it.
+    """
     copies = isinstance(op.operator, View) or op.operator.name in _COPYING_OPS
     is_on_purpose = isinstance(op.operator, Identity)
     return copies and not is_on_purpose and op.phase is writer.phase
 
 
 def _changes(op: Op, index: int) -> bool:
-    """A call copies an input back whether or not its graph writes to it."""
+    """Return whether an op really changes an input. A call may copy it back unchanged."""
     return (parameter := op.parameter_at(index)) is None or is_written(parameter)
 
 
@@ -117,7 +120,7 @@ def _is_read(parameter: Tensor) -> bool:
 
 
 def _shared_references(op: Op, aliases: Aliases) -> Iterator[str]:
-    """Each input that is passed by reference is copied back whole, over any that it overlaps."""
+    """Yield a warning for overlapping by-reference inputs, as one is copied back over the other."""
     if not isinstance(op.operator, Calling):
         return
     sharers: dict[tuple[Callee, Tensor], list[int]] = {}

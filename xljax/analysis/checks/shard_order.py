@@ -1,7 +1,7 @@
-"""Refusing a gather that would put the shards of a scatter together wrongly.
+"""Refusing a gather that would put the shards of a scatter together in the wrong order.
 
-A `ShardGroup` says too little for this: one graph, or one buffer, can serve shards of several
-groupings in turn. So values are followed forwards, and whatever is uncertain is forgotten.
+A `ShardGroup` is too coarse for this, as one graph or buffer can serve shards of several groupings
+in turn. So this analysis follows values forwards, and reports only the mistakes that are certain.
 """
 
 from __future__ import annotations

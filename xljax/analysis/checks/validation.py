@@ -1,4 +1,4 @@
-"""What must hold before a program is compiled. While it is being built, none of this need."""
+"""The checks that a program must pass to be compiled. It may fail them while it is being built."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def _check_op(op: Op, graph_inputs: set[Tensor]) -> None:
 
 
 def _check_targets(graph: Graph, ops: list[Op]) -> None:
-    """Refuse to read the result of a write of which a part is lost, as it went to a constant."""
+    """Refuse to read the result of an in-place op whose target is partly a constant."""
     aliases, outputs = Aliases(), set(graph.outputs)
     for op in ops:
         for result in (op.results[index] for index in op.operator.aliases):

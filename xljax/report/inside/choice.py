@@ -1,6 +1,6 @@
-"""Which forward values a gradient saves, in the manner of native ops.
+"""Choosing the forward values that a custom op's gradient saves, as xljax's own ops would.
 
-JAX lists many more residuals than those save, most of which follow from others by arithmetic.
+JAX lists many more residuals than those ops save, and most follow from others by cheap arithmetic.
 """
 
 from __future__ import annotations
@@ -13,13 +13,13 @@ from xljax.report.inside.kinds import Kind, is_small, kind_of
 
 
 class Choice:
-    """Decides for each value in turn whether it follows from the inputs and from saved values.
+    """Decides for each forward value whether it is saved, or recomputed from inputs and saved ones.
 
     Args:
         forward: The nodes of the forward pass.
-        needed: The values that the way back uses.
-        inputs: Those that it has anyway.
-        results: Those that the forward pass stores anyway.
+        needed: The values that the backward pass uses.
+        inputs: The values that the backward pass has anyway.
+        results: The values that the forward pass stores anyway.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class Choice:
                 self._decide(node, kind_of(node), node.outputs[0])
 
     def _pass_back(self, node: Node) -> None:
-        """Let an operand stand for its view or its multiple, since more may follow from it."""
+        """Treat the operand of a view or a scaling like its result, as more may follow from it."""
         if kind_of(node) is Kind.VIEW:
             for group in (self.needed, self._results, self._factors):
                 if node.outputs[0] in group:

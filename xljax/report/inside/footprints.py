@@ -1,4 +1,4 @@
-"""What each custom op needs, worked out once for each jaxpr."""
+"""The memory that each custom op needs, worked out once for each jaxpr."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Alone(NamedTuple):
     """The needs of an op that shares no work with another."""
 
     peak: Peak = Peak()
-    """With the results."""
+    """The peak, including the op's results."""
     derived: Mapping[int, Sequence[int]] = {}
     """Results that are not stored, each with the operands and results that it follows from.
 
@@ -44,12 +44,12 @@ class Gradient(NamedTuple):
     """The needs of a gradient op, and of its forward op if that does the work which they share."""
 
     alone: Alone
-    """If the gradient op repeats the forward function."""
+    """The needs if the gradient op has to repeat the forward function."""
     forward: Peak
     backward: Peak
-    """Beside what is saved."""
+    """The peak of the gradient op, without the saved values."""
     saved_bytes: int
-    """Apart from the forward op's operands and results."""
+    """The size of the saved values, other than the forward op's operands and results."""
     saved_results: tuple[int, ...]
 
 
@@ -116,10 +116,10 @@ class Footprints:
         forward = [node for node in both.nodes if node not in backward]
         replacements, used = self._residuals.separate(both.nodes, backward, operands, results)
         saved = dict.fromkeys(itertools.chain(*used.values()))
-        way_back = [*itertools.chain(*replacements.values())]
+        backward_nodes = [*itertools.chain(*replacements.values())]
 
         owners = _owners(results, forward)
-        needs = self._peak(Block("", [*inputs, *saved], way_back, outputs))
+        needs = self._peak(Block("", [*inputs, *saved], backward_nodes, outputs))
         repeating = self._peak(Block("", operands, forward, [*saved]))
         size_of = self._residuals.size_of
         peak = highest([repeating, needs.above(sum(map(size_of, saved)))])
@@ -143,7 +143,7 @@ class Footprints:
         return builder.read(jaxpr, inputs, origin_of, Line())
 
     def _peak_with_gradients(self, block: Block, released: Collection[Value] = ()) -> Peak:
-        """Return the peak of a block that may hold both ways, as after `jax.grad`."""
+        """Return the peak of a block that may hold a backward pass too, as after `jax.grad`."""
         backward = {node for node in block.nodes if node.origin in self._backward}
         if len(backward) in (0, len(block.nodes)):
             return self._peak(block, released=released)

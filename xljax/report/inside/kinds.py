@@ -41,7 +41,7 @@ _NAMES = {
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 _SMALL = 8
-"""How many times fewer elements a value needs to be of no account beside another."""
+"""A value is negligible beside another that has at least this many times its elements."""
 
 
 def kind_of(node: Node) -> Kind:
@@ -50,5 +50,5 @@ def kind_of(node: Node) -> Kind:
 
 
 def is_small(v: Value, beside: Value) -> bool:
-    """Return whether keeping a value is of no account, as for a constant or the mean of a row."""
+    """Return whether a value's size is negligible beside another's, as is the mean of a row."""
     return v.data is not None or v.type.size * _SMALL <= beside.type.size

@@ -90,7 +90,7 @@ def _lifetimes(
         first, last, needs_storage = reads[v]
         if needs_storage or first != last:
             return needs_storage or not (kind is Kind.CHEAP and v in lasting)
-        # To put it off keeps its operands, which counts if much else is made in between.
+        # Fusing it into its reader keeps its operands live, which matters if much is made between.
         return v not in lasting and stored_from[position + 1] - stored_from[last] >= v.type.nbytes
 
     for position in reversed(range(len(nodes))):

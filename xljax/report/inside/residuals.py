@@ -1,4 +1,4 @@
-"""Rewriting the way back so that it takes only what is saved, and computes the rest again."""
+"""Rewriting a backward pass so that it takes only the saved values, and recomputes the rest."""
 
 from __future__ import annotations
 

@@ -54,20 +54,45 @@ def autodiff(
 
     The new graph takes the provided gradients and then the forward values that it needs, sorted
     by id. Those that are not yet inputs or outputs of `graph` are **appended to its outputs**,
-    at existing call sites too. If `autodiff` raises, no graph has changed.
+    at existing call sites too. It returns the required gradients, in the order given. If
+    `autodiff` raises, no graph has changed.
 
     Args:
         graph: The forward graph. It may hold views, but no op that overwrites a tensor.
-        grads_provided: The tensors whose gradients are passed in. By default, all outputs.
-        grads_required: The tensors whose gradients are returned. By default, all inputs. It is an
-            error if no gradient reaches one of them.
-        called_graphs_grad_info: Gradients to use for called graphs, instead of deriving them.
-        return_all_grad_graphs: Whether to return a dict that has the called graphs' too.
+        grads_provided: The tensors of `graph` whose gradients are passed in. By default, these are
+            all its outputs.
+        grads_required: The tensors of `graph` whose gradients are returned. By default, these are
+            all its inputs.
+        called_graphs_grad_info: For some graphs that `graph` calls, the gradients to use instead
+            of deriving them.
+        return_all_grad_graphs: Whether to return the gradients of the called graphs too.
         collectives: `"popxl"` gives collectives PopXL's gradients. `"exact"` gives them their
             transposes, so that each replica gets the derivative of the sum of all replicas' losses
             by its own inputs. The two `identical` all-reduces count a repeated loss once in both
             modes, and mixing them with an exact sum or gather over the same group gives a warning.
             A supplied gradient keeps the mode that it was derived in.
+
+    Returns:
+        A `GradGraphInfo` or, with `return_all_grad_graphs`, a dict of them by forward graph.
+
+    Raises:
+        ProgramError: If no gradient is required, no gradient reaches a required tensor, a listed
+            tensor is not in `graph`, an op overwrites a tensor, or a supplied gradient does not
+            belong to its graph.
+        TypeError: If `graph` is not a Graph, or a single tensor is given in place of a list.
+        ValueError: If `collectives` is neither mode.
+
+    Example:
+        >>> with xljax.Ir().main_graph as main:
+        ...     x = xljax.variable(3.0)
+        ...     square = main.ir.create_graph(lambda x: x * x, x)
+        ...     info = transforms.autodiff(square)
+        ...     site = ops.call_with_info(square, x)
+        ...     (dx,) = ops.call(info.graph, 1.0, inputs_dict=info.inputs_dict(site))
+        >>> with xljax.Session(main.ir, watch=[dx]) as session:
+        ...     _ = session.run()
+        >>> float(session.watched[dx])
+        6.0
     """
     if not isinstance(graph, Graph):
         raise TypeError(f"`autodiff` takes a Graph, but got {graph!r}. Use `ir.create_graph`.")

@@ -47,7 +47,12 @@ class Backward:
     def build(
         self, provided: Sequence[Tensor], required: Sequence[Tensor], *, exact: bool
     ) -> GradGraphInfo:
-        """Return the gradient. Unless `exact`, drop what is unused or that no gradient reaches."""
+        """Build the gradient graph, and return its description.
+
+        With `exact`, it has just the inputs and outputs that are listed, and a required tensor
+        that no gradient reaches is an error. Otherwise such tensors and unused inputs are dropped.
+        This has nothing to do with the exact gradients of collectives.
+        """
         names = {t: f"Gradient___{t.name}" for t in required}
         seeds = [
             (t, self._new_tensor(f"{t.name}_seed" if t in names else f"Gradient___{t.name}", t))

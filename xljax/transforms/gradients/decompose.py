@@ -12,9 +12,16 @@ from xljax.transforms.gradients.operators import AddN
 
 
 def decompose_sum(graph: Graph) -> Graph:
-    """Rewrite each sum of more than two gradients in `graph` as additions to a zero, and return it.
+    """Rewrite each sum of more than two gradients as a chain of additions that starts from zero.
 
-    The terms are added in the order in which they become available. Called graphs are left alone.
+    `autodiff` makes such a sum for a tensor that is used several times. The chain adds the terms
+    in the order in which they become available.
+
+    Args:
+        graph: The gradient graph, which is edited in place. Graphs that it calls are left alone.
+
+    Returns:
+        The same graph.
     """
     ops = schedule(graph)
     times = {t: time for time, op in enumerate(ops) for t in op.results}

@@ -14,7 +14,10 @@ from xljax.transforms.gradients.modes import CollectiveGradients
 
 
 class ExpectedConnectionType(enum.Enum):
-    """What an input or output of a gradient graph holds."""
+    """What an input or output of a gradient graph holds.
+
+    `Fwd` is the value of a forward tensor, and `FwdGrad` is its gradient.
+    """
 
     Fwd = "Fwd"
     """The value of a forward tensor."""
@@ -23,12 +26,15 @@ class ExpectedConnectionType(enum.Enum):
 
 
 class ExpectedConnection:
-    """One input or output of a gradient graph: a forward tensor's value or gradient."""
+    """One input or output of a gradient graph, as a `GradGraphInfo` lists it.
+
+    Attributes:
+        connection_type: Whether it holds the value or the gradient of `fwd_tensor`.
+        fwd_tensor: The tensor of the forward graph that it stands for.
+    """
 
     connection_type: ExpectedConnectionType
-    """Whether it is the value or the gradient."""
     fwd_tensor: Tensor
-    """The tensor of the forward graph."""
 
     def __init__(self) -> None:
         raise TypeError("An ExpectedConnection cannot be constructed. Use `autodiff`.")
@@ -59,15 +65,25 @@ def values_of(tensors: Iterable[Tensor]) -> list[ExpectedConnection]:
 
 
 class GradGraphInfo:
-    """A gradient graph, and what to connect to it.
+    """A gradient graph, and what to connect to it. `autodiff` and `recompute` return one.
 
     The usual call is `ops.call(info.graph, dy, inputs_dict=info.inputs_dict(forward_site))`.
+
+    Attributes:
+        graph: The gradient graph.
+        forward_graph: The graph that was differentiated.
+
+    Example:
+        >>> spec = xljax.TensorSpec((), xljax.float32)
+        >>> info = transforms.autodiff(xljax.Ir().create_graph(lambda x, w: x * w, spec, spec))
+        >>> [c.fwd_tensor.name for c in info.expected_inputs if not c.is_gradient]
+        ['w', 'x']
+        >>> [t.name for t in info.outputs]
+        ['x', 'w']
     """
 
     graph: Graph
-    """The gradient graph."""
     forward_graph: Graph
-    """The graph that was differentiated."""
     _expected_inputs: list[ExpectedConnection]
     _expected_outputs: list[ExpectedConnection]
     _collectives: CollectiveGradients
@@ -114,7 +130,18 @@ class GradGraphInfo:
         return tuple(connection.fwd_tensor for connection in self._expected_outputs)
 
     def inputs_dict(self, fwd_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
-        """Return the gradient graph's inputs for saved values, each with a forward call's."""
+        """Return the `inputs_dict` that passes a forward call's saved values to the gradient graph.
+
+        Args:
+            fwd_call_info: What `ops.call_with_info` returned for a call of the forward graph.
+
+        Returns:
+            The caller's tensor for each input of the gradient graph that takes a forward value.
+                The inputs that take gradients are left for you to pass.
+
+        Raises:
+            TypeError: If `fwd_call_info` does not describe a call of the forward graph.
+        """
         _check_site(fwd_call_info, self.forward_graph, "forward")
         saved = {
             parameter: connection.fwd_tensor
@@ -126,14 +153,51 @@ class GradGraphInfo:
     def fwd_graph_ins_to_grad_parent_outs(
         self, grad_call_info: CallSiteInfo
     ) -> dict[Tensor, Tensor]:
-        """Return the forward graph's inputs, each with its gradient from a call."""
+        """Return the results of a gradient call, by the forward graph's own tensors.
+
+        Args:
+            grad_call_info: What `ops.call_with_info` returned for a call of the gradient graph.
+
+        Returns:
+            A dict from each tensor of `outputs` to the caller's tensor that holds its gradient.
+
+        Raises:
+            TypeError: If `grad_call_info` does not describe a call of the gradient graph.
+        """
         _check_site(grad_call_info, self.graph, "gradient")
         return dict(zip(self.outputs, grad_call_info.outputs))
 
     def fwd_parent_ins_to_grad_parent_outs(
         self, fwd_call_info: CallSiteInfo, grad_call_info: CallSiteInfo
     ) -> dict[Tensor, Tensor]:
-        """Return the tensors passed to a forward call, each with its gradient from a call."""
+        """Return the results of a gradient call, by the tensors that the forward call was given.
+
+        If one tensor was passed for several inputs, the dict holds only the last of their
+        gradients. Use `fwd_graph_ins_to_grad_parent_outs` then, and add them up.
+
+        Args:
+            fwd_call_info: What `ops.call_with_info` returned for a call of the forward graph.
+            grad_call_info: What it returned for the matching call of the gradient graph.
+
+        Returns:
+            A dict from each differentiated argument to the tensor that holds its gradient.
+
+        Raises:
+            TypeError: If either does not describe a call of its graph.
+
+        Example:
+            >>> with xljax.Ir().main_graph as main:
+            ...     x, w = xljax.variable(2.0), xljax.variable(5.0)
+            ...     graph = main.ir.create_graph(lambda x, w: x * w, x, w)
+            ...     info = transforms.autodiff(graph)
+            ...     site = ops.call_with_info(graph, x, w)
+            ...     back = ops.call_with_info(info.graph, 1.0, inputs_dict=info.inputs_dict(site))
+            >>> dw = info.fwd_parent_ins_to_grad_parent_outs(site, back)[w]
+            >>> with xljax.Session(main.ir, watch=[dw]) as session:
+            ...     _ = session.run()
+            >>> float(session.watched[dw])
+            2.0
+        """
         _check_site(fwd_call_info, self.forward_graph, "forward")
         gradients = self.fwd_graph_ins_to_grad_parent_outs(grad_call_info)
         return dict(zip(fwd_call_info._parents_of(gradients), gradients.values()))

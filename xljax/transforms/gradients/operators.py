@@ -129,7 +129,7 @@ class AddN(Elementwise):
 
 @dataclass(frozen=True)
 class Unstack(Operator):
-    """Takes, in iteration `i` of a backward loop, what the forward loop stacked `i`-th to last."""
+    """Reads a forward loop's stacked values in reverse: iteration 0 gets the last row."""
 
     spec: TensorSpec
     differentiable = (0,)

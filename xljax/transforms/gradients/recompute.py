@@ -17,9 +17,29 @@ from xljax.transforms.gradients.writer import Writer
 def recompute(grad_info: GradGraphInfo) -> GradGraphInfo:
     """Return a gradient that saves only inputs of the forward graph, and recomputes the rest.
 
-    It gives the same results, and is called in the same way. The activations then live only
-    while their own gradient runs. Any inputs that were added to the gradient graph come last.
-    A value that comes from a stream or remote buffer cannot be recomputed: that is an error.
+    This is activation checkpointing: the activations live only while their own gradient runs.
+    The new gradient gives the same results, and is called in the same way. Any inputs that were
+    added to the gradient graph by hand come last.
+
+    Args:
+        grad_info: The result of `autodiff`, which is left as it is.
+
+    Returns:
+        A `GradGraphInfo` with a new gradient graph, for the same forward graph.
+
+    Raises:
+        ProgramError: If a value that the gradient needs comes from a stream or a remote buffer,
+            or if an op of the forward graph overwrites a tensor.
+        TypeError: If `grad_info` is not a GradGraphInfo.
+
+    Example:
+        >>> spec = xljax.TensorSpec((8,), xljax.float32)
+        >>> graph = xljax.Ir().create_graph(lambda x: ops.sin(ops.sin(ops.sin(x))), spec)
+        >>> info = transforms.autodiff(graph)
+        >>> len(info.graph.inputs)  # the output's gradient, and the operand of each sine
+        4
+        >>> len(transforms.recompute(info).graph.inputs)  # the output's gradient, and x
+        2
     """
     if not isinstance(grad_info, GradGraphInfo):
         raise TypeError(f"`recompute` takes the result of `autodiff`, but got {grad_info!r}.")

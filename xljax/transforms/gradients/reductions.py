@@ -74,9 +74,10 @@ def across_ipus(
 
 @dataclass(frozen=True)
 class ReductionGrad(Operator):
-    """Weighs the gradient of a reduction of `size` values, given what its slopes depend on.
+    """Multiplies the gradient of a reduction of `size` values by the reduction's derivative.
 
-    That is nothing, one member's value for a sum of squares, or else all values as rows.
+    The second operand is what that derivative depends on. It is absent if the derivative is
+    constant, one member's value for a sum of squares, and otherwise all members' values as rows.
     """
 
     op: CollectiveOps

@@ -16,7 +16,7 @@ from xljax.ops.control_flow.operators import Call
 
 
 def check_not_modifying(graph: Graph) -> None:
-    """Raise if an op overwrites a tensor, as each then no longer stands for one value."""
+    """Raise if an op overwrites a tensor. Gradients need each tensor to have just one value."""
     for op in graph.ops:
         for index in op.operator.writes:
             raise ProgramError(

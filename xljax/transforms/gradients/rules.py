@@ -118,7 +118,7 @@ def _grad(request: Request, wrt: list[int]) -> list[Tensor]:
 
 
 def _custom(request: Request, custom: Custom) -> dict[int, Tensor]:
-    """JAX differentiates just the wanted inputs, since it may be unable to do the others."""
+    """Write a custom op's gradient for only the wanted inputs, as JAX may fail on the others."""
     op, wrt = request.op, list(request.wanted)
     dys = {i: dy for i, dy in request.dys.items() if is_inexact_tensor(op.results[i])}
     if not dys:
@@ -133,7 +133,7 @@ def _custom(request: Request, custom: Custom) -> dict[int, Tensor]:
 def _call(
     request: Request, callee: Callee, writer: Writer, inside: Callable[[Tensor], Tensor]
 ) -> dict[int, Tensor]:
-    """Call a callee's gradient graph in `writer`'s graph, which gets our tensors by `inside`."""
+    """Add a call of a callee's gradient. `inside` maps our tensors into the graph of `writer`."""
     op, graph = request.op, callee.graph
     info = request.info_of(graph)
     indices = {t: callee.first_input + index for index, t in enumerate(graph.inputs)}
@@ -177,7 +177,7 @@ def _call_gradient(
 
 
 def _conditional(request: Request) -> dict[int, Tensor]:
-    """The same condition chooses between the branches' gradients."""
+    """Write a conditional on the same condition, whose branches are the branches' gradients."""
     op, writer = request.op, request.writer
     branches, results = [], []
     for callee in op.operator.callees:
@@ -200,9 +200,10 @@ def _conditional(request: Request) -> dict[int, Tensor]:
 
 
 def _repeat(request: Request, loop: Repeat) -> dict[int, Tensor]:
-    """The forward loop stacks what each iteration saves, and a second one unstacks it in reverse.
+    """Write a loop's gradient as a second loop, which takes the iterations in reverse.
 
-    The second carries the gradients of the carried values, and running sums for the other inputs.
+    The forward loop stacks what each iteration saves, and the second one unstacks it. That carries
+    the gradients of the carried values, and running sums for the other inputs.
     """
     op, writer, graph = request.op, request.writer, loop.graph
     parameters = graph.inputs

@@ -48,7 +48,7 @@ def drop_copy(editor: Editor, op: Op) -> bool:
 
 
 def drop_copy_into_producer(editor: Editor, op: Op) -> bool:
-    """Where such a copy is all that uses a tensor, let its producer make the copy's result."""
+    """Remove a copy that is its input's only use, and let the input's producer give its result."""
     if not _is_copy(op) or op.operator.in_place:
         return False
     (source,), (result,) = op.operands, op.results

@@ -20,7 +20,7 @@ from xljax.ir.tensor import Tensor
 
 Time: TypeAlias = tuple[ExecutionContext, tuple[int, ...]]
 
-# Removing an op orders all that precede it before all that follow it. This keeps that linear.
+# Removing an op adds an edge from each predecessor to each successor. A limit keeps that linear.
 _MOST_PREDECESSORS = 16
 
 
@@ -92,7 +92,7 @@ class Editor:
         return not any(root in self._last_write or root in self._outlives_phase for root in roots)
 
     def is_settled(self, t: Tensor, op: Op) -> bool:
-        """Return whether a tensor stays as `op` finds it."""
+        """Return whether nothing overwrites a tensor from the time that `op` runs."""
         writes = (self._last_write.get(root) for root in self.aliases.roots(t))
         return all(time is None or time < time_of(op) for time in writes)
 
@@ -101,7 +101,7 @@ class Editor:
         return len(self.graph.ir._placements) < 2 or self._placement_of(t) == op.placement
 
     def is_transparent(self, op: Op) -> bool:
-        """Return whether an op would give what its results hold, at any time that they are read."""
+        """Return whether repeating an op wherever its results are read would give the same."""
         return is_view(op) or (
             all(map(self.is_value, op.results)) and all(self.is_settled(t, op) for t in op.operands)
         )
@@ -115,15 +115,18 @@ class Editor:
         return producer if is_beside and self.is_transparent(producer) else None
 
     def is_private(self, t: Tensor) -> bool:
-        """Return whether a tensor has one use in all."""
+        """Return whether a tensor is used exactly once, and is not an output of the graph."""
         return len(t.consumers) == 1 and sum(t.consumers.values()) == 1 and t not in self.outputs
 
     def may_remove(self, op: Op) -> bool:
-        """Return whether `remove` can pass on the order that an op takes part in."""
+        """Return whether `remove` can keep the ordering constraints that pass through an op."""
         return len(op.after) <= _MOST_PREDECESSORS and op not in self._open_ends
 
     def may_be_constant(self, t: Tensor) -> bool:
-        """Return false for what may be a remote offset, as compiling checks a constant one."""
+        """Return whether a tensor may become a constant.
+
+        A remote offset may not: one that is out of range would then fail to compile.
+        """
         resources = (r for op in t.consumers for r in op.operator.resources)
         return t.nelms != 1 or not any(isinstance(r, RemoteBuffer) for r in resources)
 

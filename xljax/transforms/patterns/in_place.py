@@ -24,10 +24,27 @@ _MODIFYING = {
 
 
 def apply_in_place(graph: Graph) -> int:
-    """Turn ops into their in-place forms where no result changes, and return how many.
+    """Turn ops into their in-place forms, wherever that changes no result.
 
     An op overwrites its first input if it is the last to use it, and a copying op becomes a view
-    if neither side is written afterwards. The graph cannot be differentiated after this.
+    if neither side is written afterwards. Call `autodiff` first, as it refuses ops that overwrite.
+
+    Args:
+        graph: The graph to edit. Graphs that it calls are left alone.
+
+    Returns:
+        The number of ops that were changed.
+
+    Raises:
+        TypeError: If `graph` is not a Graph.
+
+    Example:
+        >>> spec = xljax.TensorSpec((4,), xljax.float32)
+        >>> graph = xljax.Ir().create_graph(lambda x: ops.relu(ops.exp(x)), spec)
+        >>> transforms.apply_in_place(graph)
+        1
+        >>> [op.operator.name for op in graph.ops]
+        ['exp', 'relu_']
     """
     return _overwrite(Editor(graph)) + _make_views(Editor(graph))
 

@@ -33,7 +33,7 @@ class SoftmaxGradDirect(Operator):
 
 
 class LossWithSoftmaxGradDirect(SoftmaxGradDirect):
-    """The same, and then the loss. Unlike `nll_loss_with_softmax_grad`, it keeps the clamps."""
+    """Also gives the loss. Unlike `nll_loss_with_softmax_grad`, it keeps the clamps."""
 
     def infer(self, dy: TensorSpec, probs: TensorSpec, labels: TensorSpec) -> list[TensorSpec]:
         return [probs, self.loss.infer(probs, labels)]
@@ -60,7 +60,7 @@ def fuse_softmax_grad(editor: Editor, op: Op) -> bool:
 
 
 def fuse_loss_with_softmax_grad(editor: Editor, op: Op) -> bool:
-    """Let that op give the loss too, where the graph computes it from the same tensors."""
+    """Merge a fused softmax gradient with an op that computes the loss from the same tensors."""
     if type(op.operator) is not SoftmaxGradDirect:
         return False
     fused = LossWithSoftmaxGradDirect(op.operator.loss)
@@ -78,7 +78,7 @@ def fuse_loss_with_softmax_grad(editor: Editor, op: Op) -> bool:
 
 
 def _meeting_place(editor: Editor, *ops: Op) -> Op | None:
-    """Return that of two ops to whose place the other can move, if either."""
+    """Return the one of two ops at whose position both could run, or None if there is none."""
     first, second = sorted(ops, key=time_of)
     if not all(editor.is_settled(t, first) for op in ops for t in op.operands):
         return None

@@ -44,7 +44,18 @@ _PATTERNS = {
 
 
 def pattern_names(level: str = "default") -> list[str]:
-    """Return the patterns of a level, in the order in which they are tried on each op."""
+    """Return the names of a level's patterns, in the order in which they are tried on each op.
+
+    Args:
+        level: `"default"` for all the patterns of `apply_patterns`, or `"minimal"` for a few.
+
+    Raises:
+        ValueError: If `level` is neither.
+
+    Example:
+        >>> transforms.pattern_names("minimal")
+        ['fold_constants', 'all_reduce_to_identity']
+    """
     if level not in get_args(Level):
         raise ValueError(
             f"The level is one of {get_args(Level)}, not {level!r}. Give pattern names in a list."
@@ -53,14 +64,27 @@ def pattern_names(level: str = "default") -> list[str]:
 
 
 def apply_patterns(graph: Graph, patterns: str | Iterable[str] = "default") -> Counter[str]:
-    """Simplify a graph until no pattern matches, and return how often each one did.
+    """Simplify a graph with local rewrites, until none of them matches any more.
 
     The graph keeps its inputs, outputs and variables, and computes what it did. Other tensors may
-    be removed, so finish building it first. Called graphs are left alone.
+    be removed, so finish building it first.
 
     Args:
-        graph: The graph to rewrite.
-        patterns: The level `"minimal"` or `"default"`, or some of the `pattern_names`.
+        graph: The graph to edit. Graphs that it calls are left alone.
+        patterns: The level `"minimal"` or `"default"`, or a list of some of the `pattern_names`.
+
+    Returns:
+        How often each pattern matched, by name.
+
+    Raises:
+        TypeError: If `graph` is not a Graph.
+        ValueError: If the level or the name of a pattern is unknown.
+
+    Example:
+        >>> spec = xljax.TensorSpec((4,), xljax.float32)
+        >>> graph = xljax.Ir().create_graph(lambda x: x * -1.0, spec)
+        >>> transforms.apply_patterns(graph)
+        Counter({'minus_one_to_negate': 1})
     """
     names = set(pattern_names(patterns) if isinstance(patterns, str) else patterns)
     if unknown := names - _PATTERNS.keys():

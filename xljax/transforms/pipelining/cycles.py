@@ -43,7 +43,10 @@ _WEIGHT = -1
 
 @dataclass
 class Memory:
-    """What lasts through all cycles. Arguments and sums are known by IPU and caller's tensor."""
+    """The tensors that last through all cycles of a pipeline.
+
+    The keys of `arguments` and of the gradients' `sums` are an IPU and a tensor of the caller.
+    """
 
     arguments: dict[tuple[int, Tensor], Tensor]
     sums: dict[tuple[int, Tensor], Tensor]

@@ -48,7 +48,7 @@ class LossScale:
             return scale * constant(np.ones(self._loss.shape), self._loss.dtype, "one")
 
     def remove_from_(self, gradient: Tensor, home: int) -> None:
-        """Divide a gradient in place by the scale, as that was rounded to the loss's dtype."""
+        """Divide a gradient in place by the scale that was used, which is in the loss's dtype."""
         if home not in self._on_ipus:
             self._on_ipus[home] = move(self._on_ipus[self._ipu], self._ipu, home)
         Div(in_place=True)(gradient, ops.cast(self._on_ipus[home], gradient.dtype))

@@ -1,4 +1,4 @@
-"""Splitting each stage into a forward and a backward pass, with as little as possible between."""
+"""Splitting each stage into a forward and a backward pass, with few activations to stash."""
 
 from __future__ import annotations
 
@@ -34,9 +34,9 @@ class Passes(NamedTuple):
     """Takes the gradients of `provided`, the activations, and the arguments for `reread`."""
     activations: list[TensorSpec]
     provided: list[int]
-    """Outputs of the stage."""
+    """The outputs of the stage that get a gradient."""
     reread: list[int]
-    """Inputs of the stage, which need no stash as the caller's tensors still hold them."""
+    """The inputs that `backward` reads again from the caller's tensors, and so need no stash."""
     derived: list[int]
     """The inputs of the stage whose gradients `backward` returns."""
     crossed: Sequence[Op]
@@ -118,9 +118,10 @@ class _Draft:
     def _backward(
         self, info: GradGraphInfo, given: Collection[Tensor]
     ) -> tuple[Graph, dict[Tensor, Tensor], dict[Tensor, Tensor]]:
-        """Return a gradient graph that computes any forward value which is not `given`.
+        """Return a gradient graph that recomputes any forward value which is not `given`.
 
-        Its inputs-to-be follow, by forward tensor: those for gradients, and those for values.
+        Two dicts follow, with the tensors that are to become its inputs, by forward tensor. The
+        first has those that take gradients, and the second those that take values.
         """
         graph = self._graph.ir.add_derived_graph(self.stage.graph, "bwd")
         seeds: dict[Tensor, Tensor] = {}

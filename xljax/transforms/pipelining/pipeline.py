@@ -32,15 +32,17 @@ Reduction: TypeAlias = Literal["mean", "sum"]
 
 
 class PipelineResult(NamedTuple):
-    """What `pipeline` returns."""
+    """What `pipeline` returns.
+
+    Attributes:
+        outputs: The last stage's outputs, on its IPU, each with a leading axis of micro-batches.
+        grads: The gradients, as a dict by tensor if `grads_required` is flat, and otherwise as a
+            pytree like it. Each is on its tensor's IPU, has at least 32 bits, and has been divided
+            by the loss scale.
+    """
 
     outputs: tuple[Tensor, ...]
-    """The last stage's outputs, on its IPU, each with a leading axis of micro-batches."""
     grads: Any
-    """The gradients: a dict by tensor for a flat `grads_required`, and else a pytree like it.
-
-    Each is on its tensor's IPU, has at least 32 bits, and is free of the loss scale.
-    """
 
 
 @in_transaction
@@ -62,7 +64,7 @@ def pipeline(
 
     Args:
         stages: The stages, in order.
-        micro_batches: How many there are. The size of the program does not grow with it.
+        micro_batches: The number of micro-batches. The program's size does not grow with it.
         grads_required: For training, the stages' arguments whose gradients are returned. The loss
             of a micro-batch is the sum of the elements of the last stage's first output. For a
             flat collection of tensors, such as a list, a tuple or a named tuple, the gradients
@@ -78,16 +80,32 @@ def pipeline(
             `"exact"`, as for `autodiff`.
         weighted: Whether each micro-batch's gradients are multiplied by the last stage's second
             output, a scalar such as a count of tokens, before the `reduction`. A micro-batch of
-            weight zero then adds nothing, even if its gradients are NaN.
+            weight zero then adds nothing, even if its gradients are NaN. It has no effect without
+            `grads_required`.
 
     Returns:
-        The last stage's outputs for all micro-batches, and the gradients.
+        A `PipelineResult`: the last stage's outputs for all micro-batches, and the gradients.
 
     Raises:
         ProgramError: If the stages do not fit together, a required tensor cannot get a gradient,
             or `loss_scale` is a tensor that does not hold one real number.
-        ValueError: If an argument is on the wrong IPU, or `loss_scale` is out of range or is given
-            without `grads_required`.
+        ValueError: If there are no stages, `micro_batches` is not a positive integer, a stage's
+            argument is missing or on the wrong IPU, `weighted` finds no scalar second output, or
+            `loss_scale` is out of range or is given without `grads_required`.
+        TypeError: If a stage is not a `Stage`, or `grads_required` is a single tensor.
+
+    Example:
+        >>> ir, scalar = xljax.Ir(), xljax.TensorSpec((), xljax.float32)
+        >>> scale = ir.create_graph(lambda x, w: x * w, scalar, scalar)
+        >>> square = ir.create_graph(lambda y: y * y, scalar)
+        >>> with ir.main_graph:
+        ...     xs, w = xljax.constant([1.0, 2.0]), xljax.variable(3.0)
+        ...     stages = [transforms.Stage(scale, xs, w), transforms.Stage(square)]
+        ...     (losses,), grads = transforms.pipeline(stages, 2, grads_required=[w])
+        >>> with xljax.Session(ir, "ipu_model", watch=[losses, grads[w]]) as session:
+        ...     _ = session.run()
+        >>> session.watched[losses].tolist(), float(session.watched[grads[w]])
+        ([9.0, 36.0], 15.0)
     """
     where = f"({get_current_context().source()})"
     stages = list(stages)

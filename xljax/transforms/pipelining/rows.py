@@ -1,4 +1,4 @@
-"""Tensors with a row for each micro-batch. One with fewer rows is a ring."""
+"""Ops on tensors with a row for each micro-batch. A tensor with fewer rows is a ring buffer."""
 
 from __future__ import annotations
 

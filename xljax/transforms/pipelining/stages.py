@@ -25,18 +25,23 @@ from xljax.transforms.pipelining.copying import moved_to
 
 
 class Stage:
-    """One stage of a `pipeline`: a graph, what to call it with, and where.
+    """One stage of a `pipeline`: a graph, what to call it with, and where it runs.
+
+    Making a Stage adds nothing to the program. `pipeline` checks the graph and its arguments.
 
     Args:
         graph: What the stage does with one micro-batch. Its first inputs take all outputs of the
             stage before.
-        inputs: The values of its next inputs, as for `ops.call`. One that has a further leading
-            axis of micro-batches gives each of them a row. The others are the same for all.
-        inputs_dict: The values of its other inputs.
-        ipu: Where the stage runs, whichever IPU the graph was built on. By default, the stage's
-            position in the pipeline.
+        inputs: The values of its next inputs, as for `ops.call`. A value with an extra leading
+            axis of micro-batches gives each micro-batch one row. Other values are the same for all.
+        inputs_dict: The values of its remaining inputs, by the graph's input tensors.
+        ipu: Where the stage runs, whichever IPU the graph was built on. By default, it is the
+            stage's position in the pipeline.
         recompute: Whether to stash only what the stage receives and loads, and compute its other
-            activations again for the gradient. It has no effect on results.
+            activations again for the gradient. That saves memory, and has no effect on results.
+
+    Raises:
+        ValueError: If `ipu` is negative or not an integer.
     """
 
     def __init__(

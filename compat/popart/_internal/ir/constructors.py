@@ -106,7 +106,7 @@ def _all_reduce(
 
 
 def _loop(callee: Any) -> Operator:
-    """It carries all outputs but the condition, and does not run until it has a trip count."""
+    """Return a loop that carries all outputs but the condition. Its trip count starts as 0."""
     if not callee.target.outputs:
         raise ProgramError(
             f"{callee.target.describe()} lacks a loop's first output, the condition."

@@ -14,6 +14,8 @@ from xljax.ir.storage.variables import RetrievalMode
 
 
 class CommGroupType(enum.Enum):
+    """The kinds of `CommGroup`: all replicas, consecutive ones, strided ones, or each alone."""
+
     All = 0
     Consecutive = 1
     Orthogonal = 2
@@ -22,7 +24,7 @@ class CommGroupType(enum.Enum):
 
 @dataclass
 class CommGroup:
-    """A description that programs can still make. Collectives take a `ReplicaGrouping` instead."""
+    """PopART's older description of a group. No op takes it: use a `ReplicaGrouping` instead."""
 
     type: CommGroupType = CommGroupType.All
     replicaGroupSize: int = 0

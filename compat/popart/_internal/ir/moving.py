@@ -24,7 +24,7 @@ def clone_op(op: Op, graph: Graph) -> Op:
 
 
 def copy_order(clones: Mapping[Op, Sequence[Op]], caller: Op) -> None:
-    """Order clones as their originals are. Towards other ops, the op that calls them stands in."""
+    """Order clones as their originals are. Constraints with other ops go to the op `caller`."""
     for op, own in clones.items():
         for earlier in op.after:
             for first, second in itertools.product(clones.get(earlier, ()), own):

@@ -11,6 +11,8 @@ from xljax.ir.options import Options
 
 
 class VirtualGraphMode(enum.Enum):
+    """A hint without effect. Ops are always on the IPUs that the program gives them."""
+
     Off = enum.auto()
     Manual = enum.auto()
     Auto = enum.auto()

@@ -12,6 +12,8 @@ __all__ = ["Patterns", "PatternsLevel"]
 
 
 class PatternsLevel(enum.Enum):
+    """The preset choices of `Patterns`. Each level includes the patterns of those below it."""
+
     NoPatterns = 0
     Minimal = 1
     Default = 2
@@ -96,7 +98,17 @@ def _known(name: str) -> str:
 
 
 class Patterns:
-    """A choice of patterns: those of a level, or exactly the named ones."""
+    """A choice of PopART's patterns, for the low-level Ir's `setPatterns`.
+
+    Patterns that have nothing to rewrite in xljax's graphs can be chosen, but have no effect.
+
+    Args:
+        level: A `PatternsLevel`, or a list with the names of exactly the patterns to enable.
+
+    Raises:
+        ProgramError: If a name is unknown.
+        TypeError: If `level` is a single string.
+    """
 
     def __init__(self, level: PatternsLevel | Iterable[str] = PatternsLevel.Default) -> None:
         if isinstance(level, str):
@@ -109,27 +121,32 @@ class Patterns:
 
     @staticmethod
     def getAllPreAliasPatternNames() -> list[str]:
+        """Return the names of all patterns."""
         return list(_ROWS)
 
     @staticmethod
     def isMandatory(name: str) -> bool:
+        """Return whether the pattern `name` is one that cannot be disabled."""
         return name in _ROWS and _ROWS[name].level is _MANDATORY
 
     def isPatternEnabled(self, name: str) -> bool:
+        """Return whether the pattern `name` is chosen. An unknown name raises ProgramError."""
         return _known(name) in self._enabled
 
     def enablePattern(self, name: str, on: bool) -> Self:
+        """Turn the pattern `name` `on` or off, and return self. A mandatory one must stay on."""
         if not on and self.isMandatory(name):
             raise ProgramError(f"Pattern '{name}' is mandatory and cannot be disabled")
         self._enabled = self._enabled | {_known(name)} if on else self._enabled - {_known(name)}
         return self
 
     def enableRuntimeAsserts(self, on: bool) -> Self:
+        """Turn `on` or off the check that all mandatory patterns are enabled, and return self."""
         self._asserts = bool(on)
         return self
 
     def rewrites(self) -> list[str]:
-        """Return the names for `xljax.transforms.apply_patterns`, once the runtime asserts hold."""
+        """Return the names for `xljax.transforms.apply_patterns`, after the mandatory check."""
         for name in _ROWS:
             if self._asserts and self.isMandatory(name) and name not in self._enabled:
                 raise ProgramError(f"Pattern '{name}' must be enabled")

@@ -40,7 +40,7 @@ class OperatorIdentifier:
 
 
 class Settings(settings.Settings):
-    """IPU 0's compute tiles, during a run. The name is a hint: messages give the caller's line."""
+    """Settings for an op on IPU 0's compute tiles, in a run. `name` is a hint without effect."""
 
     __slots__ = ()
 
@@ -50,7 +50,10 @@ class Settings(settings.Settings):
 
 
 def type_of(op: Op) -> str:
-    """Return the type that an op was given, unless its class has changed, and else the usual."""
+    """Return the type that an op was created with or, if it has none, the usual one of its class.
+
+    An op loses the given type when its class changes, as when it is made in-place.
+    """
     name = name_of(op.operator)
     return vars(op).get("_given_types", {}).get(name, name.type)
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class DataType(enum.Enum):
+    """PopART's names for dtypes. The `value` of each member is xljax's dtype."""
+
     UINT8 = xljax.uint8
     INT8 = xljax.int8
     UINT16 = xljax.uint16

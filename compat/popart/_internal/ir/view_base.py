@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class View(Generic[T]):
-    """PopART's face of an xljax object. It holds nothing else, and each object has just one."""
+    """PopART's interface to an xljax object. A view has no state, and each object has one view."""
 
     target: T
 
