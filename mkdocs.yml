@@ -33,34 +33,36 @@ plugins:
 
 nav:
   - index.md
-  - Programs:
+  - Train a JAX model in parallel:
+      - training.md
+      - llama.md
+  - Run a PopXL program:
+      - porting.md
+      - popart.md
+  - Write a program:
       - programs.md
       - ops.md
       - autodiff.md
       - sessions.md
-      - replication.md
-      - remote.md
-      - patterns.md
-      - pipelines.md
-      - devices.md
-  - Going parallel:
-      - training.md
-      - partitioning.md
-  - Tools:
       - jax.md
+      - patterns.md
+  - Make a program parallel:
+      - partitioning.md
+      - replication.md
+      - pipelines.md
+      - remote.md
+      - gpt2.md
+  - Find a mistake:
       - debugging.md
       - mistakes.md
+  - See what it costs:
       - reports.md
-      - checkpoints.md
-      - gpt2.md
-      - llama.md
-  - PopXL:
-      - porting.md
-      - popart.md
-  - Size and speed:
-      - scaling.md
       - performance.md
-      - limits.md
+  - Run a long or large job:
+      - checkpoints.md
+      - devices.md
+      - scaling.md
+  - limits.md
   - Reference:
       - xljax: reference/xljax.md
       - ops: reference/ops.md
@@ -74,4 +76,5 @@ nav:
       - device: reference/device.md
       - errors: reference/errors.md
       - Utilities: reference/utilities.md
+      - reference/popart.md
   - architecture.md

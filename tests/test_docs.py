@@ -14,6 +14,17 @@ def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
+def text_blocks(page):
+    return re.findall(r"^```text\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+def assert_fails_with(message, program, namespace):
+    """The program's first line is a comment with the name of its file."""
+    with pytest.raises(RunError) as caught:
+        exec(compile(program, program.split()[1], "exec"), namespace)
+    assert str(caught.value).split() == message.split()
+
+
 @pytest.mark.parametrize(
     "page", [p for p in PAGES[1:] if python_blocks(p) and p != MISTAKES], ids=lambda page: page.name
 )
@@ -26,22 +37,20 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
 
 def test_each_mistake_gets_the_message_that_the_manual_shows():
     common, *programs = python_blocks(MISTAKES)
-    shown = re.findall(r"^```text\n(.*?)^```", MISTAKES.read_text(encoding="utf-8"), re.M | re.S)
     assert len(programs) == 5
     exec(common, namespace := {"__name__": "page"})
-    for program, message in zip(programs, shown, strict=True):
-        with pytest.raises(RunError) as caught:
-            exec(compile(program, program.split()[1], "exec"), namespace)
-        assert str(caught.value).split() == message.split()
+    for program, message in zip(programs, text_blocks(MISTAKES), strict=True):
+        assert_fails_with(message, program, namespace)
 
 
 def test_the_readme_prints_what_it_says(capsys):
-    program, plans = python_blocks(PAGES[0])
+    program, plans, mistake = python_blocks(PAGES[0])
+    table, message = text_blocks(PAGES[0])
     exec(program, namespace := {"__name__": "readme"})
     assert capsys.readouterr().out == program.rpartition("# ")[2]
     exec(plans, namespace)
-    *table, _ = capsys.readouterr().out.splitlines()
-    assert "\n".join(["```text", *table, "```"]) in PAGES[0].read_text(encoding="utf-8")
+    assert capsys.readouterr().out.splitlines()[:-1] == table.splitlines()
+    assert_fails_with(message, mistake, namespace)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

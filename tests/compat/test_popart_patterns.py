@@ -112,7 +112,8 @@ def test_each_level_rewrites_a_program_as_far_as_it_should(ir, level, expected):
 
 def test_the_manual_lists_each_pattern_with_its_level_and_its_rewrite():
     docs = Path(__file__).parents[2] / "docs"
-    page, own = ((docs / name).read_text(encoding="utf-8") for name in ("popart.md", "patterns.md"))
+    page = (docs / "reference" / "popart.md").read_text(encoding="utf-8")
+    own = (docs / "patterns.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| `([A-Z]\w+)` \| (\w+) \| (?:`(\w+)`|none: .+) \|$", page, re.M)
 
     def row(name):
