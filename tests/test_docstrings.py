@@ -48,9 +48,17 @@ def unmentioned(function):
     return [name for name in inspect.signature(function).parameters if name not in {"self", *words}]
 
 
-if __name__ == "__main__":
-    for value, path in sorted(PATHS.items(), key=lambda pair: pair[1]):
-        if inspect.isfunction(value) and (missing := unmentioned(value)):
-            print(
-                path, inspect.getsourcefile(inspect.unwrap(value)).partition("xljax/")[2], missing
-            )
+def test_each_function_mentions_all_its_parameters():
+    missing = {path: unmentioned(f) for f, path in PATHS.items() if inspect.isfunction(f)}
+    assert {path: names for path, names in missing.items() if names} == {}
+
+
+def test_a_parameter_that_is_left_out_is_noticed():
+    def scale(t, factor):
+        """Return a multiple of `t`."""
+
+    assert unmentioned(scale) == ["factor"]
+
+
+def test_much_of_the_api_has_examples():
+    assert len(WITH_EXAMPLES) >= 60

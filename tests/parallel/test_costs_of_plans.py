@@ -38,6 +38,9 @@ PLANS = {
 }
 
 
+pytestmark = pytest.mark.xdist_group("costs")  # so that the plans are compared once
+
+
 @pytest.fixture(scope="module")
 def costs():
     batch = models.tokens(ROWS, LENGTH)

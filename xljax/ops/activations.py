@@ -38,7 +38,7 @@ class Relu(Unary):
     def apply(self, x: Array) -> Array:
         if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize == 1:
             return larger(x, 0)
-        # Like `larger`, `clamp` keeps a NaN. It also lets XLA cancel transposes between convolutions.
+        # `clamp` keeps a NaN too, and lets XLA cancel transposes between convolutions.
         return lax.clamp(jnp.zeros((), x.dtype), x, jnp.array(jnp.inf, x.dtype))
 
     def grad(self, dy: Array, y: Array) -> Array:

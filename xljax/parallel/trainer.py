@@ -150,16 +150,22 @@ class Trainer:
         return dict(zip(self._program.batch, self._arrays(batch)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write all that training goes on from to a safetensors file, which any plan can load.
+        """Save all that is needed to resume training, in a file that any plan can load.
 
         The arrays are whole, and named by their key paths after `model`, `optimizer` or `state`.
+
+        Args:
+            path: The safetensors file to write.
         """
         self.session.save(path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Go on from a file that `save` has written, under this plan or any other.
+        """Resume training from a file that `save` has written, under this plan or any other.
 
-        Only a plan with a dynamic loss scale reads a saved one, and without one it starts afresh.
+        A dynamic loss scale continues from the file's, or starts afresh if the file has none.
+
+        Args:
+            path: The safetensors file to read.
 
         Raises:
             CheckpointError: The file is damaged or does not fit. Nothing has changed.

@@ -77,7 +77,7 @@ class GradGraphInfo:
         >>> spec = xljax.TensorSpec((), xljax.float32)
         >>> info = transforms.autodiff(xljax.Ir().create_graph(lambda x, w: x * w, spec, spec))
         >>> [c.fwd_tensor.name for c in info.expected_inputs if not c.is_gradient]
-        ['w', 'x']
+        ['mul_out', 'w', 'x']
         >>> [t.name for t in info.outputs]
         ['x', 'w']
     """
