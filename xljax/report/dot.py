@@ -57,7 +57,7 @@ def _add_inside(dot: Digraph, outline: Outline, parent: Part, sideways: bool) ->
 def _add_node(dot: Digraph, name: str, part: Part, names_ipus: bool, sideways: bool) -> None:
     shape, title, details, overwrites = label_of(part)
     small = [_text(d) for d in (*details, ipu_names(part.ipus) * names_ipus) if d]
-    lines = small if sideways or not small else [" · ".join(small)]  # short along the flow
+    lines = small if sideways or not small else [" · ".join(small)]  # to keep the flow short
     rows = [_text(title), *(f'<font point-size="9">{line}</font>' for line in lines)]
     ipu = next(iter(part.ipus)) if len(part.ipus) == 1 else None
     dot.node(

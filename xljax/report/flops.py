@@ -1,4 +1,4 @@
-"""The arithmetic of one op. A multiply-add counts two, and any function of an element one."""
+"""The FLOPs of one op. A multiply-add counts as two, and any function of an element as one."""
 
 from __future__ import annotations
 

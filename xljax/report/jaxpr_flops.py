@@ -59,7 +59,7 @@ def _by_rule(equation: JaxprEqn) -> int | None:
     if name == "conv_general_dilated":
         features = operands[1].aval.shape[params["dimension_numbers"].rhs_spec[0]]
         products = _size(equation.outvars[0]) * _size(operands[1]) // max(features, 1)
-        return 2 * products // math.prod(params["lhs_dilation"])  # the rest are with holes
+        return 2 * products // math.prod(params["lhs_dilation"])  # the others multiply by zeros
     if name.startswith("reduce_window"):
         return _size(equation.outvars[0]) * math.prod(params["window_dimensions"])
     if name.startswith("scatter"):

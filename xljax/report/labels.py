@@ -76,7 +76,7 @@ def ipu_names(ipus: Iterable[int | None]) -> str:
 
 def _of_op(op: Op, part: Part) -> Label:
     operator, results = op.operator, [t for t in op.outputs if t is not None]
-    named = isinstance(operator, Identity | Init)  # whose result's name is the user's to choose
+    named = isinstance(operator, Identity | Init)  # the user chooses the names of their results
     types = listed([f"{t.name}: " * named + str(t.spec) for t in results], most=1)
     shape, title, details = "box", operator.name, [types]
     if isinstance(operator, MultiExchange):
@@ -96,7 +96,7 @@ def _of_op(op: Op, part: Part) -> Label:
             details.append(_counted(size, "replica"))
         details.append(getattr(operator, "reason", ""))
     elif isinstance(operator, parts.Part) and not operator.original:
-        details.append(str(op.source))  # all lines of a function have its name
+        details.append(str(op.source))  # all lines of a function have the same title
     elif literals := [operand_text(t) for t in op.operands if is_literal(t)]:
         title += f" ({listed(literals, most=2)})"
     if op.phase is not ExecutionContext.Normal:

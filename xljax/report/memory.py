@@ -122,7 +122,7 @@ class Memory:
                 pending.append((iter(inner), _sum(held, stretch.live)))
 
     def _uploaded(self, ops: Sequence[Op]) -> set[Tensor]:
-        """Return what is made with the weights and outlives that phase, such as a shard."""
+        """Return the tensors that the weights' upload makes and a run uses, such as shards."""
         upload = ExecutionContext.WeightsFromHostFragment
         roots = self._roots(t for op in ops if op.phase is not upload for t in op.operands)
         return {t for t in roots if t.producer is not None and t.producer.phase is upload}
@@ -165,7 +165,7 @@ class Memory:
         return Profile(length, _merged(stretches, self._width), peaks, written)
 
     def _shared(self, pairs: Iterable[Pair]) -> dict[Op, Peak]:
-        """Return the peaks inside those ops of a graph that share work with another."""
+        """Return the peak inside each op of a graph that is paired as a forward or gradient op."""
         peaks = {}
         for pair in pairs:
             needs = self._needs(pair)
@@ -224,7 +224,7 @@ class Memory:
         return tuple(i for i, t in enumerate(op.operands) if last_use.get(t) is op and uses[t] == 1)
 
     def _sources(self, op: Op) -> dict[Tensor, list[Tensor]]:
-        """Return the results that a gradient computes again, with the tensors that it needs."""
+        """Return the results that are recomputed and not stored, each with its source tensors."""
         if not isinstance(op.operator, Custom):
             return {}
         derived, tensors = (
@@ -274,7 +274,7 @@ def _higher(
 
 
 def _merged(stretches: Iterable[Stretch], width: int) -> list[Stretch]:
-    """Join neighbours until each has `width` ops. No peak is lost."""
+    """Join neighbouring stretches until each has `width` ops. A join keeps the higher peak."""
     merged: list[Stretch] = []
     for stretch in stretches:
         if merged and merged[-1].ops < width and stretch.callee is None:

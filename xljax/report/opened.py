@@ -23,7 +23,7 @@ class OpenedOps:
         self._graphs: dict[Hashable, Graph | None] = {}
 
     def graph_of(self, op: Op) -> Graph | None:
-        """Return the graph of an op, unless it is not custom or has just one step to show."""
+        """Return the graph of a custom op, or None for another op or one with just one step."""
         custom = op.operator
         if not isinstance(custom, Custom) or isinstance(custom, Part) or not custom.can_be_opened:
             return None

@@ -1,4 +1,4 @@
-"""Which parts a picture opens within its number of nodes, and the edges between the rest."""
+"""Choosing which parts of a program a picture unfolds, and finding the edges between its nodes."""
 
 from __future__ import annotations
 
@@ -149,7 +149,7 @@ def _sources(item: Item, node_of: dict[Item, int]) -> Sequence[Tensor | Entry | 
 
 
 def _in_stretches(parts: Sequence[Part], most: int) -> list[Part]:
-    """Join neighbours into at most so many parts. IPUs and exchanges stay apart if they can."""
+    """Join neighbours into at most `most` parts. IPUs and exchanges stay apart if they can."""
     keys: list[Callable[[Part], object]] = [
         lambda part: (part.ipus, part.counts["exchange"] + part.counts["collective"] > 0),
         lambda part: part.ipus,
@@ -162,7 +162,7 @@ def _in_stretches(parts: Sequence[Part], most: int) -> list[Part]:
     for segment in segments:
         ends = [*itertools.accumulate(map(_weight, segment))]
         pieces = 1 + spare * ends[-1] // total
-        # By its middle, so that a heavy part has a piece to itself.
+        # A part goes to the piece that holds its middle, so a heavy part has a piece to itself.
         where = {
             p: (2 * end - _weight(p)) * pieces // (2 * ends[-1]) for p, end in zip(segment, ends)
         }

@@ -39,15 +39,15 @@ class End(NamedTuple):
 
     op: Op
     site: Op
-    """The op of that graph which is `op`, or leads to it."""
+    """The op of that graph which is `op` itself, or the call that leads to it."""
     inner: Use | None
-    """What it is known as in the graph that `site` calls."""
+    """The same use in terms of the graph that `site` calls, or None if `site` is `op`."""
     results: tuple[Tensor | None, ...]
     """For a forward op, the tensors of that graph which hold its results."""
 
 
 class Pair(NamedTuple):
-    """A forward op and its gradient. One that is outside the graph is None."""
+    """A forward op as `start` and its gradient as `end`. Either is None if outside the graph."""
 
     gradient: Op
     start: End | None
@@ -55,7 +55,7 @@ class Pair(NamedTuple):
 
 
 Context: TypeAlias = frozenset[tuple[Use, Op]]
-"""The ends in a graph that its caller pairs, each with the gradient op."""
+"""The uses in a graph whose partners are in its caller, each with the pair's gradient op."""
 ALONE: Context = frozenset()
 
 
@@ -101,7 +101,7 @@ class Pairing:
         return {site: frozenset(each) for site, each in ends.items()}
 
     def _match(self, graph: Graph, ops: Sequence[Op]) -> dict[Use, End]:
-        """Note a graph's own pairs, and return the ends that its callers may pair."""
+        """Record the pairs within a graph, and return the unpaired ends that callers may pair."""
         loose: dict[Use, End] = {}
         for op in ops:
             for use, end in self._ends(op):
@@ -135,8 +135,5 @@ class Pairing:
         return outer
 
     def _original(self, t: Tensor) -> Tensor | None:
-        """Return the tensor that this one is, if calls have only passed it through, or None.
-
-        None stands for a constant.
-        """
+        """Return a tensor as it was before calls passed it through, or None for a constant."""
         return None if isinstance(t, Constant) else self._same.get(t, t)

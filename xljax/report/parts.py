@@ -55,18 +55,18 @@ class Part:
     """One item, or several parts: a name scope if it has a title, or else just neighbours."""
 
     counts: Counter[Counted]
-    """What it holds, with calls inlined."""
+    """How many things of each kind the part holds, with calls inlined."""
     ipus: frozenset[int | None]
     item: Item | None = None
     title: str = ""
     children: Sequence[Part] = field(default=(), repr=False)
-    """An Entry has none, as it shares those of its graph with other calls."""
+    """The parts inside. An Entry has none: all calls of a graph share those in `Parts.inside`."""
     is_repetitive: bool = False
-    """Whether opening it shows little but more of the same."""
+    """Whether the children are repeats of one pattern, so that opening the part shows little."""
 
     @property
     def likeness(self) -> Hashable:
-        """What it has in common with parts that look the same but for names, sizes and IPUs."""
+        """A key that is equal for parts that look the same but for names, sizes and IPUs."""
         if isinstance(self.item, Op):
             return self.item.operator.name
         return frozenset(self.counts.items()), len(self.children), bool(self.title)
@@ -80,7 +80,7 @@ class Part:
 
 
 def joined(children: Sequence[Part], title: str = "") -> Part:
-    """Return one part for several."""
+    """Return one part that holds all `children`."""
     if len(children) == 1 and not title:
         return children[0]
     counts: Counter[Counted] = Counter()
@@ -117,7 +117,7 @@ class Parts:
         for graph in reachable_despite_cycles(root):
             if graph not in self.inside:
                 parts = _by_scope(list(self._scoped(graph)), 0)
-                # One scope around all of a called graph is that of the code which built it.
+                # A scope around a whole called graph comes from its builder, and is not drawn.
                 unwrap = len(parts) == 1 and parts[0].title and not graph.is_main
                 self.inside[graph] = list(parts[0].children) if unwrap else parts
                 self._whole[graph] = joined(self.inside[graph])
@@ -129,7 +129,7 @@ class Parts:
         return [*_bundled(inputs), *self.inside[graph], *_bundled(outputs)]
 
     def _scoped(self, graph: Graph) -> Iterator[tuple[tuple[str, ...], Part]]:
-        """Yield the ops with their scopes, each behind the variables that it is first to use."""
+        """Yield the ops with their scopes, each after the variables that it is the first to use."""
         data = [t for t in (*graph.variables, *graph.constants) if not is_literal(t)]
         waiting = {t for t in data if t.consumers}
         yield from (((), p) for p in _bundled([_tensor_part(t) for t in data if not t.consumers]))

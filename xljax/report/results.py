@@ -17,12 +17,12 @@ class IpuUsage:
 
     Attributes:
         ipu: The IPU's number within a replica.
-        variable_bytes: The size of what stays from run to run. A sharded variable counts its
-            shard, and a remote one counts nothing.
+        variable_bytes: The size of the variables. A sharded variable counts its shard, and a
+            remote one counts nothing.
         constant_bytes: The size of the constants, and of the arrays that custom ops hold.
         peak_bytes: The most memory that is live at once, variables and constants included.
         peak_op: The name and source line of the first op at the peak, or None if no op needs any
-            memory. For a custom op, those of the line inside it come first.
+            memory. For a custom op, it starts with the function and the line inside the op.
         capacity_bytes: The memory that an IPU of the target has.
         flops: The arithmetic operations. A multiply-add counts as two.
         live_bytes: The most memory that is live in each stretch of `Report.steps`.
@@ -106,7 +106,7 @@ class ShardingGroup:
 
 @dataclass(frozen=True)
 class Estimate:
-    """The fields of a `Report`, which describes them."""
+    """The fields of a `Report`. Its docstring describes them."""
 
     target: Target
     replicas: int

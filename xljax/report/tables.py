@@ -18,11 +18,11 @@ _MOST_ROWS = 64
 
 
 class Table(NamedTuple):
-    """Rows of text."""
+    """A table with a title, column headings and rows of text."""
 
     title: str
     columns: Sequence[str]
-    """Each starts with `<` or `>`, for its alignment."""
+    """The headings. Each starts with `<` or `>`, which gives its column's alignment."""
     rows: Sequence[Sequence[str]]
 
 

@@ -35,7 +35,7 @@ class Totals:
     def __init__(self, schedules: Schedules, pairing: Pairing) -> None:
         self._flops = FlopCounter()
         self._merged: dict[Op, list[Op]] = defaultdict(list)
-        """The gradient ops, among those that an op is or calls, that reuse forward values."""
+        """For each op, the gradient ops that it is or calls which reuse their forward op's work."""
         for pair in (pair for pairs in pairing.inside.values() for pair in pairs):
             assert pair.end is not None
             self._merged[pair.end.site].append(pair.gradient)
@@ -72,7 +72,7 @@ class Totals:
 
 
 def _implied_copies(op: Op, placed: dict[Tensor, Placement]) -> Iterator[tuple[_Channel, int]]:
-    """Yield the traffic of an op that uses tensors of other IPUs, which no op copies for it."""
+    """Yield the copies that an op implies by using tensors that are on other IPUs."""
     if len(op.graph.ir._placements) == 1 or op.operator.callees:
         return
     ipus = {index: op.operator.input_placement(op, index).ipu for index in range(len(op.inputs))}

@@ -123,7 +123,7 @@ def check_gradients(
 
 
 class _Slopes(NamedTuple):
-    """For each chosen element, the slope on either side and how far off those may be."""
+    """For each chosen element, the slope on either side and the rounding error in those slopes."""
 
     left: np.ndarray
     right: np.ndarray
@@ -145,7 +145,7 @@ def _replicas(graphs: Iterable[Graph]) -> int:
 def _given(
     inputs: Sequence[Any], parameters: Sequence[Tensor], replicas: int, where: str
 ) -> list[np.ndarray]:
-    """Return the inputs, if there are any. Here, all values have a row for each replica."""
+    """Return the given inputs, if any, widened to 64 bits and with a row for each replica."""
     xs = []
     for value, t in zip(flat_arguments(inputs, parameters, where) if inputs else (), parameters):
         has_rows = replicas > 1 and np.shape(value) == (replicas, *t.shape)
@@ -165,7 +165,7 @@ class _Done(Exception):
 
 @contextlib.contextmanager
 def _restored(graph: Graph) -> Iterator[None]:
-    """Undo `autodiff` afterwards."""
+    """Undo the block's edits of the graph's Ir when the block ends."""
     with contextlib.suppress(_Done), graph.ir.transaction():
         yield
         raise _Done
@@ -248,7 +248,7 @@ def _slopes(
 def _compare(
     t: Tensor, chosen: np.ndarray, gradient: np.ndarray, slopes: _Slopes, rtol: float, atol: float
 ) -> tuple[int, str | None]:
-    """Return how many elements have a derivative, and a line about the worst if any is wrong."""
+    """Return how many elements have a derivative and, if any is wrong, a message on the worst."""
     actual, expected = gradient.ravel()[chosen], (slopes.left + slopes.right) / 2
     scale = np.maximum(abs(expected), abs(np.nan_to_num(expected)).max() / 100)
     bend, slack = abs(slopes.left - slopes.right), atol + slopes.noise
@@ -268,7 +268,7 @@ def _compare(
 def _notes(
     labels: Mapping[Tensor, np.ndarray], replicas: int, collectives: CollectiveGradients
 ) -> Iterator[str]:
-    """Say which loss the slopes are those of, where there are several replicas."""
+    """Yield the lines that explain which loss was differentiated, if there are replicas."""
     if replicas == 1:
         return
     yield "The slopes are those of the sum of all replicas' losses."

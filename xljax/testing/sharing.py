@@ -25,17 +25,17 @@ from xljax.transforms.gradients.modes import CollectiveGradients, as_differentia
 
 
 class _Made(enum.Enum):
-    """How the result of a collective counts."""
+    """How often the loss counts the result of a collective."""
 
     OWN = enum.auto()
-    """For each member, even if their values are equal."""
+    """It counts once for each member, even if their values are equal."""
     SHARED = enum.auto()
-    """Once for the group."""
+    """It counts once for the whole group."""
 
 
 Origin: TypeAlias = Tensor | _Made
 Origins: TypeAlias = frozenset[tuple[Groups, Origin]]
-"""For each grouping, what a value comes from since its members last had the same."""
+"""For each grouping, the inputs and collectives that can make a value differ within a group."""
 
 
 def shared_labels(
@@ -50,7 +50,7 @@ def shared_labels(
         graph: The forward graph.
         losses: Its tensors that are given gradients.
         collectives: The mode that it is differentiated in.
-        values: Those of the inputs, if any are given. Replicas never share rows that differ.
+        values: The inputs' values, if given. Replicas whose rows differ never share an input.
     """
     sharing = _Sharing(graph, losses, collectives)
     inputs = {t: sharing.of_input(t) for t in graph.inputs}
@@ -89,7 +89,7 @@ class _Sharing(Analysis[Origins]):
                     self._require(fact, groups)
 
     def of_input(self, t: Tensor) -> np.ndarray:
-        """Return the labels that the gradient takes an input to have."""
+        """Return the labels that an input must have for the gradient to be right."""
         return _labels(self._shared_over[t], self._replicas)
 
     def of_loss(self, t: Tensor, inputs: Mapping[Any, np.ndarray]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Evaluating a jaxpr in 64 bits, where differences of nearby values still mean something."""
+"""Evaluating a jaxpr in 64 bits, so that finite differences are not lost in rounding."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def _run(equation: JaxprEqn, inputs: list[Array]) -> list[Array]:
 
 
 def _keeps_every_bit(equation: JaxprEqn) -> bool:
-    """Return whether a `reduce_precision` only insists on the rounding of its operand's type."""
+    """Return whether a `reduce_precision` merely rounds to its operand's own type."""
     own, params = jnp.finfo(_type(equation.invars[0])), equation.params
     return (params["exponent_bits"], params["mantissa_bits"]) == (own.nexp, own.nmant)
 
@@ -86,7 +86,7 @@ def _widened_param(param: Any) -> Any:
         return wide_type(param)
     if isinstance(param, ClosedJaxpr):
         types = (jax.ShapeDtypeStruct(a.shape, wide_type(a.dtype)) for a in param.in_avals)
-        # The `jit` keeps constants to itself: JAX expects none in the jaxprs of control flow.
+        # The `jit` encloses any constants, as JAX expects none in the jaxprs of control flow.
         return jax.make_jaxpr(jax.jit(lambda *xs: evaluate_widened(param, *xs)))(*types)
     if isinstance(param, Jaxpr):
         return _widened_param(ClosedJaxpr(param, [])).jaxpr

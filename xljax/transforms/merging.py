@@ -18,9 +18,9 @@ from xljax.ops.exchange import Exchange, MultiExchange, Transfer, transfers_of
 def merge_exchange() -> Iterator[None]:
     """Return a context manager that merges consecutive host and remote transfers into one op.
 
-    The transfers of the block are merged when it ends. A merged op stops at any op that is not a
-    transfer, and at a transfer that needs what an earlier member loads. Results never change: the
-    members act as if they ran one by one.
+    The transfers of the block are merged when it ends. A run of transfers ends at any other op
+    except `init`, and at a transfer that needs what an earlier one in the run loads. Results never
+    change: merged transfers act as if they ran one by one.
 
     Example:
         >>> with xljax.Ir().main_graph as main, transforms.merge_exchange():
@@ -71,7 +71,7 @@ def merge_exchanges(ops: Iterable[Op]) -> None:
 
 
 def _runs(ops: Sequence[Op]) -> Iterator[tuple[list[Op], list[Op]]]:
-    """Yield the members of each run, and the `Init`s between them."""
+    """Yield each run of transfers that can be merged, with the `Init` ops between them."""
     aliases = Aliases()
     members: list[Op] = []
     inits: list[Op] = []

@@ -65,9 +65,9 @@ def value_and_grad(
         collectives: Which gradients collectives get, `"popxl"` or `"exact"`, as for `autodiff`.
 
     Returns:
-        A function that takes the arguments of `fn`, and returns its result and a pytree like the
-            first argument. That holds the gradient of each floating-point tensor, which is zero if
-            the result does not depend on it, and None for all other leaves.
+        A function that takes the arguments of `fn`, and returns the result of `fn` and a pytree
+            like the first argument. That pytree holds the gradient of each floating-point tensor,
+            which is zero if the result does not depend on it, and None for all other leaves.
 
     Raises:
         ValueError: If `collectives` is neither mode.

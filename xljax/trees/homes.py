@@ -34,7 +34,7 @@ from xljax.ops.sharded_variables import replica_sharded_variable
 
 
 class Home(NamedTuple):
-    """A variable, with the number of shards that each of its groups cuts its value into."""
+    """A variable, with the number of shards that its value is cut into, or None if it is not."""
 
     variable: Variable
     shards: int | None
@@ -61,7 +61,7 @@ class Home(NamedTuple):
         return self.variable.shape_on_host if self.variable._split else self.variable.shape
 
     def initial_value(self, replica: int) -> np.ndarray:
-        """Return the whole array on the host that a replica has its value from."""
+        """Return the whole host array from which a replica gets its initial value."""
         t = self.variable
         is_one = t._values_on_host == 1
         return t.host_data if is_one else t.host_data[t.replica_grouping.assignment[replica]]
@@ -118,7 +118,7 @@ class Home(NamedTuple):
         others = Groups(replicas, stride * self.shards, size // self.shards)
         return ReplicatedAllReduce(others, reduction, ipu=here)(grad)
 
-    # What all replicas hold together is one array, which the partitioner can divide again.
+    # A step is traced on the parts of all replicas joined into one array, and then partitioned.
 
     @property
     def _blocks(self) -> int:
@@ -140,7 +140,7 @@ class Home(NamedTuple):
         return jnp.moveaxis(blocks, 0, t.split_axis or 0).reshape(self.whole_shape)
 
     def held(self, whole: Array) -> Array:
-        """Undo `whole`."""
+        """Return the array of `held_shape` for one that optax returns. It inverts `whole`."""
         if self.shards is None:
             return whole
         t, axis = self.variable, self.variable.split_axis or 0
@@ -151,9 +151,9 @@ class Home(NamedTuple):
         ).ravel()
 
     def strides(self) -> tuple[int, int, int]:
-        """Return the stride of the variable's groups, and that times the shards and the members.
+        """Return the distances between replicas at which a mesh needs a boundary between axes.
 
-        These are the distances between replicas at which a mesh needs a boundary between axes.
+        They are the groups' stride, and its products with the number of shards and the group size.
         """
         grouping = self.variable.replica_grouping
         stride = grouping.stride

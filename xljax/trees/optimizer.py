@@ -36,7 +36,7 @@ Reduction: TypeAlias = Literal["mean", "add"]
 
 @dataclass(frozen=True)
 class _Rule:
-    """What stays the same when an optimiser is passed to a graph."""
+    """The static data of an Optimizer as a pytree, which graphs do not take as inputs."""
 
     transformation: Any
     reduction: Reduction | None
@@ -49,7 +49,7 @@ class _Rule:
 
 
 class _Operand(NamedTuple):
-    """A tensor that a step takes, with the variable that it is laid out like."""
+    """An operand of a step, with the home of the variable whose layout it has, if any."""
 
     tensor: Tensor
     home: Home | None
@@ -141,12 +141,13 @@ class Optimizer:
         replicas which share it.
 
         Args:
-            grads: A pytree like `params`, a flat sequence or a dict by tensor, with each
-                parameter's gradient. For `optax.lookahead`, it is like `params.fast`. The gradient
-                of a sharded variable is either whole, or a shard of a gradient that has already
-                been reduced over the shards' group.
+            grads: Each parameter's gradient, in a pytree like `params`, a flat sequence, or a dict
+                whose keys are the parameters. For `optax.lookahead`, it is like `params.fast`. The
+                gradient of a sharded variable is either whole, or a shard of a gradient that has
+                already been reduced over the shards' group.
             extra_args: Further arguments of the transformation's `update`: tensors or any others.
-                They are not reduced, except for `grads` itself if a variable is split or sharded.
+                They are not reduced over the replicas. The exception is a tensor that is also in
+                `grads`, which arrives reduced and whole if any variable is split or sharded.
 
         Raises:
             ValueError: If a gradient is missing, is unexpected or has the wrong shape.
@@ -163,6 +164,7 @@ class Optimizer:
                 check_operand(context.graph, "The target", t)
         grads = [*counterparts(_varied(self.params), is_inexact_tensor, grads, "grads", shapes)]
 
+        # A variable is updated on its own IPU, or else on that of its gradient or its parameter.
         known: dict[Tensor, Placement] = {}
         own = {h: p for h, t in zip(homes, held) if (p := placement_of(t, known))}
         own = {h: p for h, t in zip(graded, grads) if (p := placement_of(t, known))} | own
@@ -183,7 +185,7 @@ class Optimizer:
                 reduced.append(
                     _Operand(home.reduced(grad, self._rule.reduction), home, own.get(home))
                 )
-        if any(home.is_part for home in homes):  # as a line search takes them again
+        if any(home.is_part for home in homes):  # a line search needs whole gradients in `grad=`
             by_grad = dict(zip(grads, reduced))
             extras = [by_grad.get(extra.tensor, extra) for extra in extras]
         with in_sequence():
@@ -229,7 +231,7 @@ class Optimizer:
             )
             try:
                 updates, new_state = rule.transformation.update(grads, state, params, **extras)
-            except TypeError:  # as from a branch in which float32 gradients widen 16-bit state
+            except TypeError:  # wider gradients can give the branches of a `cond` unequal dtypes
                 grads = jax.tree.map(_like, _varied(params), grads)
                 updates, new_state = rule.transformation.update(grads, state, params, **extras)
             stepped = jax.tree.map(lambda p, u: p if u is None else p + u, params, updates)
@@ -261,7 +263,7 @@ class Optimizer:
         return {place.steps: home_of[t] for place, t in places.items()}
 
     def _initial_state(self, transformation: Any, homes: Sequence[Home], name: str) -> Any:
-        """Return optax's first state, with a new variable for each array."""
+        """Return optax's initial state, with a new variable for each array."""
 
         def initial(values: Sequence[Any]) -> Any:
             state = transformation.init(pytrees.only_leaves(self.params, values, is_inexact_tensor))
@@ -338,12 +340,13 @@ def _varied(params: Any) -> Any:
 
 
 def _owner(by_path: dict[tuple[Any, ...], Home], place: pytrees.Place) -> Home | None:
-    """Return the parameter of some state: the one whose key path is its longest suffix."""
+    """Return the parameter whose key path is the longest suffix of a state leaf's key path."""
     endings = (place.steps[start:] for start in range(len(place.steps) + 1))
     return next(filter(None, map(by_path.get, endings)), None)
 
 
 def _on_device(leaf: Any) -> Any:
+    """Return the shard of a `replica_sharded_variable`, and any other leaf as it is."""
     return leaf._shard if isinstance(leaf, Variable) and leaf._shard is not None else leaf
 
 

@@ -31,15 +31,15 @@ def add_divided(
 
     Args:
         step: A function of whole arrays. Its results are new values for its first operands.
-        operands: This replica's part of each.
-        specs: How each is split.
-        placements: Where each is, if that is known.
-        mesh: The replicas.
+        operands: This replica's part of each of the step's operands.
+        specs: How each operand is split over the mesh.
+        placements: The placement of each operand, or None if it is unknown.
+        mesh: The size of each axis of the grid of replicas.
     """
     context = get_current_context()
     ir, settings, count = context.graph.ir, context.settings(), len(step.output_specs)
     reader = Reader(ir.replication_factor)
-    # Zeros that two parameters shared would tie their layouts and IPUs together.
+    # Equal nodes are not merged: shared zeros would tie two parameters' layouts and IPUs together.
     block = block_of(step, settings._replace(scope=()), reader, merges=False)
     block.updates = {index: index for index in range(count)}
     keys = range(len(operands))
@@ -62,7 +62,7 @@ def warn_of_drift(step: Custom, operands: Sequence[Tensor], trained: int) -> Non
         operands: The step's operands, with each gradient replaced by its variable.
         trained: The number of parameters.
     """
-    state = range(trained, len(step.output_specs))  # which differs only if its sources do
+    state = range(trained, len(step.output_specs))  # state differs only if its sources do
     held = {i: t for i, t in enumerate(operands) if isinstance(t, Variable) and i not in state}
     varying = {index: t for index, t in held.items() if t._values_on_host > 1}
     for grouping in dict.fromkeys(t.replica_grouping for t in varying.values()):

@@ -133,7 +133,7 @@ def whole_variables(tensors: Sequence[Tensor]) -> list[Any]:
 
 @contextlib.contextmanager
 def on_host() -> Iterator[None]:
-    """Make JAX's new arrays on a CPU: its default device may be a GPU that others are using."""
+    """Put the block's new JAX arrays on a CPU, as the default device may be a busy GPU."""
     platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
     has_cpu = not platforms or "cpu" in platforms.split(",")
     devices = jax.local_devices(backend="cpu") if has_cpu else cpu_devices(1)
@@ -205,9 +205,10 @@ def counterparts(
     parameter: str,
     shapes: Mapping[Tensor, Collection[Shape]] | None = None,
 ) -> Sequence[Tensor]:
-    """Return the tensor of `other` for each wanted leaf, once both are known to fit the graph.
+    """Return the tensor of `other` that matches each wanted leaf of `tree`, or raise.
 
-    With `shapes`, those are what each leaf's counterpart may have, and the leaf may be anywhere.
+    Both must be in the current graph and have the same shape. If `shapes` is given, it lists the
+    shapes that each leaf's counterpart may have, and the leaf itself may be in any graph.
     """
     context = get_current_context()
     where = f"`{parameter}` ({context.source()})"
@@ -216,7 +217,7 @@ def counterparts(
     if is_flat and len(other) == len(own):
         found = dict(zip(own, other))
     elif isinstance(other, Mapping) and other and all(map(pytrees.is_tensor, other)):
-        found = {place: other[t] for place, t in own.items() if t in other}  # as a pipeline gives
+        found = {place: other[t] for place, t in own.items() if t in other}  # a pipeline's `grads`
     else:
         found = pytrees.by_place(other)
     expected = own | pytrees.by_place(tree)

@@ -38,9 +38,9 @@ class Choice:
         self._interior = _leading_to(operands, forward) - _leading_to(self._results, forward)
         self._known = set(inputs)
         self._direct = set(inputs)
-        """What cheap arithmetic gives from the inputs alone."""
+        """The values that cheap arithmetic gives from the inputs alone."""
         self._after_saved, self._after_repeated = set[Value](), set[Value]()
-        """What follows from a costly function that is saved, and from one that is not."""
+        """The values that follow from a costly function that is saved, or that is recomputed."""
         self.derived: dict[Value, Node] = {}
         """The values that are computed again, with their nodes."""
         for node in forward:
@@ -49,7 +49,7 @@ class Choice:
                 self._decide(node, kind_of(node), node.outputs[0])
 
     def _pass_back(self, node: Node) -> None:
-        """Treat the operand of a view or a scaling like its result, as more may follow from it."""
+        """Mark the operand of a view or a scaling like its result, which can be derived from it."""
         if kind_of(node) is Kind.VIEW:
             for group in (self.needed, self._results, self._factors):
                 if node.outputs[0] in group:
@@ -94,7 +94,7 @@ def _is_scaling(node: Node) -> bool:
 
 
 def _leading_to(values: Iterable[Value], nodes: Sequence[Node]) -> set[Value]:
-    """Return some values, and all from which elementwise steps and views give them."""
+    """Return `values`, and all that they are computed from by elementwise steps and views."""
     found = set(values)
     for node in reversed(nodes):
         if _is_local(node) and node.outputs[0] in found:
@@ -105,9 +105,9 @@ def _leading_to(values: Iterable[Value], nodes: Sequence[Node]) -> set[Value]:
 def scaled_products(
     nodes: Sequence[Node], needed: Iterable[Value]
 ) -> dict[Node, tuple[Value, Value]]:
-    """Return the nodes that scale a product, such as attention's scores, with both their values.
+    """Return the nodes that scale a product, such as attention's scores, with operand and result.
 
-    The native `mul` and `div` save these, as in PopXL, and they are often a model's largest.
+    Native ops save both values, as in PopXL, and they are often a model's largest activations.
     """
     uses = Counter(v for node in nodes for v in node.inputs)
     relevant, products, scalings = _leading_to(needed, nodes), set[Value](), {}

@@ -20,14 +20,14 @@ from xljax.report.inside.liveness import Peak, highest, peak_of
 from xljax.report.inside.residuals import Residuals
 
 NO_LINE = Source("", 0)
-"""The source of what only a library's lines compute."""
+"""The source of a node that no line of the user's code computes."""
 _SETTINGS = Settings(Placement(), ExecutionContext.Normal, (), NO_LINE)
 _RECOMPUTED = "rematted_computation"
 """JAX's scope for the forward pass that `jax.checkpoint` repeats."""
 
 
 class Alone(NamedTuple):
-    """The needs of an op that shares no work with another."""
+    """The memory that an op needs if it shares no work with another."""
 
     peak: Peak = Peak()
     """The peak, including the op's results."""
@@ -41,10 +41,10 @@ class Alone(NamedTuple):
 
 
 class Gradient(NamedTuple):
-    """The needs of a gradient op, and of its forward op if that does the work which they share."""
+    """The memory that a gradient op and its forward op need if they share the forward work."""
 
     alone: Alone
-    """The needs if the gradient op has to repeat the forward function."""
+    """What the gradient op needs instead if it has to repeat the forward function."""
     forward: Peak
     backward: Peak
     """The peak of the gradient op, without the saved values."""
@@ -54,7 +54,7 @@ class Gradient(NamedTuple):
 
 
 class Footprints:
-    """The needs of the custom ops of one program."""
+    """Works out and caches the memory that the custom ops of one program need."""
 
     def __init__(self, replicas: int) -> None:
         self._reader, self._residuals = Reader(replicas, keeps_names=False), Residuals()
@@ -63,7 +63,7 @@ class Footprints:
         self._gradients: dict[int, Gradient] = {}
 
     def alone(self, op: Op, custom: Custom, dying: tuple[int, ...] = ()) -> Alone:
-        """Return the needs of an op, given the operands that it is the last to use."""
+        """Return the memory that an op needs. `dying` lists the operands that it uses last."""
         if not custom.can_be_opened:
             return Alone()
         if custom.forward:
@@ -74,7 +74,7 @@ class Footprints:
         return self._alone[key]
 
     def gradient(self, custom: Custom) -> Gradient:
-        """Return the needs of the operator of a gradient."""
+        """Return the memory that a gradient operator needs, with and without its forward op."""
         if id(custom.jaxpr) not in self._gradients:
             self._gradients[id(custom.jaxpr)] = self._gradient(custom)
         return self._gradients[id(custom.jaxpr)]
@@ -93,7 +93,7 @@ class Footprints:
             block = Block("", inputs, block.nodes, [v for v in outputs if v not in sources])
         self._residuals.sizes |= {outputs[k]: 0 for k in custom.aliases}
         peak = self._peak_with_gradients(block, [inputs[index] for index in dying])
-        # A part's jaxpr has the lines of whatever made the part, and not the user's.
+        # The source lines in a Part's jaxpr are not the user's, so its peak names none.
         return Alone(Peak(peak.bytes) if isinstance(custom, Part) else peak, derived, constants)
 
     def _gradient(self, custom: Custom) -> Gradient:
@@ -151,7 +151,7 @@ class Footprints:
         replacements, saved = self._residuals.separate(block.nodes, backward, inputs, outputs)
         held: dict[Value, Node] = {}
         for is_backward, group in itertools.groupby(block.nodes, backward.__contains__):
-            if is_backward:  # like the arguments of a gradient graph, they stay until it returns
+            if is_backward:  # saved values stay live until the end of their backward pass
                 *_, last = stretch = [*group]
                 held |= {v: replacements[last][-1] for node in stretch for v in saved[node]}
         nodes = [new for node in block.nodes for new in replacements.get(node, [node])]
@@ -174,7 +174,7 @@ class Footprints:
 
 
 def _residuals_of(op: Op) -> tuple[int, ...]:
-    """Return the results of a forward line, as partitioning writes it, that only gradients use."""
+    """Return the indices of a forward Part's results that only gradient Parts use."""
 
     def is_backward(op: Op) -> bool:
         return isinstance(op.operator, Part) and op.operator.title.endswith("_grad")

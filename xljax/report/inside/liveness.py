@@ -18,7 +18,7 @@ class Peak(NamedTuple):
     origin: Origin | None = None
 
     def above(self, held: int) -> Peak:
-        """Return the peak while so many other bytes are live."""
+        """Return this peak with `held` further bytes live."""
         return Peak(self.bytes + held, self.origin)
 
 
@@ -28,7 +28,7 @@ def highest(peaks: Iterable[Peak]) -> Peak:
 
 
 class _Reads(NamedTuple):
-    """The positions of the first and the last node whose own loop reads a value."""
+    """The positions of the first and last nodes that read a value, after elementwise fusion."""
 
     first: int
     last: int
@@ -72,7 +72,7 @@ def _lifetimes(
     held: Mapping[Value, Node],
     released: Collection[Value],
 ) -> tuple[Counter[int], Counter[int]]:
-    """Return the bytes that the node at each position stores, and those that it is last to read."""
+    """Return the bytes that the node at each position allocates, and the bytes that it frees."""
     nodes, inputs, outputs = block.nodes, set(block.inputs), set(block.outputs)
     kinds = [*map(kind_of, nodes)]
     positions, lasting = {node: i for i, node in enumerate(nodes)}, _lasting(block, kinds)

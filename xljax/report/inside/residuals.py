@@ -11,11 +11,11 @@ from xljax.report.inside.kinds import is_small
 
 
 class Residuals:
-    """Separates what is saved from what is computed again, and knows the size of the former."""
+    """Separates the saved values from the recomputed ones, and knows the saved values' sizes."""
 
     def __init__(self) -> None:
         self.sizes: dict[Value, int] = {}
-        """The bytes of those values that do not take what their type says."""
+        """The stored size of each value for which that differs from the size of its type."""
 
     def size_of(self, v: Value) -> int:
         """Return the bytes of a value that is stored."""
@@ -28,10 +28,10 @@ class Residuals:
         inputs: Collection[Value],
         results: Collection[Value],
     ) -> tuple[dict[Node, list[Node]], dict[Node, list[Value]]]:
-        """Return for each backward node those that stand in for it, and the values that they save.
+        """Return the replacement of each backward node, and the saved values that it needs.
 
-        The nodes that stand in for one compute again what is not saved, and then do as it does.
-        `results` are the values that the forward nodes store anyway.
+        A replacement is a list of nodes that recompute the values which are not saved, followed by
+        a copy of the node. `results` are the values that the forward nodes store anyway.
         """
         forward = [node for node in nodes if node not in backward]
         made = {v for node in forward for v in node.outputs}
@@ -55,7 +55,7 @@ class Residuals:
         return replacements, saved
 
     def sources(self, block: Block, residuals: Collection[Value]) -> dict[Value, set[Value]]:
-        """Return those of some outputs that need not be saved, with what they follow from."""
+        """Return the `residuals` that need not be saved, each with the values it follows from."""
         kept = [v for v in block.outputs if v not in residuals]
         derived = self._derived(block.nodes, residuals, block.inputs, kept)
         known, found = {*block.inputs, *block.outputs}, {}
@@ -85,7 +85,7 @@ class Residuals:
         return choice.derived
 
     def _thin(self, node: Node, needed: Collection[Value], used: Collection[Value]) -> None:
-        """Let a loop or a branch give only what is saved, in place of JAX's residuals."""
+        """Replace the residuals that JAX has a loop or a branch return with the saved values."""
         loop = node.action if isinstance(node.action, Repeat) else None
         carried = loop.carried if loop else 0
         spare = {k: v for k, v in enumerate(node.outputs) if k >= carried and v not in used}
@@ -114,7 +114,7 @@ class Residuals:
 def _repeated(
     values: Iterable[Value], derived: Mapping[Value, Node], copies: dict[Value, Value]
 ) -> list[Node]:
-    """Return in order the nodes that derive some values, and give their results `copies`."""
+    """Return the nodes that recompute `values`, in order, and add their results to `copies`."""
     nodes, pending = [], [(v, False) for v in values]
     while pending:
         v, is_ready = pending.pop()

@@ -123,7 +123,8 @@ def derive(
 
     def differentiate(forward: Graph) -> Backward:
         check_not_modifying(forward)
-        # Loops and branches wait until a gradient reaches them, as PopXL leaves them alone.
+        # As in PopXL, every called graph is differentiated. Loops and branches are differentiated
+        # only if a gradient reaches them.
         for op in forward.ops:
             if isinstance(op.operator, Call) and not isinstance(op.operator, OpenedCall):
                 info_of(op.operator.graph)
@@ -147,7 +148,7 @@ def derive(
 
 
 def _checked(info: GradGraphInfo, callee: Graph) -> GradGraphInfo:
-    """Return a callee's gradient, unless using it would drop or mix up gradients."""
+    """Return a callee's gradient, or raise if using it would drop or mix up gradients."""
     if not isinstance(info, GradGraphInfo) or info.forward_graph is not callee:
         problem = "is not a GradGraphInfo of that graph"
     elif info.expected_outputs and info.graph.output_at(len(info.expected_outputs) - 1) is None:

@@ -49,7 +49,7 @@ class Backward:
     ) -> GradGraphInfo:
         """Build the gradient graph, and return its description.
 
-        With `exact`, it has just the inputs and outputs that are listed, and a required tensor
+        With `exact`, the graph takes and returns all the listed gradients, and a required tensor
         that no gradient reaches is an error. Otherwise such tensors and unused inputs are dropped.
         This has nothing to do with the exact gradients of collectives.
         """
@@ -109,7 +109,7 @@ class Backward:
         return info
 
     def _gradient(self, t: Tensor, name: str | None) -> Tensor:
-        """Return the sum of the contributions to a tensor's gradient, once all have been made."""
+        """Return the sum of the contributions to a tensor's gradient. Call it after the last."""
         if t not in self._gradients:
             terms = self._terms[t]
             placement = placement_of(terms[-1]) or placement_of(t) or Placement()

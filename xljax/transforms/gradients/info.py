@@ -121,12 +121,12 @@ class GradGraphInfo:
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        """The forward tensor of each expected input."""
+        """The forward tensor that each input of the gradient graph stands for."""
         return tuple(connection.fwd_tensor for connection in self._expected_inputs)
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
-        """The forward tensor of each expected output."""
+        """The forward tensor whose gradient each output of the gradient graph is."""
         return tuple(connection.fwd_tensor for connection in self._expected_outputs)
 
     def inputs_dict(self, fwd_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:

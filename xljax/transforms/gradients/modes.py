@@ -15,7 +15,7 @@ CollectiveGradients: TypeAlias = Literal["popxl", "exact"]
 
 
 def as_differentiated(op: Op, collectives: CollectiveGradients) -> Op:
-    """Return the op, or a stand-in outside its graph that has the gradient of this mode."""
+    """Return the op or, if this mode changes its gradient, a copy that is not in the graph."""
     if collectives == "popxl" or (operator := op.operator.with_exact_gradient()) is op.operator:
         return op
     stand_in = copy.copy(op)
@@ -24,7 +24,7 @@ def as_differentiated(op: Op, collectives: CollectiveGradients) -> Op:
 
 
 def warn_of_mixing(crossed: Collection[Op]) -> None:
-    """Warn if a gradient counts a group's loss once at one op, and for each member at another."""
+    """Warn if one collective counts a group's loss once, and another once for each member."""
     once: dict[Groups, Op] = {}
     summing: list[tuple[Groups, Op]] = []
     for op in crossed:

@@ -31,7 +31,7 @@ class Grad(Operator):
     given: tuple[int, ...]
     """The forward outputs that have gradients."""
     saved: tuple[int, ...]
-    """The forward inputs that were saved. Any values after theirs are forward outputs."""
+    """The forward inputs that are saved. Any further saved values are forward outputs."""
 
     @property
     def name(self) -> str:

@@ -1,7 +1,8 @@
 """The exact gradients of reductions, written as ops that can be differentiated again.
 
 Each starts from the gradient of the whole reduced value, which is the sum or the concatenation of
-the members' gradients. Unless the reduction is a sum, that is then weighed by the member's slope.
+the members' gradients. Unless the reduction is a sum, this is then multiplied by the derivative of
+the reduction with respect to the member's own value.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from xljax.ops.shapes import Reshape
 from xljax.transforms.gradients.writer import Writer
 
 _LINEAR = ("mean", "and", "or")
-"""The reductions whose slopes are constant, apart from the sum."""
+"""The reductions other than the sum whose derivatives are constant."""
 
 
 def across_replicas(
@@ -97,7 +98,7 @@ class ReductionGrad(Operator):
 
 @dataclass(frozen=True)
 class ReductionGradAcrossIpus(Operator):
-    """Takes the gradient of a reduction and then its operands, and gives each its own."""
+    """Takes the gradient of a reduction and then its operands. Returns each operand's gradient."""
 
     op: CollectiveOps
     ipus: tuple[int, ...]
@@ -123,7 +124,7 @@ def _weighed(op: CollectiveOps, size: int, total: Array, values: Array) -> Array
         return lax.div(total, jnp.asarray(size, total.dtype))
     if op == "square_add":
         return 2 * values * total
-    if op == "mul":  # without a division, which a zero would break
+    if op == "mul":  # the product of the other members, as dividing would fail on a zero
         ones = jnp.ones_like(values[:1])
         before = jnp.concatenate([ones, values[:-1]]).cumprod(0)
         after = jnp.concatenate([ones, values[:0:-1]]).cumprod(0)[::-1]

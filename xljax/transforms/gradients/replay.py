@@ -64,7 +64,7 @@ class Replay:
                 f"{wanted.describe()} cannot be recomputed for a gradient, as that would repeat "
                 f"{transfer.describe()}. Make the transfer outside, and pass the value in."
             )
-        # Take from the callee only the ops that are needed, which may well leave its transfers out.
+        # Inline only the callee's ops that are needed, since those may not include its transfers.
         callee = op.operator.graph
         check_not_modifying(callee)
         arguments = dict(zip(callee.inputs, operands))

@@ -85,6 +85,7 @@ def _all_dys(request: Request) -> list[Tensor]:
 
 
 def _by_index(op: Op, wrt: list[int], saves: Saves) -> SavesOnly:
+    """Return the indices of the inputs and outputs that the flags in `saves` stand for."""
     roles = dict.fromkeys(differentiable_inputs(op), Saves.SIBLINGS)
     roles |= dict.fromkeys(wrt, Saves.OPERAND)
     present = (index for index, t in enumerate(op.inputs) if t is not None)
@@ -202,8 +203,8 @@ def _conditional(request: Request) -> dict[int, Tensor]:
 def _repeat(request: Request, loop: Repeat) -> dict[int, Tensor]:
     """Write a loop's gradient as a second loop, which takes the iterations in reverse.
 
-    The forward loop stacks what each iteration saves, and the second one unstacks it. That carries
-    the gradients of the carried values, and running sums for the other inputs.
+    The forward loop stacks what each iteration saves, and the second loop unstacks it. The second
+    loop carries the gradients of the carried values, and running sums for the other inputs.
     """
     op, writer, graph = request.op, request.writer, loop.graph
     parameters = graph.inputs

@@ -35,7 +35,10 @@ class Writer:
         return self.captured[outer]
 
     def total(self, terms: Sequence[Tensor], spec: TensorSpec, name: str | None = None) -> Tensor:
-        """Return the sum of any number of terms, with exactly this spec. A name forces an op."""
+        """Return the sum of any number of terms, with exactly this spec.
+
+        A single term that has the spec is returned as it is, unless the sum is to have a `name`.
+        """
         if not terms:
             return self.append(Init(spec), (), ("zeros",))[0]
         terms = [

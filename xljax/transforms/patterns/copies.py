@@ -98,7 +98,7 @@ def keeps_order(axes: tuple[int, ...], shape: tuple[int, ...]) -> bool:
 
 
 class FinalIdentity(Identity):
-    """A copy that stands for an op with another gradient, and so refuses to be differentiated."""
+    """A copy that replaces an all-reduce. Its gradient would be wrong, so it refuses autodiff."""
 
     @property
     def name(self) -> str:

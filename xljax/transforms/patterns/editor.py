@@ -30,9 +30,9 @@ class Step(NamedTuple):
     operator: Operator
     inputs: Sequence[Tensor | Step] = ()
     results: Sequence[Tensor] = ()
-    """The tensors that it takes over from the replaced ops. By default it gets new ones."""
+    """The results that the op takes over from the replaced ops. By default it gets new ones."""
     placement: Placement | None = None
-    """By default, that of the replaced op."""
+    """Where the op runs. By default, it runs where the replaced op did."""
 
 
 def time_of(op: Op) -> Time:
@@ -41,10 +41,10 @@ def time_of(op: Op) -> Time:
 
 
 class Editor:
-    """Edits a graph without moving its ops or breaking any path of edges between them.
+    """Edits a graph, and keeps the order of its ops and every dependency between them.
 
-    What it knows about writes stays true meanwhile, as tensors come to share storage only if no
-    later op writes to it.
+    It finds the writes to each storage only once. They stay valid, because an edit lets tensors
+    share storage only if no later op writes to it.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -59,7 +59,7 @@ class Editor:
         chains = (c for (g, _), c in get_current_context().chains.items() if g is graph)
         self._open_ends = {op: chain for chain in chains for op in chain.ends}
 
-        # An op that runs early only because another needs it must stay there if that need goes.
+        # Make the positions follow the schedule, so that removing a dependency moves no op.
         for _, group in itertools.groupby(self.ops, lambda op: op.phase):
             ops = list(group)
             for op, position in zip(ops, sorted(op.position for op in ops)):
@@ -74,7 +74,7 @@ class Editor:
                     if root.producer is not None and root.producer.phase is not op.phase:
                         self._outlives_phase.add(root)
 
-    # Asking
+    # Queries
 
     def may_edit(self, op: Op) -> bool:
         """Return whether an op is connected, and merely computes its outputs from its inputs."""
@@ -107,7 +107,7 @@ class Editor:
         )
 
     def feeder(self, op: Op, index: int) -> Op | None:
-        """Return the producer of an op's input, if the op could do that work itself."""
+        """Return the producer of an op's input if the two may be fused, and otherwise None."""
         producer = op.operand(index).producer
         if producer is None or len(producer.outputs) > 1 or not self.may_edit(producer):
             return None
@@ -130,10 +130,10 @@ class Editor:
         resources = (r for op in t.consumers for r in op.operator.resources)
         return t.nelms != 1 or not any(isinstance(r, RemoteBuffer) for r in resources)
 
-    # Editing
+    # Edits
 
     def replace(self, op: Op, *steps: Step, absorbed: Sequence[Op] = ()) -> bool:
-        """Put ops where one was, and return True. They take over the `absorbed` ops' places too.
+        """Replace `op` and the `absorbed` ops with `steps` at the position of `op`. Return True.
 
         Producers that the new ops no longer need are removed if nothing else uses them.
         """
@@ -185,7 +185,7 @@ class Editor:
             self.order(earlier, other)
 
     def order(self, earlier: Iterable[Op], op: Op) -> None:
-        """Put an op after others, without the edges that are plainly needless."""
+        """Order `op` after the `earlier` ops, leaving out edges that others plainly imply."""
         latest = {self._paths[other]: other for other in sorted(earlier, key=time_of)}
         producers = [t.producer for t in op.inputs[:4] if t is not None]
         for other in latest.values():
@@ -199,7 +199,7 @@ def successors(op: Op) -> list[Op]:
 
 
 def _cover_with_paths(ops: Sequence[Op]) -> dict[Op, int]:
-    """Number the ops so that a path of edges runs through all that have the same number."""
+    """Divide the ops into chains of dependencies, and return the number of each op's chain."""
     paths: dict[Op, int] = {}
     tails: set[Op] = set()
     for op in ops:

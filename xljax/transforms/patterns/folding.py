@@ -27,7 +27,7 @@ _UFUNCS: dict[type[Operator], np.ufunc] = {
 
 
 class Folded(Constant):
-    """A constant that folding made, and may remove again."""
+    """A constant that folding made. Unlike the user's own, it is removed once it is unused."""
 
 
 def fold_constants(editor: Editor, op: Op) -> bool:

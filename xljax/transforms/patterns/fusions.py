@@ -49,14 +49,14 @@ def transposes_to_reshape(editor: Editor, op: Op) -> bool:
 
 
 class _Window(NamedTuple):
-    """A tensor, and the indices that it takes on each axis of a larger one of zeros."""
+    """A tensor that is padded with zeros, and the indices that it occupies on each axis."""
 
     content: Tensor
     ranges: list[range]
 
 
 def padded_sum_to_concat(editor: Editor, op: Op) -> bool:
-    """Replace a sum of slices' gradients, or of zero pads, that lie apart along one axis."""
+    """Replace a sum of zero pads or slices' gradients with a concatenation, if none overlap."""
     if type(op.operator) not in (AddN, Add) or len(op.inputs) < 2:
         return False
     (total,) = op.results

@@ -74,7 +74,7 @@ def _overwrite(editor: Editor) -> int:
             and editor.is_local(target, op)
         )
 
-    # Storage that one op takes over is dead until then, so no choice affects another.
+    # An op takes over only storage that it is the last to use, so the choices are independent.
     chosen = list(filter(may_overwrite, editor.ops))
     for op in chosen:
         editor.order(users[aliases.base(op.operand(0))][:-1], op)

@@ -19,7 +19,7 @@ from xljax.transforms.patterns.editor import Editor, Step, successors, time_of
 
 @dataclass(frozen=True)
 class SoftmaxGradDirect(Operator):
-    """The gradient of a loss for the logits, without that for the probabilities in between."""
+    """The gradient of a loss with respect to the logits, computed straight from the softmax."""
 
     loss: NllLoss
     operands = ("loss_grad", "probs", "labels")
@@ -33,7 +33,7 @@ class SoftmaxGradDirect(Operator):
 
 
 class LossWithSoftmaxGradDirect(SoftmaxGradDirect):
-    """Also gives the loss. Unlike `nll_loss_with_softmax_grad`, it keeps the clamps."""
+    """The logits' gradient and the loss. Unlike `nll_loss_with_softmax_grad`, it keeps clamps."""
 
     def infer(self, dy: TensorSpec, probs: TensorSpec, labels: TensorSpec) -> list[TensorSpec]:
         return [probs, self.loss.infer(probs, labels)]

@@ -61,6 +61,6 @@ def split_grad_to_concat(editor: Editor, op: Op) -> bool:
 
 
 def concatenate(editor: Editor, op: Op, parts: list[Tensor | Step], axis: int) -> bool:
-    """Replace an op with the steps among the parts, and the concatenation of all parts."""
+    """Replace an op with the concatenation of `parts`, which are tensors or new ops."""
     steps = (part for part in parts if isinstance(part, Step))
     return editor.replace(op, *steps, Step(Concat(axis), parts, op.results))

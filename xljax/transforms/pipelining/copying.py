@@ -64,10 +64,11 @@ def _moved(operator: Operator, ipu: int) -> Operator:
 
 
 def flattened(original: Graph, state: Sequence[int]) -> tuple[Graph, list[Tensor], list[Tensor]]:
-    """Return a copy without calls or outputs, its results, and the new values of `state` inputs.
+    """Return a copy of a graph with calls inlined, its results, and the `state` inputs' new values.
 
-    Without calls, each tensor shows what it depends on. Updates of the state become ops that
-    return new tensors, so that they can be differentiated. Any other write stays as it is.
+    The copy has no outputs yet. Inlining shows exactly what each tensor depends on. Updates of the
+    state become ops that return new tensors, so that they can be differentiated. Any other write
+    stays as it is.
     """
     graph = original.ir.add_derived_graph(original, "fwd")
     results, final = _inline(graph, original, Copier(graph).inputs(original), state)

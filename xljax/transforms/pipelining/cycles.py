@@ -62,7 +62,7 @@ def add_cycles(
     seed: Tensor | None,
     is_weighted: bool,
 ) -> Memory:
-    """Add all cycles of a pipeline to the current graph, as one loop. Return what they leave.
+    """Add a pipeline's cycles to the current graph as one loop, and return the tensors it fills.
 
     `seed` is the gradient of each micro-batch's loss. None stands for ones. If `is_weighted`, the
     last stage's second output travels back with the gradients, and multiplies those of arguments.
@@ -176,7 +176,7 @@ class _Turn:
     ) -> None:
         self.graph, self.stage, self.lag, self._memory = graph, stage, lag, memory
         self.inputs: dict[Link | Tensor, Tensor] = {}
-        """The graph's further inputs, by the link or the tensor of the memory that each takes."""
+        """The graph's inputs, by the link or the outer tensor that is passed to each."""
         self.written: set[Tensor] = set()
         self.sent: Links = {}
         self.weight: Tensor | None = None
@@ -184,7 +184,7 @@ class _Turn:
         self._micro_batch = self._take(counter, to_write=True)
 
     def forward(self, passes: Passes | None) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        """Return the stage's outputs and its activations, and stash those that have to wait."""
+        """Return the stage's outputs and activations. All stages but the last stash the latter."""
         stage = self.stage
         received = enumerate(stage.graph.inputs[: stage.received])
         inputs = [self.receive(Link(stage, k), like) for k, like in received]
@@ -209,8 +209,8 @@ class _Turn:
     ) -> dict[int, Tensor]:
         """Return the gradients of the stage's inputs, and add up those of its arguments.
 
-        Only the last stage, which has just seen the micro-batch, has its `activations` at hand.
-        It starts from `seed`, or else from ones.
+        The last stage passes its `activations`, and starts from `seed` or else from ones. Other
+        stages read their activations from the stash, and receive their outputs' gradients.
         """
         stage = self.stage
         if activations is not None and seed is not None:
@@ -240,7 +240,7 @@ class _Turn:
         )
 
     def finish(self) -> None:
-        """Count the micro-batch, and return what is `sent`, on the IPUs that take it next."""
+        """Advance the micro-batch counter, and output each `sent` tensor on its receiver's IPU."""
         ops.add_(self._micro_batch, constant(1, dtypes.int32))
         for link, t in self.sent.items():
             graph_output(move(t, self.stage.ipu, link.stage.ipu))

@@ -59,7 +59,7 @@ def _is_float(element: dtype) -> bool:
 
 
 def _home_of(t: Tensor, default: int) -> int:
-    """Return a tensor's IPU. One that has none yet goes where any other op would put it."""
+    """Return a tensor's IPU or, if it has none yet, that of the current context or `default`."""
     known = placement_of(t)
     choices = (known and known.ipu, get_current_context().ipu_id)
     return next((n for n in choices if n is not None), default)

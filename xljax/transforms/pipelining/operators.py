@@ -18,7 +18,7 @@ class Cycles(Repeat):
 
 @dataclass(frozen=True)
 class Pass(Call):
-    """A call that takes micro-batch `c - lag` in cycle `c`. Within a cycle, stages go in order."""
+    """A call that works on micro-batch `c - lag` in cycle `c`. In a cycle, stages run in order."""
 
     stage: int = field(kw_only=True)
     lag: int = field(kw_only=True)

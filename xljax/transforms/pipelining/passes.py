@@ -138,9 +138,10 @@ class _Draft:
         return graph, seeds, kept.copies
 
     def _stashable(self) -> set[Tensor]:
-        """Return the tensors that differ between micro-batches, or with `recompute` their origins.
+        """Return the tensors that may be stashed, which are those that differ by micro-batch.
 
-        What follows from the weights alone, such as a transpose or a cast, is not among them.
+        With `recompute`, these are only inputs and loaded values. A tensor that follows from the
+        weights alone, such as a transpose or a cast, is always computed again.
         """
         stage, inputs = self.stage, self._graph.inputs
         found = {inputs[index] for index in (*range(stage.received), *stage.stacked, *stage.state)}

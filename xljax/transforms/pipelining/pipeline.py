@@ -36,9 +36,9 @@ class PipelineResult(NamedTuple):
 
     Attributes:
         outputs: The last stage's outputs, on its IPU, each with a leading axis of micro-batches.
-        grads: The gradients, as a dict by tensor if `grads_required` is flat, and otherwise as a
-            pytree like it. Each is on its tensor's IPU, has at least 32 bits, and has been divided
-            by the loss scale.
+        grads: The gradients. If `grads_required` is flat, this is a dict whose keys are its
+            tensors, and otherwise a pytree like it. Each gradient is on its tensor's IPU, has at
+            least 32 bits, and has been divided by the loss scale.
     """
 
     outputs: tuple[Tensor, ...]
@@ -71,7 +71,7 @@ def pipeline(
             come in a dict by tensor. For any other pytree they come in its structure, as from
             `trees.value_and_grad`: with zeros for a floating-point tensor that the loss does not
             depend on, and None for leaves of other kinds.
-        reduction: Whether the gradients are those of the mean of the losses, or of their sum.
+        reduction: Whether the gradients are those of the `"mean"` or the `"sum"` of the losses.
         loss_scale: A factor on the loss during the backward passes, which keeps small float16
             gradients from vanishing. It is a positive number, or a tensor with one element on any
             IPU. The gradients are divided by it again after they have been added up, and the
@@ -89,10 +89,12 @@ def pipeline(
     Raises:
         ProgramError: If the stages do not fit together, a required tensor cannot get a gradient,
             or `loss_scale` is a tensor that does not hold one real number.
-        ValueError: If there are no stages, `micro_batches` is not a positive integer, a stage's
-            argument is missing or on the wrong IPU, `weighted` finds no scalar second output, or
-            `loss_scale` is out of range or is given without `grads_required`.
-        TypeError: If a stage is not a `Stage`, or `grads_required` is a single tensor.
+        ValueError: If there are no stages, `micro_batches` is not a positive integer, `reduction`
+            or `collectives` is unknown, a stage's argument is missing or on the wrong IPU,
+            `weighted` finds no scalar second output, or `loss_scale` is out of range or is given
+            without `grads_required`.
+        TypeError: If a stage is not a `Stage`, `grads_required` is a single tensor or a pytree
+            without a floating-point tensor, or `loss_scale` is neither a number nor a tensor.
 
     Example:
         >>> ir, scalar = xljax.Ir(), xljax.TensorSpec((), xljax.float32)
@@ -159,7 +161,7 @@ def pipeline(
 
 @contextlib.contextmanager
 def _scratch_graphs() -> Iterator[Graph]:
-    """Yield a new graph. Of those that the block makes, keep only the ones that get to run."""
+    """Yield a new graph. Afterwards, remove the block's other graphs that it does not call."""
     ir = get_ir()
     count = len(ir.graphs)
     root = ir.create_empty_graph("pipeline")

@@ -36,7 +36,7 @@ class Required:
         """The tensors to differentiate, each once."""
 
     def check_reached(self, passes: Mapping[BoundStage, Passes]) -> None:
-        """Raise for a tensor that gets no gradient. In a pytree, one that gets one is enough."""
+        """Raise if any tensor of a flat collection, or all of a pytree, would get no gradient."""
         reached = {stage.arguments.get(i) for stage, own in passes.items() for i in own.derived}
         last = self._last
         missing = [t.describe() for t in self.tensors if t not in reached]
@@ -47,7 +47,7 @@ class Required:
             )
 
     def arranged(self, grads: Mapping[Tensor, Tensor]) -> Any:
-        """Return the gradients by tensor for a flat collection, and else in the pytree's places."""
+        """Return the gradients as a dict for a flat collection, and otherwise as a pytree."""
         if self._is_flat:
             return grads
         leaves = pytrees.leaves_of(self._given, is_inexact_tensor)
@@ -57,7 +57,7 @@ class Required:
 def _is_flat(given: Any) -> bool:
     if not isinstance(given, Iterable):
         return False
-    # JAX warns if it is asked about the first two, and takes a set for a leaf.
+    # JAX warns if it is given an iterator or a dict's values, and treats a set as a leaf.
     if isinstance(given, Iterator | ValuesView) or jax.tree_util.all_leaves([given]):
         return True
     if type(given) in (list, tuple):

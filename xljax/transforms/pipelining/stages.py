@@ -61,13 +61,13 @@ class Stage:
 
 @dataclass(frozen=True, eq=False)
 class BoundStage:
-    """A stage that has been checked. Its inputs are known by their indices."""
+    """A stage that has been checked. The fields refer to its graph's inputs by index."""
 
     index: int
     name: str
     ipu: int
     graph: Graph
-    """The pipeline's own copy."""
+    """The pipeline's own copy of the stage's graph."""
     received: int
     """How many inputs come from the stage before."""
     arguments: dict[int, Tensor]
@@ -171,7 +171,7 @@ def _check_state(stages: Sequence[BoundStage]) -> None:
 
 
 def homes_of(stages: Sequence[BoundStage]) -> dict[Tensor, int]:
-    """Return the IPU of each of the caller's tensors, which is that of a stage that takes it."""
+    """Return the IPU of each of the caller's tensors. A stage on that IPU has to take it."""
     users: dict[Tensor, list[BoundStage]] = {}
     for stage in stages:
         for t in stage.arguments.values():
