@@ -5,6 +5,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import linen, nnx
 
@@ -81,6 +82,44 @@ def test_an_nnx_model_keeps_its_statistics_and_random_state():
     assert_close(ys, [model(X), model(X)])
     assert_close(state["layers"][0]["mean"][...], X.mean(0) * (1 - 0.99**2))
     assert_close(nnx.merge(definition, state)(X), model(X))
+
+
+@pytest.mark.parametrize("mask", [None, {"w": True, "key": False}, {"w": True, "key": None}])
+def test_a_model_with_a_random_key_is_trained_and_keeps_the_key(mask):
+    key, adamw = jax.random.key(3), optax.adamw(0.1, weight_decay=0.5, mask=mask)
+
+    def loss(model):
+        return jnp.sum(model["w"] ** 2 * jax.random.bernoulli(model["key"], 0.5, X.shape))
+
+    def step(optimizer):
+        optimizer.update_(trees.value_and_grad(custom_op(loss))(optimizer.params)[1])
+
+    def build(_):
+        optimizer = trees.Optimizer(adamw, trees.variables({"w": X, "key": key}, "model"))
+        ops.call(trees.create_graph(step, optimizer), optimizer)
+        return None, optimizer
+
+    params = {"w": X, "key": None}
+    grads = jax.grad(lambda p: loss(p | {"key": key}))(params)
+    updates, state = adamw.update(grads, adamw.init(params), params)
+    _, trained = evaluate(build)
+    assert_close((trained.params["w"], trained.state), (X + updates["w"], state))
+    assert trained.params["key"] == key
+
+
+def test_a_dtype_for_all_leaves_leaves_random_keys_alone():
+    model = {"w": X, "key": jax.random.key(123456789)}
+    _, held = evaluate(lambda x: (x, trees.variables(model, "model", dtype=xljax.float16)))
+    assert (held["w"].dtype, held["key"]) == (np.float16, model["key"])
+
+
+def test_a_loop_of_no_iterations_gives_a_gradient_of_zero():
+    def build(x):
+        body, w = trees.create_graph(lambda y, w: y * w, *[xljax.variable(2.0)] * 2), ops.sum(x)
+        loss = trees.value_and_grad(lambda w, y: ops.repeat(body, 0, y, w)[0])
+        return loss(w, xljax.constant(5.0)), None
+
+    assert evaluate(build)[0] == (5, 0)
 
 
 def test_graphs_take_pytrees_and_write_to_the_callers():

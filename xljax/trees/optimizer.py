@@ -76,9 +76,9 @@ class Optimizer:
     Args:
         transformation: Any `optax.GradientTransformation`.
         params: A pytree whose floating-point variables are trained. Optax sees None for all other
-            leaves. For a `replica_sharded_variable`, give either the variable or its shard. A
-            variable that has several replica groups and is not split has an independent value
-            in each group, and each group then has its own state.
+            leaves, such as random keys. For a `replica_sharded_variable`, give either the variable
+            or its shard. A variable that has several replica groups and is not split has an
+            independent value in each group, and each group then has its own state.
         name: The start of the names of the state's variables.
         reduction: How each gradient is first combined over the replicas that share its variable:
             `"mean"` or `"add"`. With None it is used as it is.
@@ -223,9 +223,9 @@ class Optimizer:
         def optimizer_step(params: Any, state: Any, grads: Any, extras: Any) -> list[Any]:
             given = zip(operands, (*params, *state, *grads, *extras))
             whole = [operand.home.whole(x) if operand.home else x for operand, x in given]
-            params = pytrees.only_leaves(self.params, whole, is_inexact_tensor)
+            params = _for_optax(self.params, whole)
             state = pytrees.wrap_keys(pytrees.with_leaves(like_state, whole[count:], is_array))
-            grads = pytrees.only_leaves(_varied(self.params), whole[kept:], is_inexact_tensor)
+            grads = _for_optax(_varied(self.params), whole[kept:])
             extras = pytrees.wrap_keys(
                 pytrees.with_leaves(pytrees.for_jax(extra_args), whole[end:])
             )
@@ -266,7 +266,7 @@ class Optimizer:
         """Return optax's initial state, with a new variable for each array."""
 
         def initial(values: Sequence[Any]) -> Any:
-            state = transformation.init(pytrees.only_leaves(self.params, values, is_inexact_tensor))
+            state = transformation.init(_for_optax(self.params, values))
             return pytrees.unwrap_keys(
                 jax.tree.map(
                     lambda x: jnp.asarray(x) if isinstance(x, numbers.Number) else x, state
@@ -332,6 +332,11 @@ class Optimizer:
             children = jax.tree.map(lambda x: x.variable if isinstance(x, Remote) else x, children)
         self._rule, (self.params, self.state) = rule, children
         return self
+
+
+def _for_optax(params: Any, values: Sequence[Any]) -> Any:
+    """Return `params` with `values` for its trained leaves, and None for any other, keys too."""
+    return pytrees.wrap_keys(pytrees.only_leaves(params, values, is_inexact_tensor))
 
 
 def _varied(params: Any) -> Any:

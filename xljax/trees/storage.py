@@ -50,6 +50,7 @@ def variables(
             first pattern that matches a leaf wins. A leaf that matches none, or whose axis is
             None, is shared by all replicas.
         options: Further arguments of `xljax.variable`, such as `replica_grouping`, for all leaves.
+            A `dtype` does not apply to typed random keys.
 
     Raises:
         ValueError: If a pattern matches no leaf, or its axis cannot be split evenly.
@@ -61,11 +62,14 @@ def variables(
         >>> params["layers"][0]["w"].name, params["activation"]
         ('model.layers.0.w', 'relu')
     """
+    are_keys = [*map(pytrees.is_key, pytrees.leaves_of(tree, pytrees.is_array))]
     tree = pytrees.unwrap_keys(tree)
     arrays, made = pytrees.by_place(tree, pytrees.is_array), []
     chosen = first_matches(split or {}, [place.name() for place in arrays], "split")
-    for (place, array), pattern in zip(arrays.items(), chosen):
+    for (place, array), pattern, is_key in zip(arrays.items(), chosen, are_keys):
         own = dict(options)
+        if is_key:
+            own.pop("dtype", None)
         if split is not None:
             own["split_axis"] = None if pattern is None else split[pattern]
             if own["split_axis"] is None:

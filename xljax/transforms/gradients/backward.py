@@ -76,8 +76,10 @@ class Backward:
         required = [t for t in required if t in self._terms]
         for t in required:
             self._graph.add_output(self._gradient(t, names[t]))
-        for _, seed in seeds:
-            if not exact and not seed.consumers:
+        unused = [seed for _, seed in seeds if not seed.consumers]
+        # The zeros from a loop of no iterations use no seed, but callers still pass one.
+        if not exact and (len(unused) < len(seeds) or not required):
+            for seed in unused:
                 self._graph.remove_tensor(seed)
         return self._finish([pair for pair in seeds if pair[1] in self._graph], required)
 
