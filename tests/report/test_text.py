@@ -36,3 +36,9 @@ def test_a_program_prints_as_it_was_written(ir):
         "    call(step_subgraph(0), by_ref(w))",
     ]
     assert str(ir).endswith(str(ir.main_graph))
+
+
+def test_a_folded_constant_prints_as_a_constant(ir):
+    ops.print_tensor(xljax.constant([1.0, 2.0]) * 2)
+    transforms.apply_patterns(ir.main_graph)
+    assert "mul_out_folded: float32[2] = constant(...)" in str(ir)

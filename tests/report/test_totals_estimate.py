@@ -87,6 +87,11 @@ def test_a_custom_op_and_its_gradient_count_their_equations():
     assert backward == 48 + 8 + 8 + 2 * 48
 
 
+def test_a_copy_in_a_custom_op_is_no_arithmetic():
+    layer = xljax.custom_op(lambda x: jax.device_put(jnp.sin(x)))
+    assert flops(lambda x: layer(x), (2, 3)) == 6
+
+
 def test_an_operator_that_cannot_be_traced_is_named(ir):
     class Broken(Unknown):
         def apply(self, x):

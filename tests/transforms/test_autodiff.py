@@ -338,3 +338,12 @@ def test_a_tensor_for_a_list_and_a_graph_for_an_info_are_refused(ir):
         autodiff(graph, grads_required=graph.inputs[0])
     with pytest.raises(TypeError, match="the result of `autodiff`"):
         transforms.recompute(graph)
+
+
+def test_an_info_for_a_graph_or_for_a_dict_is_refused(ir):
+    info = autodiff(graph_of(lambda x: -x))
+    with pytest.raises(TypeError, match="takes a Graph"):
+        transforms.decompose_sum(info)
+    for supplied in (info, [info]):
+        with pytest.raises(TypeError, match="takes a dict"):
+            autodiff(info.forward_graph, called_graphs_grad_info=supplied)

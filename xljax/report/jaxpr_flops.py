@@ -10,9 +10,10 @@ from typing import Any
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 _WITHOUT_ARITHMETIC = re.compile(
-    "bitcast_convert_type|broadcast_in_dim|concatenate|convert_element_type|copy|dynamic_slice|"
-    "dynamic_update_slice|gather|iota|name|optimization_barrier|pad|reduce_precision|reshape|rev|"
-    "scatter|sharding_constraint|slice|split|squeeze|stack|stop_gradient|tile|transpose|unstack"
+    "bitcast_convert_type|broadcast_in_dim|concatenate|convert_element_type|copy|device_put|"
+    "dynamic_slice|dynamic_update_slice|gather|iota|name|optimization_barrier|pad|"
+    "reduce_precision|reshape|rev|scatter|sharding_constraint|slice|split|squeeze|stack|"
+    "stop_gradient|tile|transpose|unstack"
 )
 
 

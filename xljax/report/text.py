@@ -62,7 +62,7 @@ def _declaration(t: Tensor) -> str:
     slot = t.remote_slot if isinstance(t, Variable) else None
     if slot is not None:
         return f"{t.name}: {t.spec} = remote_variable({_value(slot.buffer)}, {slot.offset})"
-    return f"{t.name}: {t.spec} = {type(t).__name__.lower()}(...)"
+    return f"{t.name}: {t.spec} = {'variable' if isinstance(t, Variable) else 'constant'}(...)"
 
 
 def is_literal(t: Tensor) -> bool:

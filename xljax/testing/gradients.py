@@ -71,7 +71,8 @@ def check_gradients(
         ValueError: If an output is not finite at these inputs, there is no derivative to check, or
             `max_elements` is not positive.
         TypeError: If `graph` is of neither kind, or the inputs do not fit it.
-        ProgramError: If `autodiff` or `to_jax` refuses the graph.
+        ProgramError: If `autodiff` or `to_jax` refuses the graph, as when no gradient reaches one
+            of its floating-point inputs. To check only the others, pass a GradGraphInfo.
 
     Example:
         >>> graph = xljax.Ir().create_graph(ops.sin, xljax.TensorSpec((3,), xljax.float32))

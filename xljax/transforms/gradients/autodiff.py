@@ -79,7 +79,8 @@ def autodiff(
         ProgramError: If no gradient is required, no gradient reaches a required tensor, a listed
             tensor is not in `graph`, an op overwrites a tensor, or a supplied gradient does not
             belong to its graph.
-        TypeError: If `graph` is not a Graph, or a single tensor is given in place of a list.
+        TypeError: If `graph` is not a Graph, a single tensor is given in place of a list, or
+            `called_graphs_grad_info` is not a dict.
         ValueError: If `collectives` is neither mode.
 
     Example:
@@ -104,6 +105,11 @@ def autodiff(
             f"No gradient of {graph.describe()} is required ({get_current_context().source()})."
         )
     supplied = called_graphs_grad_info or {}
+    if isinstance(supplied, GradGraphInfo) or any(isinstance(x, GradGraphInfo) for x in supplied):
+        raise TypeError(
+            f"`called_graphs_grad_info` ({get_current_context().source()}) takes a dict from each "
+            "called graph to its GradGraphInfo, such as `{info.forward_graph: info}`."
+        )
     infos = derive(graph, provided, required, supplied, exact=True, collectives=collectives)
     return infos if return_all_grad_graphs else infos[graph]
 

@@ -22,7 +22,14 @@ def decompose_sum(graph: Graph) -> Graph:
 
     Returns:
         The same graph.
+
+    Raises:
+        TypeError: If `graph` is not a Graph.
     """
+    if not isinstance(graph, Graph):
+        raise TypeError(
+            f"`decompose_sum` takes a Graph, such as a GradGraphInfo's `graph`, not {graph!r:.60}."
+        )
     ops = schedule(graph)
     times = {t: time for time, op in enumerate(ops) for t in op.results}
     for op in ops:
