@@ -35,7 +35,7 @@ class _Runner:
         try:
             if self._instance.total > 1:
                 connect(self._instance)
-            atexit.register(self._leave)  # so it comes after the script's handlers, before JAX's
+            atexit.register(self._leave)  # it runs after the script's handlers, and before JAX's
             _run_as_main()
         except SystemExit as request:
             if not isinstance(code := request.code or 0, int):
@@ -51,7 +51,7 @@ class _Runner:
         """Wait for the others, since JAX aborts them if instance 0 goes first."""
         if os.getpid() != self._pid:  # the script has forked
             return
-        while _orphaned.is_set():  # Ending now would spare the children that are not yet killed.
+        while _orphaned.is_set():  # let `_die_with_launcher` finish killing the children
             signal.pause()
         if not self._status:
             try:
@@ -74,7 +74,7 @@ class _Runner:
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         if isinstance(error, meetings.OutOfStep) and error.ended is not None:
             self._report(error.ended, "ended while the others still needed it")
-        lost_peer = "Gloo" in str(error)  # for which JAX has no type of exception
+        lost_peer = "Gloo" in str(error)  # JAX has no exception type for this
         self._fail(1, f"failed with {type(error).__name__}", lost_peer)
 
     def _fail(self, status: int, problem: str, may_be_effect: bool = False) -> None:

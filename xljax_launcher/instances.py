@@ -8,7 +8,7 @@ import os
 from typing import NamedTuple
 
 VARIABLE = "XLJAX_INSTANCE"
-"""The environment variable that holds the place, so that a script's own workers know it too."""
+"""The environment variable that holds the `Instance`, so that child processes know it too."""
 
 
 class Instance(NamedTuple):
@@ -39,7 +39,7 @@ class Instance(NamedTuple):
     def own_gpus(self) -> list[int] | None:
         """Return this instance's share of the GPUs, by JAX's ids, if its command started several.
 
-        None leaves the choice to JAX, as is also right where there are too few to share.
+        Otherwise, or if there are too few to share, return None, which leaves the choice to JAX.
         """
         if self.started_here == 1:
             return None
@@ -55,7 +55,7 @@ class Instance(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What an instance tells its launcher: that one has failed, or else that it has finished."""
+    """A message to the launcher that instance `number` has failed or, with no problem, finished."""
 
     number: int
     problem: str | None

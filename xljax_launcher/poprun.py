@@ -91,7 +91,7 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _python_and_script(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Return the interpreter with its options, and what it is to run with the arguments."""
+    """Split a command into the interpreter with its options, and the script with its own."""
     if not words:
         raise ValueError("name what to run, as in `python3 script.py`")
     program, *rest = words
@@ -133,7 +133,7 @@ def _python_program(name: str) -> str:
 
 
 def _exported(mpi_arguments: Sequence[str]) -> dict[str, str]:
-    """Return the variables that `-x` sets. Those that it only names are inherited, as all are."""
+    """Return the variables that `-x NAME=value` sets. All others are inherited anyway."""
     variables = {}
     for text in mpi_arguments:
         for flag, setting in itertools.pairwise([*shlex.split(text), ""]):

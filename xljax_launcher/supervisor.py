@@ -1,4 +1,4 @@
-"""Starting instances, labelling their output, and leaving nothing of them behind."""
+"""Starting instances, labelling their output, and stopping them and all their children."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _INQUIRY = 2.0
 """The seconds to wait for the cause of a failure that looks like the loss of a peer."""
 _TICK = 0.02
 _PR_SET_CHILD_SUBREAPER = 36
-# What Gloo prints as it connects, from threads whose words get mixed up.
+# Gloo prints these phrases as it connects, from several threads, so they may be interleaved.
 _GLOO_WORDS = (
     r"\[Gloo\] Rank | is connected to | peer ranks\. |Expected number of connected peer ranks is : "
 )
@@ -136,7 +136,7 @@ class _Job:
 
     def stop(self, ending: _Ending | None) -> None:
         """End the instances and all that they have started, and pass on their last output."""
-        # One that has reported its own failure is on its way out, and may be tidying up.
+        # An instance that has reported its own failure is already exiting, so let it clean up.
         leaving = self.processes.get(ending.culprit) if ending else None
         spared = leaving.pid if leaving and leaving.returncode is None else None
         known = self._survivors(set())
@@ -156,7 +156,7 @@ class _Job:
             relay.join()
 
     def _failures(self) -> list[_Ending]:
-        """Return the ends that no instance has reported, and then the failures that some have."""
+        """Return the instances that exited without a report, and then the reported failures."""
         if select.select([self._reports], [], [], 0)[0]:
             self._heard += map(Report.decode, os.read(self._reports, 1 << 20).splitlines())
         blamed = {report.number for report in self._heard if report.problem}

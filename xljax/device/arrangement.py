@@ -50,7 +50,7 @@ def _per_device(ir: Ir, usage: Usage, pool: Pool) -> int:
     ops = [op for each in usage.schedules.values() for op in each]
     conditionals = (op for op in ops if isinstance(op.operator, Conditional))
     branches = [op for op in conditionals if not usage.agreements.is_unanimous(op)]
-    # Packed, both branches run if the replicas may differ.
+    # Packed replicas run both branches of a conditional if they may disagree on its condition.
     awkward = branches or any(map(_is_ordered_io, ops))
     if layout == "packed" or (layout == "auto" and pool.platform is None and not awkward):
         devices, reason = 1, 'Set `ir.options.replica_layout` to "auto".'
@@ -73,7 +73,7 @@ def _per_device(ir: Ir, usage: Usage, pool: Pool) -> int:
             f"Replicas that print or call the host, and may disagree at {branches[0].describe()}, "
             f"cannot be packed, as they would call or print in both branches. {reason}"
         )
-    forks = usage.assumptions.forks  # for which `check_replicas` adds the collective
+    forks = usage.assumptions.forks  # the conditionals to which `check_replicas` adds a collective
     branch = next((op for op in branches if usage.agreements.needed_by(op) or op in forks), None)
     if branch is None or count // devices == ir.replication_factor:
         return count // devices

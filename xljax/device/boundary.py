@@ -44,7 +44,7 @@ class Boundary(NamedTuple):
         return types
 
     def adapt(self, program: Program, function: Function) -> Function:
-        """Return a program's function for one replica, with its streams as the host has them."""
+        """Wrap one replica's function so that streams with a single row have no axis for rows."""
 
         def adapted(*arguments: Array) -> list[Array]:
             given = zip(program.arguments, arguments)

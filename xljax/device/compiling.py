@@ -57,7 +57,7 @@ def compile(
 ) -> Executable:
     """Check, trace and compile a program for an `Engine`. A `Session` does this by itself.
 
-    The program's replication factor is fixed from then on.
+    Afterwards, the program's replication factor can no longer be changed.
 
     Args:
         ir: The program.
@@ -74,8 +74,9 @@ def compile(
     Raises:
         ProgramError: The program is invalid, uses an IPU that the target lacks, or does not fit in
             the machine's memory.
-        TypeError: `ir` is not an Ir, or `target` is not a Target.
-        ValueError: JAX has no devices on the platform.
+        TypeError: An argument has the wrong type.
+        ValueError: JAX has no devices on the platform, or a name in `watch` does not identify
+            exactly one tensor.
     """
     if not isinstance(ir, Ir) or not isinstance(target, Target | None):
         raise TypeError(f"`compile` takes an Ir and a Target, but got {ir!r} and {target!r}.")
@@ -133,8 +134,8 @@ def _compile_phase(ir: Ir, program: tracing.Signature, functions: Functions) -> 
     kept = restored = tuple(filter(_is_kept, program.results))
     may_fault, calls_out = (signal in program.results for signal in (Signal.FAULT, Signal.TURN))
     entries: dict[RemoteBuffer, list[int]] = {}
-    # Restore all state in the other phases, which a partial upload partly undoes, and where a
-    # callback can fail at any point.
+    # All old state is kept for uploads and downloads, as a partial upload puts some of it back, and
+    # for programs with host callbacks, which can fail at any point.
     if program.phase is ExecutionContext.Normal and not calls_out:
         # A buffer without variables is not put back: the program stops storing after a fault.
         at_risk = set(kept) if may_fault else set()

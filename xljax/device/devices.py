@@ -24,17 +24,18 @@ class ConnectionType(enum.Enum):
     """When a device that is acquired is attached."""
 
     ALWAYS = enum.auto()
-    """At once."""
+    """It is attached at once."""
     ON_DEMAND = enum.auto()
-    """When a program is loaded."""
+    """It is attached when a program is loaded."""
     NEVER = enum.auto()
-    """Not at all: the device is offline."""
+    """It is never attached, as it is offline."""
 
 
 class Device:
-    """Some emulated IPUs, detached at first. What is loaded lasts until they are detached.
+    """A handle on some emulated IPUs, for a `Session` or an `Engine` to run on.
 
-    `with device:` does not attach, but detaches at its end.
+    It starts detached. Detaching it discards the state of all programs that are loaded on it.
+    `with device:` does not attach it, but detaches it at the end of the block.
 
     Args:
         target: The number and the kind of the IPUs.
@@ -47,12 +48,12 @@ class Device:
         self._target, self._kind, self._id = target, kind, 0
         offline = kind is DeviceKind.OFFLINE
         self._connection = ConnectionType.NEVER if offline else ConnectionType.ALWAYS
-        # New each time, so that an engine can tell that the device was detached in between.
+        # A new object for each attachment, so that an engine can detect a detach and re-attach.
         self._attachment: object | None = None
 
     @property
     def target(self) -> Target:
-        """What a program must be compiled for to load here."""
+        """The target for which a program must be compiled to load on this device."""
         return self._target
 
     @property
@@ -62,7 +63,7 @@ class Device:
 
     @property
     def connection(self) -> ConnectionType:
-        """How the device was acquired."""
+        """The `ConnectionType` with which the device was acquired."""
         return self._connection
 
     @property

@@ -109,7 +109,7 @@ class Engine:
                 raise
 
     def unload(self) -> None:
-        """Free the state, without saving it. The device stays attached."""
+        """Free the state on the device, without downloading it. The device stays attached."""
         with self._lock:
             state, self._device = self._state, None
             self._state = DeviceState(self._executable, self._watcher)
@@ -119,8 +119,9 @@ class Engine:
         """Overwrite the variables on the device with their host copies.
 
         Args:
-            only: The variables to upload, by default all. No other variable then changes, and the
-                upload phase renews only the state that it computes from these.
+            only: The variables to upload, by default all. No other variable then changes. Of the
+                tensors that the program computes during an upload, such as shards, only those that
+                depend on these variables are computed again.
 
         Raises:
             RunError: The engine is not loaded.
@@ -142,7 +143,7 @@ class Engine:
                     variable.replica_data = None
                     self._copies.differences.pop(variable, None)
                     self._matched[variable] = self._copies.versions.setdefault(variable, 0)
-                self._has_unsaved_runs = True  # if this fails, a download takes the values back
+                self._has_unsaved_runs = True  # so that a read downloads if the upload fails
                 if only is None:
                     self._place(values)
                     self._run_if_any(ExecutionContext.WeightsFromHostFragment)
@@ -155,6 +156,7 @@ class Engine:
 
         Raises:
             RunError: The engine is not loaded.
+            Exception: The host copy of some variable is a read-only memmap.
         """
         self._download(sparing=())
 
@@ -188,7 +190,7 @@ class Engine:
             before, self._trained = self._trained, self._executable.updated
             try:
                 results = state.run(self._main, rows)
-            except Exception:  # and so the run has been undone
+            except Exception:  # the run has been undone, which is not so after Ctrl-C
                 self._trained = before
                 raise
             stored = io.receive(results)
@@ -224,6 +226,7 @@ class Engine:
         return spared
 
     def _note_difference(self, layout: Layout) -> None:
+        """Record whether a variable differs within a group, so that reading it can warn."""
         equality, labels = self._main.program.usage.equality, labels_of(layout.pieces.tolist())
         if equality is None or equality.between_runs(layout.variable).within(classes_of(labels)):
             return
@@ -236,7 +239,7 @@ class Engine:
         return self._copies.in_sync and not self._has_unsaved_runs and unchanged
 
     def _superseded(self) -> set[Variable]:
-        """Return the variables that no run has changed here, and whose host copies have."""
+        """Return the variables that no run here has changed, but whose host copies are newer."""
         return {v for v in self._matched if v not in self._trained and self._is_outdated(v)}
 
     def _is_outdated(self, variable: Variable) -> bool:
@@ -262,7 +265,7 @@ class Engine:
         return [self._main.program.rows_stored[stream]] * replicas.count
 
     def _place_some(self, values: dict[Layout, np.ndarray]) -> None:
-        """Place some variables and what the upload phase derives from them, and keep all else."""
+        """Upload some variables and the state that is computed from them. Keep all other state."""
         written = {layout.variable for layout in values}
         homes = {variable._home for variable in written}
         derived = {
@@ -289,7 +292,7 @@ class Engine:
         for layout in list(values):
             value = values.pop(layout)
             if (slot := layout.slot) is None:
-                # The device may keep the very memory that it is given.
+                # The device may alias the array, so it must not be a view of the host's copy.
                 new[layout.variable] = value if value.flags.owndata else value.copy()
             else:
                 if slot.buffer not in new:

@@ -31,13 +31,13 @@ class Phase(NamedTuple):
     kept: tuple[Key, ...]
     """The results that stay on the device, as state."""
     may_fault: bool
-    """Whether it makes checks, and so has the record of faults among its results."""
+    """Whether it makes checks at run time, and so returns a record of the first that failed."""
     calls_out: bool
     """Whether it prints, or calls the host or foreign code."""
     restored: tuple[Key, ...]
-    """The state that is not donated, so that it can be put back."""
+    """The state that is not donated to XLA, so that a failed run can be undone."""
     restored_entries: Mapping[RemoteBuffer, list[int]]
-    """The buffers of which only some entries are put back: those that hold variables."""
+    """For each buffer that is only partly restored, the entries that hold variables."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

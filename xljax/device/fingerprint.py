@@ -1,7 +1,7 @@
-"""A key for everything that can reach a compiled program.
+"""The cache key of a program: a hash of everything that can affect its compiled code.
 
-A key that misses a change gives a wrong result. So this takes every field of every object, except
-for a few that it names, and gives no key for a program that holds anything foreign.
+A key that misses a change would load the wrong code. So the hash covers every field of every
+object, except those in `_LEFT_OUT`. A program that holds an object of a user's class gets no key.
 """
 
 from __future__ import annotations
@@ -63,11 +63,11 @@ class _Foreign(Exception):
 
 
 def fingerprint(devices: Sequence[Any], *values: Any) -> str | None:
-    """Return a key for some values, compiled here for these devices, or None if in doubt."""
+    """Return a hash of `values`, the devices and the software, or None if no hash is safe."""
     describer, digest = _Describer(), hashlib.sha256()
     try:
         digest.update(_encode((_surroundings(devices), describer.describe(values))))
-        for node in describer.nodes:  # which grows as they are described
+        for node in describer.nodes:  # the list grows while its nodes are described
             digest.update(_encode(describer.fields(node)))
     except (_Foreign, OSError, RecursionError):  # also unreadable source, or a cycle of non-nodes
         return None
@@ -75,7 +75,7 @@ def fingerprint(devices: Sequence[Any], *values: Any) -> str | None:
 
 
 def _encode(plain: Any) -> bytes:
-    return marshal.dumps(plain, 2)  # later versions show which equal objects are identical
+    return marshal.dumps(plain, 2)  # later versions of the format depend on object identity
 
 
 class _Describer:
@@ -106,7 +106,7 @@ class _Describer:
         if kind is dict:
             return {"dict": self.describe([*value.items()])}
         if kind is Source:
-            return {"source": str(value)}  # as messages give it
+            return {"source": str(value)}  # only what error messages show of it
         if kind is set or kind is frozenset:
             return {"set": sorted(_encode(self.describe(item)) for item in value)}
         if kind is slice or kind is range:
@@ -165,7 +165,7 @@ def _surroundings(devices: Sequence[Any]) -> Any:
 
 @functools.cache
 def _source_of(package: str) -> str:
-    """Return a digest of a package's code, unless that has changed since it was imported."""
+    """Return a digest of a package's code. Raise `_Foreign` if it changed after the import."""
     digest = hashlib.sha256()
     files = sorted(Path(sys.modules[package].__path__[0]).rglob("*.py"))
     if not files or any(file.stat().st_ctime > _IMPORTED_AT for file in files):

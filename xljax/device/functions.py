@@ -43,7 +43,7 @@ class Functions:
     def get(
         self, phase: ExecutionContext, donated: Collection[Key]
     ) -> tuple[tracing.Signature, Entry]:
-        """Return a phase's signature, now with its faults, and its function."""
+        """Return a phase's signature, with its `faults` filled in, and its compiled function."""
         replicas, progress = self._replicas, self._progress
         store = None
         if self._directory is not None and self._fingerprint is not None:

@@ -18,7 +18,7 @@ class uninterrupted:
         try:
             if callable(self._handler):
                 signal(SIGINT, self._receive)
-        except ValueError:  # this is not the main thread, which alone gets signals
+        except ValueError:  # only the main thread can set a handler, or get a signal
             self._handler = None
 
     def __exit__(self, *exc_info: object) -> None:

@@ -1,4 +1,4 @@
-"""Emulated hardware, by size or by number."""
+"""Listing and acquiring emulated hardware, by its number of IPUs or by its id."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Refusing programs that do not fit in memory, for which the system would kill the process."""
+"""Refusing programs that do not fit in memory, before the system kills the process for them."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def check_declared(ir: Ir, homes: Iterable[Key], available: float) -> None:
 
 
 def check_recordings(ir: Ir, recordings: Iterable[Recording], available: float) -> None:
-    """Raise if the watched tensors take too much, as one in a long loop easily does."""
+    """Raise if the watched tensors need too much memory, as one in a long loop easily does."""
     sizes = {
         f"{r.rows:,} values of the watched {r.tensor.describe()}": _size_of(r) for r in recordings
     }
@@ -41,7 +41,7 @@ def check_recordings(ir: Ir, recordings: Iterable[Recording], available: float) 
 def check_compiled(
     phase: Phase, state: Iterable[Key], replicas: Replicas, available: float
 ) -> None:
-    """Raise if running a phase takes too much."""
+    """Raise if running a compiled phase needs too much memory."""
     needs = _sizes_by_kind({*state, *phase.program.arguments, *phase.program.results})
     needs["temporaries"] = phase.temporaries // replicas.per_device
     logs = (key for key in phase.program.results if isinstance(key, UndoLog))
@@ -50,7 +50,7 @@ def check_compiled(
 
 
 def capacity_of(devices: Sequence[Any]) -> float:
-    """Return the bytes that some accelerators hold together, or those of the host for CPUs."""
+    """Return the total memory of some accelerators in bytes. For CPUs, return the host's."""
     if all(device.platform == "cpu" for device in devices):
         return capacity()
     return sum((device.memory_stats() or {}).get("bytes_limit", math.inf) for device in devices)
@@ -66,7 +66,7 @@ def capacity() -> float:
 
 
 def control_group_limits(root: Path) -> Iterator[int]:
-    """Yield the memory limits of this process's control groups, of either version."""
+    """Yield the memory limits of this process's control groups, under cgroup v1 or v2."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -82,7 +82,7 @@ def control_group_limits(root: Path) -> Iterator[int]:
 
 
 def _size_of(key: Key) -> int:
-    if isinstance(key, Tensor):  # of which there are many, and this is quicker
+    if isinstance(key, Tensor):  # a shortcut, as a program has many tensors
         return key.spec.nbytes
     like = type_of(key)
     return math.prod(like.shape) * like.dtype.itemsize
@@ -97,7 +97,7 @@ def _sizes_by_kind(keys: Collection[Key]) -> dict[str, int]:
 
 
 def _require(parts: Mapping[str, int], replicas: int, available: float) -> None:
-    """Raise unless there is room for these named numbers of bytes on each replica."""
+    """Raise unless all replicas fit. `parts` gives the bytes that each needs, by purpose."""
     needed = sum(parts.values()) * replicas
     if needed > available:
         figures = "".join(

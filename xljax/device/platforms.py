@@ -78,7 +78,7 @@ def _devices_of(platform: str) -> Sequence[Any]:
 
 
 def _check_share(ir: Ir) -> int:
-    """Return the number of instances. Raise unless the program has this instance's replicas."""
+    """Return the number of instances, after checking the Ir's replicas against the launcher's."""
     instance, local = this_instance(), ir.instance_replication_factor
     given = ir.replication_factor, ir.options.global_replica_offset
     if given != (local * instance.total, local * instance.number):

@@ -1,4 +1,4 @@
-"""One line that says what a long compile is doing, and is gone when that ends."""
+"""A status line that shows the stage of a long compilation, and is erased at its end."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ _INTERVAL = 0.25
 _USUAL_COLUMNS = 80
 
 _screen = threading.Lock()
-"""Held by the one compile that is shown, where several threads compile at once."""
+"""If several threads compile at once, only the one that holds this shows its progress."""
 
 
 class Progress:
-    """A block that shows its `stage` and its age once it has taken a few seconds."""
+    """A context manager that shows `stage` and the elapsed time, after the first few seconds."""
 
     def __init__(self, stage: str, enabled: bool) -> None:
         self.stage = stage
@@ -37,7 +37,7 @@ class Progress:
         if self._show is not None:
             try:
                 self._thread.start()
-            except RuntimeError:  # there are no threads to be had
+            except RuntimeError:  # the system cannot start another thread
                 self._show = None
             except BaseException:  # Ctrl-C
                 self._ended.set()
@@ -81,7 +81,7 @@ class _Terminal:
         self._width = len(text)
 
     def _columns(self) -> int:
-        """Ask the stream itself. `shutil` would ask the standard output, which may be a file."""
+        """Return the terminal's width. `shutil` would ask stdout, which may be a file."""
         with contextlib.suppress(OSError):
             return os.get_terminal_size(self._stream.fileno()).columns or _USUAL_COLUMNS
         return _USUAL_COLUMNS

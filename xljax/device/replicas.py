@@ -46,14 +46,15 @@ def cpu_devices(count: int, asynchronous: bool = True) -> tuple[Any, ...]:
 
 
 class Replicas:
-    """A program's replicas, in packs of consecutive ones on the devices of all instances.
+    """A program's replicas on the XLA devices of all instances.
 
-    An array on the devices has a row for each replica, and each instance sees its own rows.
+    Each device holds a pack of consecutive replicas. An array on the devices has a row for each
+    replica, and each instance sees its own rows.
 
     Args:
         ir: The program.
-        devices: One for each pack.
-        per_device: The size of a pack.
+        devices: The XLA device of each pack.
+        per_device: The number of replicas in a pack.
         shared: The state that is equal on all replicas, of which a pack holds one copy.
         runs_in_caller: Whether runs are so short that they are made in the caller's thread.
     """
@@ -79,7 +80,7 @@ class Replicas:
         )
 
     def function_of(self, program: Program) -> Function:
-        """Return what one device runs for a program."""
+        """Return the function that one device runs for its pack of replicas."""
         boundary, devices = self._boundary._replace(replicas=self.per_device), self._mesh.size
         if self._total == 1:
             return boundary.adapt(program, jaxpr_as_fun(program.jaxpr))
@@ -96,7 +97,8 @@ class Replicas:
 
     def lower(self, program: Program, donated: Collection[Key]) -> jax.stages.Lowered:
         """Lower a program for all devices. The `donated` arguments may be overwritten by a run."""
-        # JAX caches a mapped function for good, which would keep the Ir and its weights alive.
+        # JAX caches a mapped function for ever, which would keep the Ir and its weights alive.
+        # So the function is reached through a list, which is cleared after lowering.
         lent = [self.function_of(program)]
         # All instances have to undo a run in which any replica failed.
         pooled = [self._is_pooled(key) for key in program.results]
@@ -109,7 +111,7 @@ class Replicas:
                 for y, is_pooled in results
             ]
 
-        # `pmap` needs an argument to map over, which the token is.
+        # The token is there because `pmap` needs at least one argument to map over.
         ins, outs = (
             [Place(0), *map(self._place, program.arguments)],
             [*map(self._place, program.results)],
@@ -124,7 +126,7 @@ class Replicas:
         return lowered
 
     def compile(self, lowered: jax.stages.Lowered, cache: str | None) -> jax.stages.Compiled:
-        """Return a program that `call` can run, through JAX's cache if that has a directory."""
+        """Compile a program for `call`. If `cache` is a directory, JAX's cache there is used."""
         platform = self.devices[0].platform
         if self._mesh.is_multi_process:
             return compile_afresh(lowered, platform)
@@ -193,12 +195,12 @@ class Replicas:
         return meetings.in_step(f"{what} session {self._number}")
 
     def together(self, what: str) -> AbstractContextManager[bool]:
-        """Return a context manager as `meetings.together` does, or a plain one for one instance."""
+        """Return `meetings.together(what)` if the replicas span instances, and else a no-op."""
         return meetings.together(what) if self.spans_instances else nullcontext(True)
 
     @functools.cached_property
     def _number(self) -> int:
-        """The session's number. It is drawn at the first upload, so all instances agree on it."""
+        """A number for the session, assigned at the first upload so that all instances agree."""
         return next(_numbers)
 
     def _put_stream(self, stream: Stream, rows: np.ndarray) -> Array:

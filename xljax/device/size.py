@@ -1,4 +1,4 @@
-"""How many ops XLA has to compile, and a warning where they are too many."""
+"""How many ops XLA has to compile, and a warning if there are too many."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def copies_of_graphs(usage: Usage) -> Counter[Graph]:
 
 
 def count_ops(usage: Usage) -> int:
-    """Return the number of ops that XLA sees, and warn if they are too many."""
+    """Return the number of ops that XLA sees, and warn if there are too many."""
     copies = copies_of_graphs(usage)
     sizes = Counter({graph: copies[graph] * len(ops) for graph, ops in usage.schedules.items()})
     if (total := sizes.total()) >= LARGE:

@@ -18,11 +18,11 @@ class SyncPattern(enum.Enum):
     """Which IPUs wait for each other. It is part of a target, and has no effect on results."""
 
     FULL = enum.auto()
-    """All together."""
+    """All IPUs wait for each other."""
     SINGLE_PIPELINE = enum.auto()
-    """Each with the host alone."""
+    """Each IPU waits only for the host."""
     REPLICA_AND_LADDER = enum.auto()
-    """In groups."""
+    """The IPUs wait for each other in groups."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Target:
 
     Raises:
         ProgramError: The architecture is unknown, or a number is out of range.
+        TypeError: `sync_pattern` is not a SyncPattern.
 
     Example:
         >>> print(xljax.device.Target(num_ipus=4))
@@ -49,7 +50,7 @@ class Target:
     architecture: str = "ipu2"
     """`"ipu1"`, `"ipu2"` or `"ipu21"`. All compute the same results."""
     tiles_per_ipu: int = 0
-    """0 is replaced with all that the architecture has."""
+    """The number of tiles. If 0 is given, it becomes the architecture's full number."""
     sync_pattern: SyncPattern = SyncPattern.FULL
 
     def __post_init__(self) -> None:
@@ -80,7 +81,7 @@ class Target:
             num_ipus: The number of IPUs. It is not taken from a product's name.
 
         Raises:
-            ProgramError: There is no system of that name.
+            ProgramError: There is no system of that name, or `num_ipus` is less than 1.
         """
         if (architecture := architecture_of(name)) is None:
             raise ProgramError(f'{name!r} is not the name of a system, like "ipu2" or "IPU-POD16".')

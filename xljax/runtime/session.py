@@ -1,4 +1,4 @@
-"""Sessions: a compiled program, its state on the device and the host's view of both."""
+"""Sessions, which compile a program, run it, and move its weights to and from the host."""
 
 from __future__ import annotations
 
@@ -156,7 +156,7 @@ class Session:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        with self._copies.lock, self._engine._lock:  # or a run could follow the last download
+        with self._copies.lock, self._engine._lock:  # so that no run follows the last download
             if self._was_attached_stack.pop():
                 return
             try:
@@ -414,7 +414,7 @@ class Session:
         return result
 
     def _own(self, tensor: Any) -> Any:
-        """Translate a variable of the unpartitioned program to this one's. Others pass through."""
+        """Map a variable of the unpartitioned program to this program's. Others pass through."""
         return self._handles.get(tensor, tensor) if isinstance(tensor, Tensor) else tensor
 
     def _is_of_original(self, t: Any) -> bool:
@@ -426,7 +426,7 @@ class Session:
         return self._engine.executable.replicas.together(what)
 
     def _refresh(self) -> Mapping[Any, HostValue]:
-        """Download if the host copies may be stale. The result is that of `_download`."""
+        """Download if the host copies may be stale, and return the values that were not stored."""
         return (
             self._download() if self._engine.is_loaded and not self._engine._matches_host() else {}
         )
@@ -434,8 +434,8 @@ class Session:
     def _download(self) -> Mapping[Any, HostValue]:
         """Download the weights, without overwriting what another session has computed since.
 
-        That concerns variables which no run of this session has changed. Their values on the device
-        are returned instead of being written to the host copies.
+        If a variable's host copy is newer, and no run of this session has changed the variable, its
+        value on the device is returned instead of being stored.
         """
         with self._copies.lock:
             if self._engine.is_loaded and (superseded := self._engine._superseded()):

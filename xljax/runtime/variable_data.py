@@ -29,9 +29,9 @@ def check_holder(ir: Ir, tensor: Any, kind: type[DataTensor]) -> None:
 
 
 def read(tensor: DataTensor, value: HostValue | None = None) -> np.ndarray:
-    """Return a view of the host's copy or, where that is not what is asked for, a fresh array.
+    """Return the array for `get_tensor_data`, which is a view of the host's copy if possible.
 
-    A `value` stands in for the host's copy.
+    If a `value` is given, it is used instead of the host's copy.
     """
     data, each = value or HostValue.of(tensor)
     if isinstance(tensor, Variable):
@@ -54,7 +54,7 @@ def checked_value(variable: Variable, data: HostTensor) -> np.ndarray:
         array = as_array(data, dtype)
         if not (stands_for(array.dtype, dtype) or (is_untyped and not dtype.is_float8)):
             raise TypeError(f"It must be of dtype {dtype.name}, but is {array.dtype}.")
-        array = np.array(convert(array, dtype))  # it may be a view of another one that is written
+        array = np.array(convert(array, dtype))  # copy, as it may alias another host copy
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"{where} cannot be written. {error}") from None
@@ -71,7 +71,7 @@ def checked_value(variable: Variable, data: HostTensor) -> np.ndarray:
 
 
 def _one_per_group(variable: Variable, array: np.ndarray) -> np.ndarray:
-    """Return the host copy for which `read` would give an array with a row for each replica."""
+    """Turn an array with a row for each replica into a host copy, with a row for each group."""
     where, grouping = _data_for(variable), variable.replica_grouping
     if array.shape != (shape := (grouping.num_replicas, *variable.shape)):
         raise ValueError(f"{where} must be of shape {shape}, not {array.shape}.")

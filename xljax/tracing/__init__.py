@@ -1,4 +1,4 @@
-"""Graphs as jaxprs. Mutation ends here: what comes out is pure."""
+"""Tracing graphs, with their in-place ops and state, into pure jaxprs."""
 
 from xljax.jax_config import neutral_config
 from xljax.tracing.program import Program, Signature, check, trace, trace_phases

@@ -25,7 +25,7 @@ class Access(NamedTuple):
     checked: bool = False
     """Whether the index may be out of range. A load then gives zeros, and a store is lost."""
     rewrites: bool = False
-    """Whether a load also returns its table, so that XLA reads before a store, without a copy."""
+    """Whether a load also returns its table, which orders it before a store without a copy."""
 
     @property
     def table(self) -> tuple[str | None, int | None]:
@@ -75,7 +75,7 @@ def switch_in_place(index: Array, branches: Sequence[Callable[..., Any]], state:
 
 
 def _perform(step: Callable[..., Any], *operands: Any, members: Sequence[Access]) -> list[Any]:
-    """Unpack the operands, and let `step` turn each access into a row or None, and a table."""
+    """Apply `step` to each access in order. It returns the loaded row, if any, and the table."""
     rest: Iterator[Any] = iter(operands)
     tables = {table: next(rest) for table in dict.fromkeys(access.table for access in members)}
     rows = []

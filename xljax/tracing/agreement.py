@@ -1,12 +1,12 @@
 """Keeping the replicas of a collective on the same side of each conditional.
 
-XLA pairs collectives by who takes part and in what order, not by where they stand. A group that
-splits at a conditional would wait for ever, or pair a collective with an unrelated one.
+XLA matches collectives by their participants and their order, not by their place in the program. A
+group that splits at a conditional would wait for ever, or match two unrelated collectives.
 
-So before a conditional that holds collectives, the replicas compare their conditions. All that
-the collectives' groups connect, directly or through one another, then enter one branch together
-or skip both. That makes the comparison safe too, although it is a collective: each enclosing
-conditional holds the same groups, so it lets in all of those replicas or none.
+So before a conditional that holds collectives, the replicas compare their conditions. Replicas
+that the collectives' groups connect, even indirectly, then all enter one branch or all skip both.
+The comparison is itself a collective, but a safe one: each enclosing conditional holds the same
+groups, so either all of those replicas reach it or none does.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class Agreements:
     def __init__(self, schedules: Schedules) -> None:
         self._groups = Tally(schedules, _waits_for)
         self.equality: Equality | None = None
-        """Once it is known, replicas are not polled on a condition that is certainly equal."""
+        """Once this is set, conditions that it proves equal are not compared in a run."""
 
     def needed_by(self, op: Op) -> list[Groups]:
         """Return the groupings whose groups must each take one branch of an op, but might not."""

@@ -32,7 +32,7 @@ _SMALLEST = 32
 
 
 def kept_in_memory(ops: Sequence[Op]) -> Iterator[Tensor]:
-    """Yield the results, among those of a graph's ops, that end a long chain and are read often."""
+    """Yield the results that end a long chain of cheap ops and are read more than once."""
     lengths: dict[Tensor, int] = {}
     outputs = set(ops[0].graph.outputs) if ops else set()
     for op in ops:

@@ -25,7 +25,7 @@ from xljax.primitives import REPLICA_AXIS
 
 
 class Mailbox:
-    """What the callbacks of a program leave for the engine that holds `lock` during a run."""
+    """Collects the prints and errors of a run's callbacks. The running engine holds `lock`."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()

@@ -46,7 +46,7 @@ class Culprits:
         self._reader, self._origins = Reader(keeps_names=False), by_line(title, settings)
         self._numbers: dict[str, int] = {}
         self.details = [""]
-        """What to say for each number that `evaluate` can give."""
+        """The text to add to the error, for each number that `evaluate` can return."""
 
     def evaluate(self, jaxpr: ClosedJaxpr, xs: Sequence[Array]) -> tuple[list[Array], Array]:
         """Return a function's results, and the number of the detail that explains them."""
@@ -94,7 +94,7 @@ class Culprits:
         return [*map(tagged, block.outputs)]
 
     def _number(self, origin: Origin) -> np.uint32:
-        """Return the number of the detail for a line's NaN. That for its infinity is the next."""
+        """Return the index in `details` for a NaN from a line. The next one is for an infinity."""
         if (line := origin.describe()) not in self._numbers:
             self._numbers[line] = len(self.details)
             self.details += (
@@ -133,7 +133,7 @@ class Culprits:
 
 
 def _has_control_flow(node: Node) -> bool:
-    """Under `vmap`, a `while` can have a condition for each element. It then counts as one step."""
+    """Return whether to search a node's bodies. A `while` with a batched condition is one step."""
     if isinstance(step := node.action, Step) and step.name == "while" and step.outputs:
         return not step.params["cond_jaxpr"].out_avals[0].shape
     return bool(node.blocks)

@@ -27,7 +27,7 @@ def evaluate(
 ) -> list[Array]:
     """Return a custom op's results, with the program's precision and its callbacks guarded.
 
-    Any `suspects` are told which line inside to blame if the results are not finite.
+    Under `debug_nans`, `suspects` is told which line inside made a result that is not finite.
     """
     jaxpr = operator.jaxpr
     if (precision := jax.config.values["jax_default_matmul_precision"]) is not None:
@@ -47,7 +47,8 @@ def evaluate(
     if op.graph.ir.replication_factor == 1 or not (operator.leaves_jax or _has_rbg_keys(jaxpr)):
         results, culprit = function(None, inputs)
     else:
-        # Packed replicas take turns. Each has the effects, even if all have the same operands.
+        # Packed replicas run the op one by one. Passing the index makes each have its effects, even
+        # if all have the same operands.
         replica = lax.axis_index(REPLICA_AXIS) if operator.has_effects else None
         in_turns: Callable[..., Any] = sequential_vmap(function)
         results, culprit = in_turns(replica, inputs)

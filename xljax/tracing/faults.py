@@ -19,8 +19,9 @@ class Fault(NamedTuple):
     message: str
     dtype: np.dtype
     relayed: bool
+    """Whether another replica's fault may have caused this one, which is then reported last."""
     details: Sequence[str] = ()
-    """If there are any, the value in the record chooses one to follow the message."""
+    """Optional endings for the message, of which the recorded value selects one."""
 
     def exception(self, value: np.uint32, replica: int) -> Exception:
         """Return the exception, given the value in the record and the replica that it is from."""
@@ -38,7 +39,7 @@ class Unequal(RunError):
 
 
 class Comparison(NamedTuple):
-    """A check that replicas agree on the operand of the op with this id or, for None, variables."""
+    """A check that replicas agree on the operand of the op with this id, or else on variables."""
 
     op: int | None
     relayed: bool = True
@@ -52,7 +53,7 @@ AnyFault: TypeAlias = Fault | Comparison
 
 
 def first_error(faults: Sequence[AnyFault], records: np.ndarray) -> Exception | None:
-    """Return what to raise, given each replica's record."""
+    """Return the exception for the earliest fault in the replicas' records, or None."""
 
     def precedence(replica: int) -> tuple[bool, int]:
         # One replica's fault can cause others further on, so report the earliest check.

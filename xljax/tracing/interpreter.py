@@ -1,4 +1,4 @@
-"""The one walk over a graph's ops, under JAX's tracer."""
+"""The interpreter that evaluates a graph's ops under JAX's tracer."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class ProgramTracer:
     def call(
         self, graph: Graph, arguments: Sequence[Array], state: State
     ) -> tuple[list[Array], list[Array]]:
-        """Return what `inline` does, but call a jitted function, so that a graph is traced once."""
+        """Return a graph's outputs and its inputs' final values, tracing it once under `jit`."""
         keys, changed = self.usage.footprint(graph)
 
         def function(arguments: list[Array], values: list[Array]) -> Any:
@@ -108,7 +108,7 @@ class Frame:
         self._suspects.judge(self.tracer.faults, self.state)
 
     def check(self, check: Check) -> None:
-        """Record a failed check, unless an earlier one failed."""
+        """Trace a check, whose failure is recorded unless an earlier check has failed."""
         fault = faults.Fault(check.error, check.message, check.value.dtype, check.relayed)
         self.record(fault, check.holds, check.value)
 

@@ -52,7 +52,7 @@ def excuse_if_finite(results: Sequence[Array], before: Array, state: State) -> N
 
 
 def _holds_infinity(op: Op) -> bool:
-    """Return whether an op is a line with an infinite constant, such as the filling of a mask."""
+    """Return whether an op is part of a custom op and has an infinite constant, as a mask does."""
     if not isinstance(part := op.operator, Part):
         return False
     operands = (v for equation in equations_in(part.jaxpr) for v in equation.invars)
@@ -61,7 +61,7 @@ def _holds_infinity(op: Op) -> bool:
 
 
 class Suspects:
-    """The ops of one graph that have run since the record of faults was last brought up to date."""
+    """The ops of one graph whose results have yet to be tested for NaN and infinity."""
 
     def __init__(self) -> None:
         self._faults: list[Fault] = []
@@ -73,7 +73,7 @@ class Suspects:
         """For the rows of custom ops, the number of the detail that names a line."""
 
     def explain(self, op: Op, number: Array, details: Sequence[str]) -> None:
-        """Note what to add to the message about the op that is added next: `details[number]`."""
+        """Have `details[number]` appended to the message about `op`. Call this before `add`."""
         self._explained[op] = number, details
 
     def add(self, op: Op, before: Values, after: Values) -> None:

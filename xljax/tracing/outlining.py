@@ -18,7 +18,7 @@ from xljax.tracing.usage import Usage
 _KEEP_CALL = getattr(getattr(jax, "Inline", None), "XLA_LATE", None)
 
 BIG_PROGRAM = 2000
-"""In ops, with calls expanded. In a smaller one, optimising across calls is worth the time."""
+"""Programs with fewer ops than this, with calls inlined, are optimised across all calls."""
 _SMALLEST_OUTLINED = 10
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def cycles(frame: Frame, op: Op, loop: Cycles, inputs: Sequence[Any]) -> list[Array]:
-    """Return the last values of the links, then those of the inputs that are copied back."""
+    """Return the last values sent between stages, then the inputs that are copied back."""
     tracer, body = frame.tracer, loop.graph
     passes = {call: call.operator for call in body.ops if isinstance(call.operator, Pass)}
     # Staggering the passes costs time, and shows only in the order of prints and host callbacks.

@@ -108,7 +108,7 @@ def _all_reduce(op: Op, xs: Sequence[Array]) -> Sequence[Array]:
 def _written(
     op: Op, wrt: list[int], given: list[int], xs: Any, ys: Any, dys: list[Array]
 ) -> list[Array]:
-    """Return the gradients of some inputs, by the op's own rule."""
+    """Return the gradients of the inputs `wrt`, computed by the operator's own `grad`."""
     dxs: dict[int, Array] = {}
     is_per_operand = isinstance(op.operator.saves, tuple)
     for part in [[index] for index in wrt] if is_per_operand else [differentiable_inputs(op)]:

@@ -54,9 +54,9 @@ class Signature:
     usage: Usage
     uses_float64: bool
     recordings: Mapping[Tensor, Recording]
-    """Where each watched tensor's values go. Unless it is filled, its cursor is a result too."""
+    """Each watched tensor's recording. If a run may not fill one, its cursor is a result too."""
     faults: Sequence[AnyFault]
-    """What the numbers in the record of faults stand for. Tracing or the cache fills this in."""
+    """The checks that the fault record refers to by number. Tracing or the cache fills this in."""
     mailbox: Mailbox
 
 
@@ -91,7 +91,7 @@ def check(
 def trace_phases(
     ir: Ir, signatures: Mapping[ExecutionContext, Signature], precision: str | None = None
 ) -> dict[ExecutionContext, Program]:
-    """Trace the phases that `check` returned, with a matmul precision."""
+    """Trace the phases that `check` returned. `precision` is the default for matmuls."""
     first, *_ = signatures.values()
     try:
         with neutral_config(first.uses_float64, precision):

@@ -139,7 +139,7 @@ def _bits(x: Array) -> Array:
 def _distance(dtype: np.dtype, these: Array, those: Array) -> Array:
     """Return 0 if two values' bits are equal, and otherwise the largest difference, or at least 1.
 
-    For floats it is given as the bits of a float32, in whose order NaN is the largest.
+    For floats the result is the bits of a float32, so that a NaN compares as the largest.
     """
     if jnp.issubdtype(dtype, jnp.inexact):
         x, y = (widened(bits.view(jnp.finfo(dtype).dtype)) for bits in (these, those))
@@ -148,8 +148,8 @@ def _distance(dtype: np.dtype, these: Array, those: Array) -> Array:
     else:
         x, y = (bits if dtype.kind == "b" else bits.view(dtype) for bits in (these, those))
         gaps = (lax.max(x, y) - lax.min(x, y)).view(these.dtype).astype(jnp.uint32)
-    # On a CPU, XLA makes one pass for this reduction of two values. It would make several for a
-    # reduction of one, or with `abs`, or if both came from `these != those`.
+    # On a CPU, XLA computes this two-operand reduction in one pass over the data. It needs several
+    # passes for a one-operand reduction, with `abs`, or if both came from `these != those`.
     largest, flipped = lax.reduce(
         (gaps, these ^ those),
         (np.uint32(0), these.dtype.type(0)),
@@ -164,7 +164,7 @@ def _compare(transport: Transport, x: Array, *, group: Groups) -> Array:
 
 
 def _sift(transport: Transport, x: Array, *, labels: Labels) -> Array:
-    """Compare as `_compare` does, for groups of replicas that have no constant stride or size."""
+    """Return each replica's distance from its group's first, for groups with no constant stride."""
     replica, bits = transport.replica(), _bits(x)
     is_first = jnp.asarray(labels, jnp.int32)[replica] == replica
     first = transport.add_within(jnp.where(is_first, bits, 0), classes_of(labels))

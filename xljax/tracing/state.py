@@ -22,7 +22,7 @@ class Recording(NamedTuple):
     tensor: Tensor
     rows: int
     is_filled: bool
-    """Whether every run gives it all its rows, as no conditional can skip one."""
+    """Whether every run fills all rows, because no conditional can skip the tensor."""
 
 
 class UndoLog(NamedTuple):
@@ -36,7 +36,7 @@ class UndoOffsets(NamedTuple):
     """For each row of a log, 1 more than the offset that it came from, or 0 if it is unused."""
 
     log: UndoLog
-    kind: str = "offsets"  # or it would equal a Cursor, as both are tuples
+    kind: str = "offsets"  # without this field, the tuple would equal `Cursor(log)`
 
 
 class Cursor(NamedTuple):
@@ -46,7 +46,7 @@ class Cursor(NamedTuple):
 
 
 class Apart(NamedTuple):
-    """Whether a conditional has separated this replica from other members of its group."""
+    """A flag for whether the members of this replica's group are in different branches."""
 
     groups: Groups
 
@@ -55,7 +55,7 @@ class Signal(enum.Enum):
     """The state that belongs to no tensor, stream or buffer."""
 
     FAULT = enum.auto()
-    """The number of the first check that failed, counting from 1, and the value that it saw."""
+    """The fault record: the number of the first failed check, from 1, and the value it saw."""
     TURN = enum.auto()
     """A token that orders the prints. Every program with a print or a host callback has it."""
     LIVE = enum.auto()

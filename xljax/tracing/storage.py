@@ -60,7 +60,7 @@ class Storage:
             stale += self._remembered_views.pop(view, [])
 
     def _scatter(self, view: Tensor, value: Array) -> None:
-        """Write element by element, where writing whole pieces back would undo one another."""
+        """Write a view element by element, because its pieces overlap in their storage."""
         for root in self._aliases.roots(view):
             indices = self._aliases.elements(view, root).ravel()
             # An element that the view holds twice takes the later value.

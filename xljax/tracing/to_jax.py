@@ -76,7 +76,8 @@ def to_jax(graph: Graph) -> Callable[..., tuple[Array, ...]]:
             raise ValueError(f"{where} computes in float64. Call it under `jax.enable_x64(True)`.")
         if traced.collective is not None:
             _check_axis(traced.collective, traced.replicas, where)
-        return tuple(compiled(*as_arguments(args, parameters, where)))
+        values = flat_arguments(args, parameters, where)
+        return tuple(compiled(*(as_argument(x, t, where) for x, t in zip(values, parameters))))
 
     function.__name__ = function.__qualname__ = graph.id or "main"
     return function
@@ -84,7 +85,7 @@ def to_jax(graph: Graph) -> Callable[..., tuple[Array, ...]]:
 
 @dataclasses.dataclass(frozen=True)
 class TracedGraph:
-    """A graph's jaxpr, and what that needs from its caller."""
+    """A graph's jaxpr, and whether it needs float64 or an axis of replicas from its caller."""
 
     jaxpr: ClosedJaxpr
     float64: bool
@@ -96,7 +97,7 @@ class TracedGraph:
 def trace_graph(
     graph: Graph, parameters: Sequence[Tensor], results: Sequence[Tensor]
 ) -> TracedGraph:
-    """Trace the map from some tensors' initial values to others' final ones, into plain JAX."""
+    """Trace a graph as plain JAX, from the values of `parameters` to those of `results`."""
     check_nesting(graph)
     schedules, replicas = validate(graph.ir, graph), graph.ir.replication_factor
     for op in _all_ops(schedules):
@@ -128,14 +129,8 @@ def trace_graph(
     return TracedGraph(jaxpr, float64, replicas, next(collectives, None) if replicas > 1 else None)
 
 
-def as_arguments(args: Sequence[Any], parameters: Sequence[Tensor], where: str) -> list[Array]:
-    """Return an array of each parameter's type. JAX's arrays convert less freely than others."""
-    values = flat_arguments(args, parameters, where)
-    return [as_argument(value, t, where) for value, t in zip(values, parameters)]
-
-
 def flat_arguments(args: Sequence[Any], parameters: Sequence[Tensor], where: str) -> list[Any]:
-    """Return the value for each parameter, as it was given."""
+    """Flatten any pytrees among the arguments, and return one value for each parameter."""
     values: list[Any] = []
     for arg in pytrees.unwrap_keys(args):
         is_leaf = jax.tree_util.all_leaves([arg])
@@ -150,7 +145,7 @@ def flat_arguments(args: Sequence[Any], parameters: Sequence[Tensor], where: str
 
 
 def as_argument(value: Any, t: Tensor, where: str) -> Array:
-    """Return a value as an array of a parameter's type."""
+    """Convert a value to a parameter's type. JAX's arrays convert less freely than host data."""
     dtype, is_host = t.dtype.as_jax(), not isinstance(value, jax.Array)
     value = as_array(value) if is_host else value
     is_exact = value.dtype.kind in "iu" and dtype.kind in "iu"

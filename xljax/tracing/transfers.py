@@ -45,7 +45,7 @@ def exchange(frame: Frame, op: Op) -> list[Array]:
     frame.state.update(zip((table for table in tables if table in changed), new_tables))
     rows = (_as_type(row, t.dtype.as_jax()) for row, t in zip(results, op.results))
     sources = (resource for transfer, resource in members if transfer.operator.loads)
-    # The host gives each replica its own copy of a stream that they all get whole.
+    # A stream that is not cut into blocks arrives as equal copies, which packing can hold once.
     return [assume_equal_p.bind(x) if _is_whole(r) else x for x, r in zip(rows, sources)]
 
 
@@ -57,7 +57,7 @@ def _is_whole(resource: Stream | RemoteBuffer) -> bool:
 def _plan(
     frame: Frame, op: Op, transfer: Transfer, resource: Stream | RemoteBuffer
 ) -> tuple[Access, list[Array]]:
-    """Return a transfer's access and operands, and do its bookkeeping."""
+    """Return a transfer's access and operands. Also advance its cursor and check its index."""
     state, usage, inputs = frame.state, frame.tracer.usage, transfer.inputs(op)
     loads, checked = transfer.operator.loads, usage.may_overrun(resource, inputs)
     ipu, tile_set = transfer.placement
@@ -80,11 +80,11 @@ def _plan(
             f"is out of range for the {resource.describe()}."
         )
 
-    index = position.astype(jnp.uint32)  # which puts negative ones out of range too
+    index = position.astype(jnp.uint32)  # a negative offset becomes too large
     if checked:
         frame.check(Check(index < len(state[resource]), position, problem, RunError))
     if not loads and isinstance(resource, RemoteBuffer) and Signal.FAULT in state:
-        # What is computed after a fault is not to be kept.
+        # After a fault, stores are dropped by giving them an index that is out of range.
         access = access._replace(checked=True)
         index = jnp.where(state[Signal.FAULT][0] == 0, index, jnp.uint32(_NOWHERE))
         if (log := usage.logs.get(resource)) is not None:
@@ -95,7 +95,7 @@ def _plan(
 
 
 def _log_entry(state: State, log: UndoLog, store: Access, index: Array) -> None:
-    """Keep the entry that a store is about to overwrite."""
+    """Copy the entry that a store is about to overwrite into the undo log."""
     load, row = store._replace(loads=True, checked=False, rewrites=True), state[Cursor(log)]
     entry, state[log.buffer] = accesses.bind([load], False, [state[log.buffer], index])
     state[log] = lax.dynamic_update_index_in_dim(state[log], entry, row, 0)

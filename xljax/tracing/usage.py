@@ -36,16 +36,16 @@ class Probes(NamedTuple):
     watched: Collection[Tensor] = ()
     debug_nans: bool = False
     compared: Collection[Variable] | None = None
-    """The variables of `check_replicas`. Unless it is None, operands are compared too."""
+    """The variables that `check_replicas` compares, or None if that check is off altogether."""
 
 
 NO_PROBES = Probes()
 _CHEAP_COPY = 2**17
-"""The bytes that XLA copies in about the time that it takes to avoid the copy."""
+"""Up to this many bytes, copying a buffer is about as fast as updating it in place."""
 
 
 class Footprint(NamedTuple):
-    """The state that some ops touch, through their callees too."""
+    """The state that some ops and their callees read or change."""
 
     keys: list[Key]
     changed: list[Key]
@@ -59,7 +59,7 @@ class Footprint(NamedTuple):
 
 
 class Usage:
-    """What can be told before a run about a program's use of streams, buffers and replicas.
+    """What is known at compile time about a program's use of streams, buffers and replicas.
 
     Without `layouts`, as for a plain JAX function, nothing is known of the replicas.
     """
@@ -74,7 +74,7 @@ class Usage:
         *_, main = schedules
         self.schedules, self.layouts = schedules, layouts or {}
         self.edits = main.ir._journal.edits
-        """How often the Ir had been edited, which tells whether its ops are still these."""
+        """The Ir's count of edits when it was compiled, by which later edits are detected."""
         self.is_whole_program = layouts is not None
         self.debug_nans = probes.debug_nans
         self.watched: dict[Graph, list[Tensor]] = {graph: [] for graph in schedules}

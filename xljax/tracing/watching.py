@@ -70,6 +70,7 @@ def _named(tensors: Collection[Tensor], name: str) -> Tensor:
 
 
 def _wraps_a_loop(graph: Graph) -> bool:
+    """Return whether a graph is a loop body that only calls others, and so repeats their names."""
     is_body = any(isinstance(site.operator, Repeat) for site in graph.call_sites)
     return is_body and all(op.operator.callees for op in graph._ops.values())
 

@@ -31,13 +31,13 @@ def compile_plainly(lowered: jax.stages.Lowered, platform: str) -> jax.stages.Co
     compiled = lowered.compile(options)
     may_fuse_loops = "stablehlo.while" in text and "xla_disable_hlo_passes" not in options
     if _REGIONS in options and may_fuse_loops and _fused_loop_shares(compiled.as_text() or ""):
-        # The analysis orders a loop and an op in place of a copy, and fusing forgets that order.
+        # Region analysis drops a copy by ordering the loop and an op, and fusion loses that order.
         return lowered.compile(options | {_REGIONS: False})
     return compiled
 
 
 def _fused_loop_shares(hlo: str) -> bool:
-    """Return whether a loop that XLA made one kernel takes a buffer that another op takes too."""
+    """Return whether a loop that XLA fused into one kernel shares an operand with another op."""
     pending = re.findall(rf" call\(({_NAME})\).*xla_cpu_small_call", hlo)
     if not pending:
         return False

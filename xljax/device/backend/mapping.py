@@ -19,7 +19,7 @@ class Place(NamedTuple):
 
     axis: int | None
     squeezed: bool = True
-    """Whether a device has one row, which its function sees without that axis."""
+    """Whether each device has one row, so that the axis is removed before the function runs."""
 
     @property
     def spec(self) -> PartitionSpec:

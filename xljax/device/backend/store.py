@@ -18,7 +18,7 @@ from xljax.device.backend.cache import compile_afresh, warn_of_failure
 
 
 class Entry(NamedTuple):
-    """A compiled function, with what is slow to find out about it."""
+    """A compiled function, with the facts about it that would be slow to compute again."""
 
     function: jax.stages.Compiled
     temporaries: int
@@ -42,7 +42,7 @@ class Store:
         self._directory, self._program, self._devices = Path(directory), program, devices
 
     def load(self) -> Entry | None:
-        """Return the program's function, if it is there."""
+        """Return the program's cached function, or None if there is none."""
         return next((entry for entry, *_ in self._read(f"xljax-{self._program}-*")), None)
 
     def compile(self, lowered: jax.stages.Lowered, module: str, faults: Sequence[Any]) -> Entry:
@@ -78,8 +78,8 @@ class Store:
 def contents_of(lowered: jax.stages.Lowered) -> list[Any] | None:
     """Return the values that identify a lowered function, or None if JAX hides some of them.
 
-    The module's text lacks the unused arguments, so the locations of the others have to tell which
-    were kept. An argument without a location is a large constant, whose value a newer JAX hides.
+    The module's text omits unused arguments, so the locations of the others are included to tell
+    which. An argument without a location is a large constant, whose value a newer JAX hides.
     """
     module: Any = lowered.compiler_ir()
     (main,) = (op for op in module.body if op.attributes["sym_name"].value == "main")

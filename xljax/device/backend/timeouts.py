@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 _WEEK = 7 * 24 * 3600
-# XLA reads flags, whose values may be quoted, up to the first word that is none.
+# XLA stops reading at the first word that is not a flag. A flag's value may be quoted.
 _FLAGS = re.compile(r"""(\s*-([-\w]*=("(\\.|[^"\\])*"|'[^']*'))?\S*)*""", re.DOTALL)
 
 

@@ -21,8 +21,8 @@ from xljax_launcher.instances import Instance, this_instance
 def connect(instance: Instance) -> None:
     """Join the other instances, before JAX has computed anything."""
     check_replica_count(instance.all_replicas)
-    timeouts.lift("--xla_cpu_collective_timeout_seconds")  # Gloo's, which is half an hour
-    jax.config.update("jax_enable_preemption_service", False)  # which would swallow SIGTERM
+    timeouts.lift("--xla_cpu_collective_timeout_seconds")  # Gloo's timeout, by default 30 minutes
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     # The barriers run on CPUs. As the last platform, the CPU does not become the default.
     if (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms.split(","):
         jax.config.update("jax_platforms", f"{platforms},cpu")
@@ -58,7 +58,7 @@ def _own_address(coordinator: str) -> str:
     if ipaddress.ip_address(address[0]).is_loopback:
         return "127.0.0.1"
     with socket.socket(family, kind) as probe:
-        probe.connect(address)  # which only looks up the route
+        probe.connect(address)  # this only looks up the route, and sends nothing
         return probe.getsockname()[0]
 
 

@@ -20,11 +20,11 @@ from xljax.primitives import REPLICA_AXIS
 _PACKET = 64
 """The bytes of a message that are gathered at once, so that one compiled function serves all."""
 _SMALLEST, _LARGEST = 2**12, 2**24
-"""The least and most bytes merged at once. Sizes are padded to a power of two, to compile few."""
+"""The range of bytes merged at once. Padding to a power of two keeps compilations few."""
 
 
 class ConnectionLost(RunError):
-    """Another instance has gone."""
+    """Another instance has ended or cannot be reached. The launcher prints this class's name."""
 
 
 def all_gather(message: bytes) -> list[bytes]:

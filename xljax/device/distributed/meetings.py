@@ -1,7 +1,7 @@
 """The barriers that keep the instances in step.
 
 Gloo pairs collectives by their order alone, so instances that do different things would wait for
-ever or exchange the wrong data. So a barrier comes before all that they do together: each instance
+ever or exchange the wrong data. So every joint action begins with a barrier: each instance
 tells the others what it is about to do, and all raise unless that is the same.
 """
 

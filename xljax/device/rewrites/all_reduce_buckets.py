@@ -19,8 +19,9 @@ LARGEST_MERGED = 2**15
 
 
 class Bucketing(Rewrite):
-    """Runs steps in rounds: first all that wait for no small all-reduce, then those, merged.
+    """Merges the small all-reduces that do not depend on each other.
 
+    Each round runs all other steps that are ready, and then the all-reduces that are ready.
     Reordering is safe as long as producers come first and the effects keep their order.
     """
 

@@ -27,7 +27,7 @@ class EarlySums:
 
     Args:
         packs: The replicas that share a device.
-        flatten: Gives the steps of a jaxpr, with the calls inlined that make some of its results.
+        flatten: Returns a jaxpr's steps, after inlining the calls that make the given results.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class EarlySums:
         return op in ("add", "mean") and group.stride == 1 and group.size % self._packs.size == 0
 
     def _gains(self, step: Step, result: Value) -> bool:
-        """Return whether a step's result is a sum of products, or can be averaged where it is."""
+        """Return whether a loop's or branch's result sums products that can be averaged inside."""
         index, primitive = step.outputs.index(result), step.equation.primitive
         if primitive is primitives.cond_p and _is_unanimous(step.inputs[0]):
             return any(self._inside(body, index, None) for body in step.equation.params["branches"])
@@ -90,13 +90,14 @@ class EarlySums:
         return False
 
     def _inside(self, body: ClosedJaxpr, index: int, start: int | None) -> bool:
+        """Return whether a body's result is such a sum. A loop carries it in input `start`."""
         if id(body) not in self._bodies:  # once for all results, as there is one for each weight
             flat = self._flatten(body, range(len(body.out_avals)))
             self._bodies[id(body)] = body, flat, _uses(flat)
         _, flat, uses = self._bodies[id(body)]
         terms = [*_terms(flat.results[index], uses)]
         if start is not None and uses[flat.inputs[start]] and flat.inputs[start] not in terms:
-            return False  # the loop does more with what it carries than to add to it
+            return False  # the loop also uses the carried value for something else
         made = [(term.producer, term) for term in terms if term.producer is not None]
         return any(step.equation.primitive in PRODUCTS or self._gains(step, t) for step, t in made)
 
@@ -129,6 +130,7 @@ def _terms(total: Value, uses: Counter[Value]) -> Iterator[Value]:
 
 
 def _is_unanimous(index: Value) -> bool:
+    """Return whether a branch index comes from a condition that is equal on all replicas."""
     while (step := index.producer) is not None and step.equation.primitive is not assume_equal_p:
         varying = [value for value in step.inputs if not value.is_literal]
         if len(varying) != 1 or step.equation.primitive not in _FROM_CONDITION:

@@ -47,14 +47,14 @@ class Value:
 
     @property
     def is_wide_float(self) -> bool:
-        """Whether it has the type that an all-reduce would accumulate it in."""
+        """Whether it is float32 or float64, which an all-reduce sums without widening."""
         return self.dtype in (jnp.float32, jnp.float64)
 
 
 def linear_operands(value: Value) -> list[Value]:
-    """Return the operands whose sums over the replicas would give the sum of a value, if any do.
+    """Return the operands in which a value is linear, so that they can be summed in its place.
 
-    A cast to another type has none: each replica has to round or widen its own part.
+    A cast to another type does not count, as each replica has to round or widen its own part.
     """
     if (step := value.producer) is None or step.equation.primitive not in _LINEAR:
         return []
@@ -83,12 +83,12 @@ class Step(NamedTuple):
         return [value.array for value in self.inputs]
 
     def in_place_of_original(self) -> AbstractContextManager[None]:
-        """Give a block whose equations get the original's name stack and line."""
+        """Return a context in which new equations get this step's name stack and source line."""
         scope = source_info_util.current_name_stack() + self.scope
         return source_info_util.user_context(self.equation.source_info.traceback, name_stack=scope)
 
     def finish(self, result: Any) -> None:
-        """Give the outputs what the primitive returned."""
+        """Store the primitive's result in the step's outputs."""
         arrays = result if self.equation.primitive.multiple_results else [result]
         for value, array in zip(self.outputs, arrays):
             value.array = array
@@ -106,11 +106,12 @@ class _Contents(NamedTuple):
     """What the jaxprs inside an equation hold, at any depth."""
 
     changed: bool
+    """Whether the rewrite changes any equation in them."""
     collective: bool
 
 
 class Rewrite:
-    """Evaluates jaxprs, and leaves it to a subclass to run their steps as it sees fit."""
+    """A jaxpr interpreter. A subclass rewrites steps by overriding `run` or `run_all`."""
 
     def __init__(self) -> None:
         # By the id of a jaxpr, which each entry keeps alive.
@@ -118,13 +119,13 @@ class Rewrite:
         self._done: dict[int, tuple[Any, ClosedJaxpr]] = {}
 
     def run_all(self, flat: Flat) -> None:
-        """Give all steps their outputs."""
+        """Run the steps in order."""
         for step in flat.steps:
             with step.in_place_of_original():
                 self.run(step)
 
     def changes(self, equation: JaxprEqn) -> bool:
-        """Return whether `run` does anything to an equation but bind it."""
+        """Return whether the rewrite replaces an equation, instead of binding it unchanged."""
         raise NotImplementedError
 
     def evaluate(self, jaxpr: ClosedJaxpr, *arguments: Any) -> list[Any]:
@@ -136,7 +137,7 @@ class Rewrite:
         return [jnp.asarray(value.array) for value in flat.results]
 
     def flatten(self, jaxpr: ClosedJaxpr, summed: Collection[int] = ()) -> Flat:
-        """Return the steps of a jaxpr, some of whose results may go on to be `summed`."""
+        """Return a jaxpr's steps. `summed` has the indices of results that a collective may sum."""
         steps: list[Step] = []
         inputs = [Value(_dtype(like)) for like in jaxpr.in_avals]
         results = self._flatten(jaxpr, inputs, steps, source_info_util.new_name_stack(), summed)
@@ -157,7 +158,7 @@ class Rewrite:
         outer: Any,
         summed: Collection[int],
     ) -> list[Value]:
-        """Append the steps of a jaxpr, and return its results, of which some may be `summed`."""
+        """Append a jaxpr's steps to `steps`, and return its results. `outer` is the name stack."""
         values: dict[Var, Value] = dict(zip(jaxpr.jaxpr.invars, arguments))
         values.update(zip(jaxpr.jaxpr.constvars, (Value(_dtype(c), c) for c in jaxpr.consts)))
 
@@ -181,7 +182,7 @@ class Rewrite:
         return [read(atom) for atom in jaxpr.jaxpr.outvars]
 
     def _worth_inlining(self, jaxpr: ClosedJaxpr, summed: Collection[int]) -> dict[int, list[int]]:
-        """Return the calls that hold a collective or feed one, with the results that do so.
+        """Map the id of each call that holds or feeds a collective to its results that feed one.
 
         Any other call stays, so that its jaxpr is rewritten and batched once for all its uses.
         """
@@ -215,7 +216,7 @@ class Rewrite:
         return found
 
     def _rewritten(self, param: Any) -> Any:
-        """Return a parameter with each jaxpr in it rewritten. Their names vary with the version."""
+        """Rewrite each jaxpr in a parameter. Go by type, as JAX's versions differ in the names."""
         if type(param) is tuple:
             return tuple(map(self._rewritten, param))
         if not isinstance(param, ClosedJaxpr):

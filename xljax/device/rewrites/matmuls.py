@@ -51,7 +51,7 @@ batching.primitive_batchers[_unshare_like_p] = _unshare
 
 
 def sum_of_products(value: Value) -> Array | None:
-    """Return a value summed over all replicas, if matrix products can do that on the way.
+    """Return a value's sum over a pack if that can be folded into matrix products, or None.
 
     A weight's gradient is a product for each replica. Their sum is one product that contracts the
     replicas too, and that never holds each replica's gradient.

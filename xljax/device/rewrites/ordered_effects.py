@@ -23,7 +23,7 @@ def ordered_effects(jaxpr: ClosedJaxpr) -> list[Any]:
 
 
 def ordered_by_device(function: Function) -> Function:
-    """Return a function in which JAX sees no effects. One of its results must be used."""
+    """Hide a function's effects from JAX, which then drops the call unless a result is used."""
 
     def hidden(*arguments: Array) -> list[Array]:
         return _own_order_p.bind(*arguments, jaxpr=jax.make_jaxpr(function)(*arguments))

@@ -1,7 +1,7 @@
 """How values travel between replicas that `jax.vmap` has packed into one array.
 
-There, gathering from the whole pack is free, and what does not depend on the replica is held and
-computed once. But `vmap` has no collectives over groups, so all are built on that gather.
+Under `vmap`, gathering from the whole pack is free, and a value that is equal on all replicas is
+computed once. But `vmap` has no collectives over groups, so each is built on that gather.
 """
 
 from __future__ import annotations
@@ -126,7 +126,7 @@ class Packed(Transport):
         return self._size % (group.stride * group.size) == 0
 
     def _split(self, group: Groups) -> tuple[Groups, Groups] | None:
-        """Return the groups within a pack and those of devices, unless packs cut them unevenly."""
+        """Factor groups into groups within a pack and groups of devices, or return None."""
         size, devices, span = self._size, self._devices, group.stride * group.size
         if self._is_local(group):
             return group._replace(replicas=size), Groups(devices, 1, 1)
@@ -152,7 +152,7 @@ def _own_row(by_group: Array, group: Groups) -> Array:
 
 
 def _own(ranked: Array, group: Groups) -> Array:
-    """Return this replica's entry, by rank and then by group. An axis of one entry serves all."""
+    """Return this replica's entry of `ranked[rank, group]`. An axis of length 1 is broadcast."""
     if ranked.shape[:2] == (1, 1):
         return ranked[0, 0]
     return _own_p.bind(ranked, lax.axis_index(REPLICA_AXIS), group=group)

@@ -31,7 +31,7 @@ class HostIO:
     """Checks the host's arrays, and converts between their types and the device's.
 
     An array has an axis for the transfers and then one for the replicas, each only if there are
-    several. That of a split stream is whole, and has no axis for the replicas.
+    several. The array of a split stream holds the whole value, and has no axis for the replicas.
     """
 
     def __init__(self, executable: Executable) -> None:
@@ -96,7 +96,7 @@ class HostIO:
     def deliver(
         self, stream: Stream, stored: np.ndarray, counts: Sequence[int], output: np.ndarray
     ) -> None:
-        """Copy each replica's first rows into the caller's array, and leave the others there."""
+        """Copy each replica's first rows into the caller's array, and leave its other rows."""
         rows = self._rows(stream, np.asarray(output).view(stream.dtype.as_numpy()))
         counts = counts[:1] if stream._split else counts
         shape = (self._transfers, len(counts), stored.size // (self._transfers * len(counts)))
@@ -109,7 +109,7 @@ class HostIO:
         return tuple(size for size in sizes if size > 1)
 
     def _divided(self, stream: Stream, whole: np.ndarray) -> np.ndarray:
-        """Return the array of a split stream with each replica's block, and any other as it is."""
+        """Cut a split stream's array into a block for each replica. Other arrays pass through."""
         if not (split := stream._split) or (not split.cuts and self._replicas == 1):
             return whole
         axis, held = int(self._transfers > 1), split.grouping.assignment[self._first :]
@@ -117,7 +117,7 @@ class HostIO:
         return split.divide(whole, axis).take(chosen, axis)
 
     def _joined(self, stream: Stream, rows: np.ndarray) -> np.ndarray:
-        """Undo `_divided`. A stream whose blocks lie in several processes is never an output."""
+        """Join the blocks of a split output stream, which all lie in this process."""
         if not (split := stream._split) or self._replicas == 1:
             return rows
         axis = int(self._transfers > 1)
@@ -169,7 +169,7 @@ def _check_streams(what: str, expected: Collection[Stream], given: Mapping[Any, 
 
 
 def _likely_cause(expected: Collection[Stream], given: Collection[Any]) -> str:
-    """Return a last line for the message, if the streams tell how they came to differ."""
+    """Return a hint at why the wrong streams were given, or an empty string."""
     streams = [key for key in given if isinstance(key, Stream)]
     if len(streams) < len(given):
         return "\nThe keys are the streams themselves, not names or tensors."

@@ -41,7 +41,7 @@ class DeviceState:
         self._trust = Trust(main) if can_trust else None
 
     def read(self, key: Key, replicas: Sequence[int] | None = None, part: Any = ...) -> np.ndarray:
-        """Return a copy of a part of some state, or of its initial value if it has no other."""
+        """Return a copy of some state, indexed by `part`. Unwritten state has its initial value."""
         if key in self.arrays:
             return self._replicas.get(key, self.arrays[key], replicas, part)
         like = self._executable.state_types[key]
@@ -50,7 +50,7 @@ class DeviceState:
         return initial((count, *like.shape), like.dtype)[:, part]
 
     def write(self, key: Key, array: np.ndarray) -> None:
-        """Replace some state with an array that the caller gives up."""
+        """Replace some state. The device may alias `array`, so the caller must not reuse it."""
         if array.size:
             with tracing.neutral_config(array.dtype in (np.float64, np.complex128)):
                 self.arrays[key] = self._replicas.put(key, array)
@@ -67,7 +67,8 @@ class DeviceState:
     def settle(self) -> Exception | None:
         """Wait for the last call. If it failed, undo it and return the exception.
 
-        After Ctrl-C, the next use of the state does this first, as overlapping calls can deadlock.
+        Ctrl-C can leave a call running, and overlapping calls can deadlock. So every use of the
+        state begins with this.
         """
         if self._in_flight is None:
             return None
@@ -93,10 +94,8 @@ class DeviceState:
         trust.update(inputs)
         if trust.holds != self._is_trusted:
             with uninterrupted():
-                self._is_trusted, holders = (
-                    bool(trust.holds),
-                    self._replicas.holders(Signal.TRUSTED),
-                )
+                self._is_trusted = bool(trust.holds)
+                holders = self._replicas.holders(Signal.TRUSTED)
                 self.write(Signal.TRUSTED, np.full(holders, self._is_trusted))
 
     def _run(self, phase: Phase, inputs: Mapping[Any, Any]) -> dict[Key, Any]:
@@ -120,6 +119,7 @@ class DeviceState:
         return results
 
     def _restore(self, phase: Phase, results: Mapping[Key, Any], before: Mapping[Key, Any]) -> None:
+        """Undo a failed run, from the arrays that it started with or from its undo logs."""
         get, logs = self._replicas.get, phase.program.usage.logs
         self.arrays |= {k: old for k, old in before.items() if k not in phase.restored_entries}
         for buffer, entries in phase.restored_entries.items():

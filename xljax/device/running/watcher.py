@@ -47,7 +47,7 @@ class Watcher:
             rows = replicas.get(recording, results[recording]).swapaxes(0, 1)
             array = to_host_type(np.ascontiguousarray(rows), t.dtype)
         else:
-            array = np.zeros(shape, t.dtype.as_numpy())  # which has no elements
+            array = np.zeros(shape, t.dtype.as_numpy())  # an empty array is not among the results
         if not recording.is_filled:
             counts = replicas.get(Cursor(recording), results[Cursor(recording)])
             mask = np.zeros(shape, bool)

@@ -52,10 +52,10 @@ class StoredArray(NamedTuple):
     file: BinaryIO
     offset: int
     entry: format.Entry | None
-    """What xljax recorded with it, or None if another tool wrote it."""
+    """The metadata that xljax saved with it, or None if another tool wrote the file."""
 
     def read(self) -> np.ndarray:
-        """Return the data, if it matches any checksum that it was saved with."""
+        """Return the data. Raise CheckpointError if it has a checksum and does not match it."""
         if self.dtype not in _DTYPES:
             raise CheckpointError(f"`{self.name}` has the dtype {self.dtype}, which is not read.")
         self.file.seek(self.offset)
@@ -67,7 +67,7 @@ class StoredArray(NamedTuple):
 
 @contextlib.contextmanager
 def open_arrays(path: Path) -> Iterator[dict[str, StoredArray]]:
-    """Give the arrays of a file, an index or a folder. A tied array is there under each name."""
+    """Open a file, an index or a folder, and yield its arrays by name, tied names included."""
     source = _choose_file(path) if path.is_dir() else path
     with contextlib.ExitStack() as stack:
 
@@ -117,7 +117,7 @@ def _choose_file(folder: Path) -> Path:
 
 
 def _is_index(path: Path) -> bool:
-    with path.open("rb") as file:  # a checkpoint of any name begins with a small 64-bit number
+    with path.open("rb") as file:  # a checkpoint named *.json begins with a small 64-bit size
         return path.suffix == ".json" and file.read(8)[4:] != bytes(4)
 
 

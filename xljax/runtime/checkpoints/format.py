@@ -20,7 +20,7 @@ METADATA = "__metadata__"
 """The one name in a file's header that is not an array's."""
 _VERSION_KEY = "xljax.format_version"
 _VARIABLES_KEY = "xljax.variables"
-_CHECKSUMS_KEY = "xljax.checksums"  # apart from the variables, where xljax 0.1.0 would refuse it
+_CHECKSUMS_KEY = "xljax.checksums"  # a separate key, as xljax 0.1.0 refuses unknown fields
 
 
 class Entry(NamedTuple):
@@ -50,7 +50,7 @@ def by_name(ir: Ir) -> dict[str, Variable]:
 
 
 def as_stored(data: np.ndarray) -> np.ndarray:
-    """Return a view of a host's copy in a type that readers of safetensors have."""
+    """Return a view of a host copy in a dtype that all readers of safetensors support."""
     array = np.asarray(data)
     if array.dtype.kind == "c":
         return array[..., None].view(array.real.dtype)

@@ -20,10 +20,10 @@ from xljax.runtime.checkpoints import files, format, matching
 def read(
     ir: Ir, path: Path, strict: bool, names: matching.Names | None, optional: Mapping[str, Any]
 ) -> tuple[dict[Variable, np.ndarray], matching.LoadResult]:
-    """Return the values in a file, once all are known to fit, and what was not matched.
+    """Return a checked value for each matched variable, and the names that were not matched.
 
-    The names in `optional` may be missing from the file or from the program. Such a variable that
-    the file lacks gets the value that `optional` maps its name to.
+    The names in `optional` may be missing from the file or from the program. If the file lacks
+    one, that variable gets the value in `optional`.
     """
     variables = format.by_name(ir)
     sought = matching.names_in_file(variables, names)

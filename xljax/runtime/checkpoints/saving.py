@@ -22,7 +22,7 @@ from xljax.runtime.checkpoints import format
 
 
 def write(ir: Ir, path: Path, values: Mapping[Variable, HostValue]) -> None:
-    """Replace the file, in one step. A variable that is not in `values` has its host copy saved."""
+    """Save all variables atomically, from `values` if they are there and else from host copies."""
     variables, arrays = format.by_name(ir), {}
     for name, variable in variables.items():
         data, _ = values.get(variable) or HostValue.of(variable)
@@ -31,7 +31,7 @@ def write(ir: Ir, path: Path, values: Mapping[Variable, HostValue]) -> None:
         # Through `realpath`, so that a link stays a link.
         _replace(Path(os.path.realpath(path)), arrays, format.to_metadata(variables, arrays))
     except (OSError, ValueError, safetensors.SafetensorError) as error:
-        # These name the draft or nothing, and safetensors gives the system's error only as text.
+        # Name the user's path, not the draft. safetensors gives the errno only in its text.
         quoted = re.search(r"\(os error (\d+)\)", str(error))
         if code := int(quoted[1]) if quoted else getattr(error, "errno", None):
             raise OSError(code, os.strerror(code), str(path)) from error
