@@ -195,3 +195,19 @@ def test_a_session_can_be_detached_by_hand_and_entered_again():
         session._pb_session.writeWeights(popart.PyWeightsIO({w.id: np.zeros(2, np.float32)}))
         session._pb_session.weightsFromHost()
         assert session.run({x: data})[y].tolist() == [[1, 1]] * 2
+
+
+def test_arguments_of_the_wrong_kind_are_refused():
+    ir, w, *_ = accumulator()
+    engine = Engine(xljax.device.compile(ir))
+    engine.load(Device(engine.executable.target))
+    with pytest.raises(TypeError, match="takes variables"):
+        engine.upload([w.name])
+    with pytest.raises(ValueError, match="another Ir"):
+        engine.upload([accumulator()[1]])
+    with pytest.raises(TypeError, match="Expected a Target"):
+        DeviceManager().acquire(4)
+    with pytest.raises(TypeError, match="takes tensors or their names"):
+        xljax.Session(ir, watch=1)
+    with pytest.raises(TypeError, match="dict from variables"):
+        xljax.Session(ir).write_variables_data([(w, [1, 2])])

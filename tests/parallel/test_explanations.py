@@ -151,3 +151,42 @@ def test_a_watched_sum_is_whole(mlp):
     with xljax.Session(wide, "ipu_model", watch=[h := ir.main_graph.get_tensor("h")]) as session:
         session.run({xs: X})
     np.testing.assert_allclose(session.watched[h], [np.maximum(X @ UP, 0) @ DOWN] * 2, 1e-4)
+
+
+@pytest.mark.parametrize("collection", [list, set, iter])
+def test_watched_tensors_of_the_original_are_not_taken_for_their_namesakes(collection):
+    with xljax.Ir().main_graph as graph:
+        xs = xljax.h2d_stream((2,), xljax.float32)
+        y = outer = ops.host_load(xs) * 2
+        callees = [graph.ir.create_graph(lambda t, k=k: t * k, y) for k in (3, 5)]
+        for callee in callees:
+            (y,) = ops.call(callee, y)
+        store(y)
+    wide = parallel.partition(graph.ir, {"data": 2}, {xs: P("data")})
+    items = [outer, outer.name, *(callee.outputs[0] for callee in callees)]
+    with xljax.Session(wide, "ipu_model", watch=collection(items)) as session:
+        session.run({xs: [1.0, 2.0]})
+    watched = [session.watched[item].ravel().tolist() for item in items]
+    assert watched == [[2, 4], [2, 4], [6, 12], [30, 60]]
+
+
+def test_watching_a_tensor_of_a_graph_with_several_versions_asks_for_one():
+    with xljax.Ir().main_graph as graph:
+        split, whole = xljax.variable([1.0, 2.0]), xljax.variable([3.0, 4.0])
+        callee = graph.ir.create_graph(lambda t: t * 3, split)
+        for variable in split, whole:
+            ops.add_(variable, *ops.call(callee, variable))
+    wide = parallel.partition(graph.ir, {"data": 2}, {split: P("data"), whole: P()})
+    with pytest.raises(ValueError, match="several copies. Give the id of one"):
+        xljax.Session(wide, "ipu_model", watch=callee.outputs[0])
+
+
+def test_a_split_output_can_receive_the_next_run():
+    with xljax.Ir().main_graph as graph:
+        xs = xljax.h2d_stream((3, 2), xljax.float32)
+        ys = store(ops.host_load(xs) * 2)
+    wide = parallel.partition(graph.ir, {"data": 2}, {xs: P(None, "data"), ys: P(None, "data")})
+    with xljax.Session(wide, "ipu_model") as session:
+        outputs = session.run({xs: floats(3, 2)})
+        session.run_with_outputs({xs: (x := floats(3, 2, seed=1))}, outputs)
+    np.testing.assert_array_equal(outputs[ys], x * 2)

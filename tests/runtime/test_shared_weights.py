@@ -68,6 +68,17 @@ def test_a_session_that_never_ran_keeps_its_own_values_off_anothers_results(tmp_
     assert training.get_tensor_data(w).tolist() == [2, 3]
 
 
+def test_a_sessions_own_value_of_a_split_variable_is_saved_in_the_right_order(tmp_path):
+    ir, whole = xljax.Ir(replication=2), np.arange(6, dtype=np.float32).reshape(3, 2)
+    with ir.main_graph:
+        each = ir.replica_grouping(group_size=1)
+        store(w := xljax.variable(whole, name="w", replica_grouping=each, split_axis=1))
+    with xljax.Session(ir, "ipu_model") as idle:
+        xljax.Session(ir, "ipu_model").write_variable_data(w, whole * 0)
+        idle.save(tmp_path / "idle")
+    assert safetensors.numpy.load_file(tmp_path / "idle")["w"].tolist() == whole.tolist()
+
+
 def test_a_session_that_only_reads_a_variable_does_not_overwrite_it(ir):
     store(w := xljax.variable(1.0))
     evaluation = xljax.Session(ir).__enter__()

@@ -125,13 +125,13 @@ class Engine:
 
         Raises:
             RunError: The engine is not loaded.
+            TypeError: An item of `only` is not a variable.
+            ValueError: It belongs to another Ir.
         """
         layouts, replicas = self._executable.layouts, self._executable.replicas
         with self._copies.lock, self._lock:
             self._settled_state()
-            chosen = [
-                variable for variable in (layouts if only is None else only) if variable in layouts
-            ]
+            chosen = [*layouts] if only is None else [v for v in only if self._holds(v)]
             # All values are made before any is placed, as the device may be unable to hold one.
             values = {
                 layouts[v]: layouts[v].spread(replicas.holders(v._home), replicas.first)
@@ -199,6 +199,14 @@ class Engine:
             for stream, array in stored.items():
                 io.deliver(stream, array, self._rows_stored(stream, results), outputs[stream])
         return dict(outputs)
+
+    def _holds(self, variable: Any) -> bool:
+        """Return whether a variable existed at compile time. Raise unless it is one of the Ir's."""
+        if not isinstance(variable, Variable):
+            raise TypeError(f"`only` ({user_source()}) takes variables, but got {variable!r}.")
+        if variable.ir is not self._ir:
+            raise ValueError(f"{variable.describe()} belongs to another Ir ({user_source()}).")
+        return variable in self._executable.layouts
 
     def _download(self, sparing: Collection[Variable]) -> dict[Variable, HostValue]:
         """Download the variables, but return those in `sparing` instead of storing them."""

@@ -30,6 +30,8 @@ class DeviceManager:
         The handles have that target, and record `connection`. The list is empty unless the number
         of IPUs is a power of two up to 65,536.
         """
+        if not isinstance(target, Target):
+            raise TypeError(f"Expected a Target, such as `Target(num_ipus=2)`, but got {target!r}.")
         ids = [number for number, ipus in enumerate(catalogue()) if len(ipus) == target.num_ipus]
         return [_handle(target, connection, number) for number in ids]
 

@@ -34,25 +34,31 @@ class Session:
         ir: The program. Later changes to it have no effect on this session.
         device_desc: A Device, `"cpu"`, `"ipu_model"`, `"ipu_hw"` or the name of a system such as
             `"ipu2"`. All are emulated in the same way, but `"cpu"` has room for only one IPU of
-            one replica.
+            one replica. The environment variable `POPXL_OFFLINE_DEVICE` overrides any string.
         weights_to_host_on_exit: Whether the host copies are updated when the block ends normally
             or by Ctrl-C. Any other exception that leaves the block discards what the device has
-            computed since the last download.
+            computed since the last download. It is off if any variable is a read-only memmap.
         watch: Tensors of any graph, or their names, whose values `watched` gives after a run.
         debug_nans: Whether a run raises `FloatingPointError` for the first op that gives NaN, or
             makes an infinity from finite operands.
-        check_replicas: Whether a run raises `RunError`, and is undone, if replicas differ where the
-            program takes them to agree: on a variable of their group at the end of the run, on the
-            operand of a slice or of `replicated_all_reduce_identical_inputs`, or on the gradient
-            that reaches such a collective's counterpart. The message says how the difference came
-            about. With a list of variables, no other variable is checked, but operands still are.
+        check_replicas: Whether a run raises `RunError`, and is undone, if a value that should be
+            equal within a group of replicas is not. The message traces the difference to its
+            source. The values are each variable at the end of the run; the operands of
+            `replicated_all_reduce_identical_inputs`, `replicated_slice` and
+            `replica_sharded_slice`; and the gradients that reach
+            `replicated_all_reduce_identical_grad_inputs` or, unless they are exact,
+            `replicated_all_gather`. If this is a list of variables, other variables are not
+            checked, but operands and gradients still are.
         platform: One of JAX's, such as `"gpu"`, whose devices then hold the replicas: one each if
             there are enough. By default they run on CPU devices of xljax's own.
 
     Raises:
         ProgramError: The program is invalid, or does not fit in the machine's memory.
-        RuntimeError: It has no ops.
-        ValueError: The device or the platform is unknown, or `"cpu"` is too small.
+        RuntimeError: It has no ops, and `device_desc` is a string.
+        TypeError: `ir` is not an Ir, or `watch` or `check_replicas` holds something of the wrong
+            type.
+        ValueError: The device or the platform is unknown, `"cpu"` is too small, or a name in
+            `watch` does not identify exactly one tensor.
 
     Example:
         >>> ir = xljax.Ir()
@@ -83,15 +89,10 @@ class Session:
         self._handles = ir._handles
         self._originals = {own: original for original, own in ir._handles.items()}
         self._device = device_for(ir, device_desc)
-        target = self._device.target
-        if isinstance(watch, list | tuple):
-            names = {t.name: t for t in map(self._own, watch) if self._is_of_original(t)}
-            watch = [t.name if self._is_of_original(t) else t for t in map(self._own, watch)]
-            self._originals |= names
         self._engine = Engine(
             compile(
                 ir,
-                target,
+                self._device.target,
                 watch=watch,
                 debug_nans=debug_nans,
                 check_replicas=check_replicas,
@@ -128,9 +129,9 @@ class Session:
 
         The array for a tensor of shape `s` has the shape `(executions, replicas, *s)`, without
         either leading axis if its size would be 1. If a conditional can skip the tensor, it is a
-        masked array.
+        masked array. Raises RunError if tensors are watched but nothing has run yet.
         """
-        return _rekeyed(self._engine.watched, self._originals)
+        return self._engine.watched
 
     def __enter__(self) -> Self:
         if added := self._ir.main_graph.ops_after(self._last_op_id):
@@ -200,7 +201,11 @@ class Session:
         Raises:
             ValueError: The session is not attached, a stream is missing or unexpected, or an array
                 has the wrong shape or a value that the device cannot hold.
-            RunError: An array has the wrong dtype, or a check fails during the run.
+            TypeError: `inputs` is not a mapping, or some data is not numbers or an array.
+            RunError: An array has the wrong dtype, a stream or a remote buffer is used out of
+                range, a host callback raises, or `check_replicas` finds a difference.
+            DeviceError: The `log2_scale` of a float8 op is out of range.
+            FloatingPointError: `debug_nans` finds a NaN or a new infinity.
 
         Example:
             >>> ir = xljax.Ir(replication=2)
@@ -256,7 +261,7 @@ class Session:
         """Overwrite the variables' host copies with their values on the device.
 
         `get_tensor_data` and `save` do this when they need to. Raises ValueError outside
-        `with session:`.
+        `with session:`, and a plain Exception if any variable is a read-only memmap.
         """
         self._loaded_engine().download()
 
@@ -299,13 +304,17 @@ class Session:
 
         Args:
             tensor: A variable of the program.
-            data: The value, in the shape that `get_tensor_data` returns. An array must have the
-                variable's dtype, while Python numbers and lists are converted to it.
+            data: The value, in the shape that `get_tensor_data` returns. Python numbers and lists
+                are converted to the variable's dtype. An array must have that dtype, with these
+                exceptions: 64-bit integers for 32-bit ones, float32 for bfloat16, and bfloat16 or
+                a type that no tensor has, such as int4, for another type of its kind.
 
         Raises:
             TypeError: The tensor is not a variable, or the array has the wrong dtype.
             ValueError: The shape is wrong, a value does not fit, or the variable belongs to another
                 Ir or is a read-only memmap.
+            NotImplementedError: The variable has `retrieval_mode="all_replicas"`, and the data has
+                one value for each group instead of one for each replica.
 
         Example:
             >>> ir = xljax.Ir()
@@ -325,6 +334,8 @@ class Session:
 
         If one value does not fit, no variable changes.
         """
+        if not hasattr(tensors, "items"):
+            raise TypeError(f"The data ({user_source()}) must be a dict from variables to arrays.")
         values = {}
         for variable, data in _rekeyed(tensors, self._handles).items():
             variable_data.check_holder(self._ir, variable, Variable)
@@ -381,13 +392,14 @@ class Session:
         """Give the variables the values in safetensors files, matching them by name.
 
         A file from `save` may come from another number of replicas, if each variable has the dtype
-        and the number of replica groups that it had. Other tools' arrays are converted to the
-        variables' dtypes.
+        and, unless it is split, the number of replica groups that it had. float32 and bfloat16 load
+        as each other. Other tools' arrays are converted to the variables' dtypes.
 
         Args:
             path: A file, an index such as `model.safetensors.index.json`, or a folder with either.
             strict: If false, variables that only the file or only the program has are left alone.
-                There is a warning if there are both, which suggests a mistaken name.
+                At least one must match. If both sides have unmatched names, there is a
+                `ProgramWarning`, as a name is probably mistaken.
             names: A mapping or a function from a variable's name to its name in the file, or to
                 None if it is not to be loaded. Variables that a mapping leaves out keep their
                 names, and several variables may take the same array.
@@ -398,6 +410,7 @@ class Session:
         Raises:
             CheckpointError: A file is damaged or does not fit. No variable has changed.
             OSError: A file cannot be opened.
+            ValueError: A key of `names` is not the name of a variable.
         """
         return self._load(path, {}, strict, names)
 

@@ -138,8 +138,8 @@ def flat_arguments(args: Sequence[Any], parameters: Sequence[Tensor], where: str
     if len(values) != len(parameters):
         names = ", ".join(t.name for t in parameters)
         raise TypeError(
-            f"{where} takes {len(parameters)} arrays ({names}), not {len(values)}. "
-            "A list is a pytree, of which only the arrays count."
+            f"{where} takes {len(parameters)} array{'s' * (len(parameters) != 1)} ({names}), "
+            f"not {len(values)}. A list is a pytree, of which only the arrays count."
         )
     return values
 

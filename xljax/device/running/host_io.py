@@ -121,7 +121,8 @@ class HostIO:
         if not (split := stream._split) or self._replicas == 1:
             return rows
         axis = int(self._transfers > 1)
-        return split.join(rows.take([group[0] for group in split.grouping.groups], axis), axis)
+        blocks = rows.take([group[0] for group in split.grouping.groups], axis)
+        return np.asarray(split.join(blocks, axis), order="C")
 
     def _zeros(self, stream: Stream) -> np.ndarray:
         return np.zeros(self.full_shape(stream.shape, stream._split), stream.dtype.as_numpy())

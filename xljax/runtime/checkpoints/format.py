@@ -50,8 +50,8 @@ def by_name(ir: Ir) -> dict[str, Variable]:
 
 
 def as_stored(data: np.ndarray) -> np.ndarray:
-    """Return a view of a host copy in a dtype that all readers of safetensors support."""
-    array = np.asarray(data)
+    """Return a host copy as a C-contiguous array, in a dtype that safetensors' readers support."""
+    array = np.asarray(data, order="C")  # safetensors writes the memory as it lies
     if array.dtype.kind == "c":
         return array[..., None].view(array.real.dtype)
     return array.view(np.uint8) if array.dtype.names else array
