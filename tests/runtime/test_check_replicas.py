@@ -54,7 +54,7 @@ def test_values_of_each_dtype_are_compared_bit_for_bit(each_layout):
     cases = [
         (xljax.float32, 1, above_one, "by up to 1.192e-07"),
         (xljax.float32, 0.0, -0.0, "by the sign of a zero"),
-        (xljax.float32, nan, other_nan, "by a NaN"),
+        (xljax.float32, nan, other_nan, "because of a NaN"),
         (xljax.float16, np.inf, 1, "by up to inf"),
         (xljax.bfloat16, 1, 3, "by up to 2"),
         (xljax.int8, -100, 100, "by up to 200"),
@@ -224,7 +224,7 @@ def test_a_pipeline_is_checked_and_explained():
         assert_in_order(failure(session, {xs: odd, targets: ones}), "operand", "by up to 2", "`x`")
         message = failure(session, {xs: ones, targets: odd})
         assert_in_order(message, "`v`", "stream `target`", piped, inside, "mul_grad", updated)
-        assert f"A `replicated_all_reduce` of `{grads[v].name}` after `call` ({piped})" in message
+        assert f"reduce` over all replicas to `{grads[v].name}`, after `call` ({piped})" in message
         session.run({xs: ones, targets: ones})
 
 
@@ -247,7 +247,11 @@ def test_the_way_leads_through_loops_buffers_and_branches_and_past_harmless_diff
     with checked(ir) as session:
         message = failure(session, inputs)
         assert_in_order(
-            message, "replicas 0 and 2", "stream `guilty`", summed, "keep replicas 0 and 2 apart"
+            message,
+            "replicas 0 and 2",
+            "stream `guilty`",
+            summed,
+            "in different groups",
         )
         assert_in_order(message, summed, looped, doubled, looped, stored, written, "writes `w`")
         assert "stride=2, group_size=2" in message
@@ -294,13 +298,13 @@ def test_a_rank_a_shard_and_an_earlier_run_are_named_as_origins():
         ops.add_(total, x)
     inputs = {xs: [1.0, 2]}
     with checked(ir, [ranked, whole]) as session:
-        assert_in_order(failure(session, inputs), "`whole` differ too", "`replica_index`")
+        assert_in_order(failure(session, inputs), "also differ in `whole`", "`replica_index`")
     with checked(ir, whole) as session:
         assert_in_order(failure(session, inputs), "`parts`", "shard", "`replicated_all_gather`")
     with checked(ir, [late]) as session:
         session.run(inputs)
         assert_in_order(failure(session, inputs), "stream `x`", "an earlier run", "writes `late`")
-        assert "an earlier run has left `total`" in failure(session, {xs: [1.0, 1]})
+        assert "`total` already differed" in failure(session, {xs: [1.0, 1]})
 
 
 def test_a_missing_sum_of_a_shared_operands_gradient_is_pointed_out():
@@ -323,7 +327,7 @@ def test_a_partial_sum_is_pointed_out():
         y, multiplied = xljax.constant([[1.0]]) @ down, here()
         ops.add_(xljax.variable(0.0), ops.sum(ops.tanh(y)))
     with checked(ir) as session:
-        assert f"`down` at {multiplied} is each member's part of a sum" in failure(session)
+        assert f"`down` at {multiplied} is only a partial sum" in failure(session)
 
 
 def test_all_gradients_are_to_be_reduced_before_an_optimizer_that_mixes_them():
@@ -337,7 +341,7 @@ def test_all_gradients_are_to_be_reduced_before_an_optimizer_that_mixes_them():
             ops.add_(w, step)
     with checked(ir) as session:
         message = failure(session, {xs: [[1.0, 2.0], [3.0, 5.0]]})
-    assert f"and of each other result after `call` ({differentiated})" in message
+    assert f"and to each other result, after `call` ({differentiated})" in message
 
 
 def test_another_fault_is_reported_before_the_difference_that_it_causes():

@@ -1,4 +1,4 @@
-"""The warning that a group's replicas differ on a variable, and only one's value is given out."""
+"""Warnings for reading or saving a variable that differs between the replicas of a group."""
 
 from __future__ import annotations
 
@@ -34,6 +34,6 @@ def _warn(ir: Ir, variables: Iterable[Variable], consequence: str) -> None:
         f"{differences[first]} "
         + (f"The same goes for {', '.join(names)}. " if names else "")
         + "A Session with `check_replicas=True` says where the difference comes from. If each "
-        "replica is to have its own value, make the variable with "
+        "replica should have its own value, create the variable with "
         "`replica_grouping=ir.replica_grouping(group_size=1)`."
     )

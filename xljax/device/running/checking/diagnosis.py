@@ -1,4 +1,4 @@
-"""Looking at a run that `check_replicas` has failed, to find what differed and since when."""
+"""Examining a run that failed `check_replicas`, to find what differed at its start and end."""
 
 from __future__ import annotations
 
@@ -32,9 +32,9 @@ def diagnose(
     before: Mapping[Key, Any],
     results: Mapping[Key, Any],
 ) -> RunError:
-    """Return the error for a failed comparison, given the run's state and inputs, and its results.
+    """Return the error for a failed comparison, with a message that explains it.
 
-    All instances must call this.
+    `before` holds the inputs and the state with which the run began. All instances must call this.
     """
     usage = program.usage
     assert usage.equality is not None

@@ -11,7 +11,7 @@ from xljax.analysis.equality import Labels, classes_of
 
 
 class Difference(NamedTuple):
-    """Two replicas that should hold the same value, and how far they do not."""
+    """Two replicas that should hold the same value, and a phrase for how much they differ."""
 
     replicas: tuple[int, int]
     extent: str
@@ -22,7 +22,10 @@ class Difference(NamedTuple):
 
 
 def find(read: Callable[[Sequence[int]], np.ndarray], labels: Labels) -> Difference | None:
-    """Return the first difference in bits between replicas of one label, given a way to read."""
+    """Return the first pair of replicas with the same label whose values differ in any bit.
+
+    `read` returns an array with a row for each replica that it is given.
+    """
     for first, *others in classes_of(labels):
         reference = read([first])[0, ...] if others else np.empty(0)
         for other in others:
@@ -51,13 +54,13 @@ def _extent(first: np.ndarray, second: np.ndarray) -> str:
     if first.size == 1:
         return f"{by.replace('up to ', '')}: {held}"
     index = [*map(int, np.unravel_index(places[worst], first.shape))]
-    return f"in {len(places):,} of {first.size:,} elements, {by}: at {index} {held}"
+    return f"in {len(places):,} of {first.size:,} elements, {by}: at index {index} {held}"
 
 
 def _by(gap: float) -> str:
     if np.isnan(gap):
-        return "by a NaN"
-    return f"by up to {gap:.4g}" if gap else "by the sign of a zero, or less than 1e-38"
+        return "by an unknown amount, because of a NaN"
+    return f"by up to {gap:.4g}" if gap else "by the sign of a zero, or by less than 1e-38"
 
 
 def _bytes(value: np.ndarray) -> np.ndarray:

@@ -17,12 +17,13 @@ from xljax.ops.collectives.transport import Groups
 
 _SHARED_SUM = "replicated_all_reduce_identical_grad_inputs"
 
-
 _NO_WAY = (
-    "No stream or variable that it depends on differs between them. So an op has computed "
-    "different results from equal operands, as some do on a GPU. `watch` shows which."
+    "All streams and variables that this value depends on are equal on those replicas. So an op "
+    "has computed different results from equal operands, as some do on a GPU. Use `watch` to find "
+    "that op."
 )
-_LOST_WAY = "The program's calls and loops are nested too deeply to follow the way that it came."
+_LOST_WAY = "The difference cannot be traced, as the calls and loops are nested too deeply."
+_EDITED = "The difference cannot be traced, as the Ir was edited after it was compiled."
 
 
 def of_variables(
@@ -30,14 +31,14 @@ def of_variables(
     declared: Mapping[Variable, Labels],
     analyse: Callable[..., Origins],
 ) -> str:
-    """Return the message for variables whose members differ, which explains the first of them."""
+    """Return the message for variables that differ between replicas. It traces only the first."""
     (variable, difference), *others = drifted.items()
     what = (
-        f"The replicas of the variable {variable.describe()} should hold the same value, but "
-        f"differ at the end of the run, which has been undone.\n{difference}"
+        f"The variable {variable.describe()} should be equal on the replicas that share it, but "
+        f"it differs at the end of the run. The run has been undone.\n{difference}"
     )
     if others:
-        what += f"\nThe replicas of {listed([f'`{v.name}`' for v, _ in others])} differ too."
+        what += f"\nThe replicas also differ in {listed([f'`{v.name}`' for v, _ in others])}."
     case = Case(
         difference.replicas,
         declared[variable],
@@ -45,9 +46,9 @@ def of_variables(
         lambda origins: [origins.follow_run(ExecutionContext.Normal)[variable]],
     )
     otherwise = (
-        f"If each replica is to have its own `{variable.name}`, make it with "
-        "`replica_grouping=ir.replica_grouping(group_size=1)`, or give `check_replicas` a list "
-        "without it."
+        f"If each replica should have its own `{variable.name}`, create it with "
+        "`replica_grouping=ir.replica_grouping(group_size=1)`, or set `check_replicas` to a list "
+        "of the other variables."
     )
     return _message(what, case, [], [otherwise])
 
@@ -70,21 +71,21 @@ def of_operand(
     if op.graph._is_gradient and op.operator.name.endswith("identical_inputs"):
         subject = f"The gradient {t.describe()} that reaches `{_SHARED_SUM}` ({op.source})"
         advice.append(
-            "That collective takes all members to compute one and the same loss from its result. "
-            "If each has a loss of its own, use `replicated_all_reduce` there, and differentiate "
-            'with `collectives="exact"`.'
+            "That collective assumes that all replicas of a group compute the same loss from its "
+            "result. If each has its own loss, use `replicated_all_reduce` there, and "
+            'differentiate with `collectives="exact"`.'
         )
     elif op.graph._is_gradient:
         subject = f"The gradient {t.describe()} that reaches `replicated_all_gather` ({op.source})"
         advice.append(
-            "PopXL's gradient of an all-gather keeps each member's own part and drops the others, "
-            "which is right only if all compute one and the same loss. If each has a loss of its "
-            'own, differentiate with `collectives="exact"`, which sums the parts in a '
-            "reduce-scatter."
+            "By default, the gradient of an all-gather keeps each replica's own part and drops the "
+            "other parts, as in PopXL. That is right only if all replicas compute the same loss. "
+            'If each has its own loss, differentiate with `collectives="exact"`, which sums the '
+            "parts in a reduce-scatter."
         )
     what = (
-        f"{subject} should be the same on all {groups.size} members of a group, but is not, and "
-        f"the run has been undone.\n{difference}"
+        f"{subject} should be equal on all {groups.size} replicas of a group, but it differs. "
+        f"The run has been undone.\n{difference}"
     )
     labels = labels_of(r - groups.rank_of(r) * groups.stride for r in range(groups.replicas))
     return _message(
@@ -96,7 +97,10 @@ def of_operand(
 
 
 def _message(what: str, case: Case, first: list[str], last: list[str]) -> str:
-    """Return a whole message. The advice that the path gives comes between `first` and `last`."""
+    """Return `what`, the path of the difference, and a list of advice.
+
+    The advice that follows from the path comes between the items `first` and `last`.
+    """
     try:
         strand = _culprit(case)
         if strand is None or strand.step is None:
@@ -106,7 +110,7 @@ def _message(what: str, case: Case, first: list[str], last: list[str]) -> str:
             rows = ways.table(way, case.replicas)
             advice = [*on_origins(way[0], strand, case), *on_collectives(way, case)]
     except (LookupError, AttributeError):
-        rows, advice = [], ["The way cannot be told, as the Ir was edited after it was compiled."]
+        rows, advice = [], [_EDITED]
     return "\n".join([what, *rows, *(f"- {each}" for each in (*first, *advice, *last))])
 
 

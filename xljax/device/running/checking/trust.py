@@ -21,7 +21,7 @@ from xljax.tracing.usage import Usage
 
 
 class Trust:
-    """Which replicas have had equal data in all runs of a loaded program, and what that proves."""
+    """Tracks which replicas have had equal inputs in all runs, and whether checks can then fail."""
 
     def __init__(self, program: Signature) -> None:
         self._usage = program.usage
@@ -31,7 +31,7 @@ class Trust:
         together = (0,) * self._ir.replication_factor
         self._seen: dict[Stream, Labels] = {s: together for s in streams if s not in unaligned}
         self.holds: bool | None = None
-        """Whether no comparison can fail. It is None before the first run, and stays False."""
+        """Whether no comparison can fail, or None before the first run. Once False, it stays so."""
 
     def update(self, inputs: Mapping[Any, np.ndarray]) -> None:
         """Take account of the inputs of a run that is about to start."""
@@ -39,7 +39,8 @@ class Trust:
             return
         seen = {stream: _refined(old, stream, inputs[stream]) for stream, old in self._seen.items()}
         if self.holds is None or seen != self._seen:
-            is_unedited = self._ir._journal.edits == self._usage.edits  # or it is another program
+            # A proof about an edited Ir would say nothing about the compiled program.
+            is_unedited = self._ir._journal.edits == self._usage.edits
             self.holds = is_unedited and self._proves(seen)
             self._seen = seen
 
@@ -61,7 +62,7 @@ def _refined(labels: Labels, stream: Stream, data: np.ndarray) -> Labels:
 
 
 def unaligned_streams(usage: Usage) -> set[Any]:
-    """Return the streams of which a conditional may have replicas read different rows."""
+    """Return the streams in branches that only some replicas may take, so that rows can differ."""
     return {
         resource
         for ops in usage.schedules.values()

@@ -26,11 +26,7 @@ def table(way: Sequence[Step], replicas: tuple[int, int]) -> list[str]:
     for (source, move), run in itertools.groupby(shown, lambda step: (line_of(step), step.move)):
         steps = [*run]
         if move is Move.COMPUTE:
-            names = [*dict.fromkeys(op_name(step, replicas) for step in steps)]
-            verb = "write" if writes(steps[-1], aliases) else "give"
-            text = (
-                f"{listed(names)} {verb}{'s' * (len(names) == 1)} {result_of(steps[-1], aliases)}"
-            )
+            text = _computed(steps, replicas, aliases)
         else:
             text = _told(steps, aliases)
         rows.append((str(source), text))
@@ -40,17 +36,27 @@ def table(way: Sequence[Step], replicas: tuple[int, int]) -> list[str]:
     if (hidden := len(rows) - _MOST_ROWS) > 1:
         rows[_MOST_ROWS // 2 : -_MOST_ROWS // 2] = [("...", f"{hidden:,} more steps")]
     width = max(len(source) for source, _ in rows)
-    return ["The difference came this way:", *(f"  {s:{width}}  {text}" for s, text in rows)]
+    return ["How the difference spread:", *(f"  {s:{width}}  {text}" for s, text in rows)]
+
+
+def _computed(steps: Sequence[Step], replicas: tuple[int, int], aliases: Aliases) -> str:
+    """Describe the ops on one line through which a difference passes."""
+    *earlier, last = (op_name(step, replicas) for step in steps)
+    verb = "writes" if writes(steps[-1], aliases) else "gives"
+    effect = f"{verb} {result_of(steps[-1], aliases)}"
+    if others := [name for name in dict.fromkeys(earlier) if name != last]:
+        return f"it passes through {listed(others)} to {last}, which {effect}"
+    return f"{last} {effect}"
 
 
 def _told(steps: Sequence[Step], aliases: Aliases) -> str:
-    """Describe steps that compute nothing. Of nested calls, the user wrote the outermost."""
+    """Describe steps that compute nothing. Of nested calls, only the outermost is named."""
     step = steps[-1] if steps[0].move is Move.RETURN else steps[0]
     subject = step.subject
     if step.move is Move.START:
         return _origin(subject)
     if not isinstance(subject, Op):
-        return f"an earlier run has left `{name_of(subject)}` different"
+        return f"`{name_of(subject)}` already differed after an earlier run"
     name = f"`{subject.operator.name}`"
     if step.move is Move.ENTER and (parameter := steps[-1].tensor) is not None:
         return f"{name} passes it to the {_graph(parameter)} as `{parameter.name}`"
@@ -58,12 +64,12 @@ def _told(steps: Sequence[Step], aliases: Aliases) -> str:
         verb = "copies it back to" if writes(step, aliases) else "returns it as"
         return f"{name} {verb} {result_of(step, aliases)}"
     if step.move is Move.BRANCH:
-        return f"{name} takes different branches"
-    return f"{name} puts it in a remote buffer"
+        return f"{name} takes different branches on different replicas"
+    return f"{name} stores it in a remote buffer"
 
 
 def _branch_writes(fork: Step, after: Step | None, aliases: Aliases) -> list[tuple[str, str]]:
-    """Return rows for the ops by which a conditional's branches overwrite what then differs."""
+    """Return rows for the ops in a conditional's branches that write the value which differs."""
     op = fork.subject
     assert isinstance(op, Op)
     if after is None or after.subject is not op or after.tensor is None:
@@ -80,7 +86,7 @@ def _branch_writes(fork: Step, after: Step | None, aliases: Aliases) -> list[tup
             for inner in map(writer.parameter_at, indices):
                 pending += [] if inner is None else [(each, inner) for each in inner.graph.ops]
     named = sorted({(each.source, each.operator.name) for each in writers})[:_MOST_NAMES]
-    return [(str(source), f"`{name}` writes in one of them") for source, name in named]
+    return [(str(source), f"`{name}` writes in one of the branches") for source, name in named]
 
 
 def _stores(transfer: Transfer) -> bool:
@@ -89,20 +95,22 @@ def _stores(transfer: Transfer) -> bool:
 
 def _origin(origin: Origin) -> str:
     if isinstance(origin, Op):
-        why = "depends on a member's rank" if origin.operator.collective else "may differ on each"
-        return f"the result of `{origin.operator.name}` {why}"
+        if origin.operator.collective:
+            return f"the result of `{origin.operator.name}` depends on the replica's rank"
+        return f"the result of `{origin.operator.name}` may differ between replicas"
     if isinstance(origin, Stream):
         part = "seed" if is_seed(origin) else "data"
         return f"the stream `{name_of(origin)}` brings each its own {part}"
     if origin._split is not None and origin._split.cuts:
         return f"the variable `{origin.name}` is split among the replicas"
-    is_sharded = origin.remote_slot is not None and origin.remote_slot.sharded
-    part = "shard" if is_sharded else "seed" if is_seed(origin) else "value"
-    return f"the variable `{origin.name}` holds a different {part} on each"
+    if origin.remote_slot is not None and origin.remote_slot.sharded:
+        return f"the variable `{origin.name}` is sharded over the replicas"
+    held = "seeds" if is_seed(origin) else "values"
+    return f"the variable `{origin.name}` holds different {held} on different replicas"
 
 
 def op_name(step: Step, replicas: tuple[int, int]) -> str:
-    """Return the name of a step's op, with a note if it is a collective over other groups."""
+    """Return the name of a step's op, with a note if its groups separate the two replicas."""
     op = step.subject
     assert isinstance(op, Op)
     loads = (t.operator.name for t in transfers_of(op) if t.output(op) is step.tensor)
@@ -110,7 +118,7 @@ def op_name(step: Step, replicas: tuple[int, int]) -> str:
     if (collective := op.operator.collective) is not None and collective.communicates:
         members = collective.groups_among(op.graph.ir.replication_factor).members().tolist()
         if not any(set(replicas) <= set(group) for group in members):
-            return f"{name} (whose groups keep replicas {replicas[0]} and {replicas[1]} apart)"
+            return f"{name} (with replicas {replicas[0]} and {replicas[1]} in different groups)"
     return name
 
 
@@ -125,7 +133,7 @@ def line_of(step: Step) -> Source:
 
 
 def _is_summing(step: Step) -> bool:
-    """Return whether a step only collects the parts of a gradient, on no line of its own."""
+    """Return whether a step is an addition that autodiff made to accumulate a gradient."""
     return isinstance(step.subject, Op) and isinstance(step.subject.operator, AddN)
 
 
