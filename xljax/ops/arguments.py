@@ -50,7 +50,7 @@ def known_ipu(t: Tensor, parameter: str) -> int:
 
 
 def is_several(value: Any) -> bool:
-    """Return whether an argument holds items. A string or an array of rank 0 is one value."""
+    """Return whether a value is iterable. Strings, tensors and arrays of rank 0 do not count."""
     is_iterable = isinstance(value, Iterable) and not isinstance(value, str | Tensor)
     return is_iterable and getattr(value, "ndim", 1) > 0
 
@@ -71,7 +71,7 @@ def as_integers(value: Any) -> Shape:
 
 
 def check_choice(parameter: str, value: Any, choices: Any) -> None:
-    """Raise ValueError unless a value is among those of a `Literal` type."""
+    """Raise ValueError unless the `Literal` type `choices` allows a value. Use it in `infer`."""
     if value not in get_args(choices):
         raise ValueError(f"`{parameter}` must be one of {get_args(choices)}, not {value!r}.")
 
@@ -79,7 +79,7 @@ def check_choice(parameter: str, value: Any, choices: Any) -> None:
 def require_choice(
     parameter: str, value: Any, choices: Any, error: type[Exception] = ValueError
 ) -> None:
-    """Raise an error that names the user's line unless a value is among those of a `Literal`."""
+    """Call `check_choice` outside `infer`, where nothing else adds the user's line to an error."""
     try:
         check_choice(parameter, value, choices)
     except ValueError as problem:

@@ -55,7 +55,7 @@ def check_broadcasts_to(shape: Shape, target: Shape) -> None:
 
 
 def broadcast(first: TensorSpec, *others: TensorSpec) -> TensorSpec:
-    """Return the spec of an elementwise result: the first dtype, and any shard's meta shape."""
+    """Return the broadcast spec. It has the dtype of `first`, and the meta shape of any shard."""
     specs = (first, *others)
     if all(other == first and not other.meta_shape for other in others):
         return first
@@ -89,5 +89,5 @@ def resolve_axis(axis: int, rank: int) -> int:
 
 
 def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
-    """Return a shape with one axis, counted from the front, replaced by any number of axes."""
+    """Return `shape` with `sizes` in place of the non-negative `axis`. No sizes remove it."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])

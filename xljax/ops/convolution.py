@@ -51,7 +51,7 @@ class Convolution(Product):
         hints: Sequence[Any],
         **sizes: Sizes,
     ) -> Self:
-        """Make the operator from a function's arguments, given in the order of the fields."""
+        """Make the operator from a user's arguments. `window` is stride, padding and dilation."""
         require_choice("pad_type", pad_type, PadType)
         fields: list[Any] = [*map(as_sizes, window), groups, pad_type]
         fields += map(_as_hint, hints)
@@ -234,6 +234,7 @@ class ConvTranspose(Convolution):
         return [axis._replace(end=axis.end - extra) for axis, extra in zip(axes, extras)]
 
     def _cropped_to(self, size: int, axis: Sweep, extra: int) -> Sweep:
+        """Return the sweep that crops the result, with `extra` output padding, to `size`."""
         if self.pad_type == "valid":
             raise ProgramError("`pad_type` cannot be 'valid' if `output_shape` sets the padding.")
         if (total := _full_size(axis) + extra - size) < 0:
@@ -270,6 +271,7 @@ class ConvTranspose(Convolution):
 
 
 def _full_size(axis: Sweep) -> int:
+    """Return the size of a transposed convolution's result on one axis, before it is cropped."""
     return axis.stride * (axis.size - 1) + axis.extent
 
 

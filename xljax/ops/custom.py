@@ -29,7 +29,7 @@ from xljax.ops.custom_rules import traced, with_rules_traced
 
 @dataclass(frozen=True)
 class Custom(Operator):
-    """A function that has been traced already, so that later changes in Python do not reach it."""
+    """Runs a user's function as a jaxpr, so that later changes to Python state do not affect it."""
 
     title: str = field(repr=False)
     parameters: tuple[str, ...] = field(repr=False)
@@ -110,10 +110,8 @@ class Custom(Operator):
         parameters = (*(f"gradient_{index}" for index in given), *self.parameters)
         outputs = tuple(op.operand(index).spec for index in wrt)
         jaxpr = part_of(both, slice(None), slice(len(wrt)))
-        title, repeated = (
-            f"{self.title}_grad",
-            part_of(both, slice(len(given), None), slice(len(wrt), None)),
-        )
+        repeated = part_of(both, slice(len(given), None), slice(len(wrt), None))
+        title = f"{self.title}_grad"
         return Custom(title, parameters, jaxpr, inputs, outputs, forward=self, repeated=repeated)
 
 

@@ -25,7 +25,7 @@ from xljax.primitives import REPLICA_AXIS
 
 
 def traced(function: Callable[..., Any], types: Sequence[Any], replicas: int) -> ClosedJaxpr:
-    """Return a function's jaxpr, with its own copy of each constant, on the host."""
+    """Return a function's jaxpr. Its constants are copied, so the caller cannot change them."""
     jaxpr = jax.make_jaxpr(function, axis_env=[(REPLICA_AXIS, replicas)])(*types)
     return ClosedJaxpr(jaxpr.jaxpr, [c if is_key(c) else np.array(c) for c in jaxpr.consts])
 
@@ -36,6 +36,7 @@ def with_rules_traced(jaxpr: ClosedJaxpr, replicas: int) -> ClosedJaxpr:
 
 
 def _settled(replicas: int, equation: JaxprEqn) -> JaxprEqn:
+    """Return an equation with its custom rule traced, or with those of its inner jaxprs traced."""
     if equation.primitive not in (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p):
         return map_inside(functools.partial(_settled, replicas), equation)
     with contextlib.suppress(Exception):  # `autodiff` reports the error if it needs the rule
@@ -44,6 +45,7 @@ def _settled(replicas: int, equation: JaxprEqn) -> JaxprEqn:
 
 
 def _with_own_rule(equation: JaxprEqn, replicas: int) -> JaxprEqn:
+    """Trace the rule of a `custom_jvp` or `custom_vjp` call, and return a call that uses it."""
     primitive, params = equation.primitive, equation.params
     inputs, outputs = [v.aval for v in equation.invars], [v.aval for v in equation.outvars]
     captured, given = params["num_consts"], _inexact(outputs)

@@ -26,7 +26,7 @@ times the size of the window."""
 
 @dataclass(frozen=True)
 class Windowed(Operator):
-    """An operator on the window of input 0 that starts at input 1."""
+    """An operator on a window of its first input. Its second input holds the window's start."""
 
     axes: Shape
     sizes: Shape

@@ -148,7 +148,7 @@ class Exp(Unary):
 
 
 def exp(t: Tensor) -> Tensor:
-    """Return `e ** t`, element by element. For integers, the result is truncated."""
+    """Return the exponential of each element of `t`. For integers, the result is truncated."""
     return Exp()(t)
 
 
@@ -168,7 +168,7 @@ def log(t: Tensor) -> Tensor:
 
 
 class LogOfBase(Log):
-    """The divisor in `log2`, which an integer type would truncate to zero."""
+    """The `log(2)` that `log2` divides by. It refuses integers, which would truncate it to 0."""
 
     name = "log"
 

@@ -47,7 +47,7 @@ class Transfer(NamedTuple):
     first_output: int = 0
 
     def inputs(self, op: Op) -> list[Tensor]:
-        """Return the destination or the data, and then any offset."""
+        """Return the tensor that is loaded into or stored, and a remote transfer's offset."""
         return [op.operand(self.first_input + i) for i in range(len(self.operator.operands))]
 
     def output(self, op: Op) -> Tensor | None:
@@ -68,7 +68,7 @@ class Exchange(Operator):
     differentiable = ()
 
     def transfers(self, op: Op) -> Sequence[Transfer]:
-        """Return what the op transfers, in order."""
+        """Return the op's loads and stores, in the order in which they run."""
         return [Transfer(self, op.placement, op.source)]
 
     def infer(self, *inputs: TensorSpec) -> Sequence[TensorSpec]:

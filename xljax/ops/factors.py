@@ -1,6 +1,7 @@
 """Scale factors, which are numbers or scalar tensors.
 
-For each factor, an operator has a field that holds a number and an input that takes a tensor.
+For each factor, an operator has a field for a number and an input for a tensor. The one that is not
+used is None.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ def is_number(factor: Any) -> bool:
 
 
 def split_factor(factor: Any) -> tuple[float | None, Tensor | None]:
-    """Return a factor as `(field, input)`, one of which is None."""
+    """Return `(number, None)` for a factor that is a number, and otherwise `(None, factor)`."""
     return (float(factor), None) if is_number(factor) else (None, factor)
 
 
@@ -39,7 +40,7 @@ def check_given(parameter: str, number: float | None, tensor: TensorSpec | None)
 
 
 def join_factor(number: float | None, value: Array | None, like: Array) -> Array:
-    """Undo `split_factor` while tracing: return a scalar with the dtype of `like`."""
+    """Return a factor, given as a number or a traced value, as a scalar of the dtype of `like`."""
     if number is not None and is_integer(like):
         # Wrap around explicitly: converting an out-of-range float depends on the processor.
         return jnp.asarray(np.uint32(int(number) % 2**32).astype(like.dtype))
@@ -47,7 +48,10 @@ def join_factor(number: float | None, value: Array | None, like: Array) -> Array
 
 
 def ready_to_scale(x: Array, *parts: float | Array | None) -> Array:
-    """Return `x` as floats, unless it holds integers and each of `parts` is integral too."""
+    """Return `x` in the dtype in which to combine it with `parts`, its factors and addends.
+
+    Integers stay integers, and so exact, if all parts are whole. Otherwise `x` becomes a float.
+    """
     is_whole = all(
         part % 1 == 0 if isinstance(part, int | float) else not is_inexact(part)
         for part in parts

@@ -41,9 +41,10 @@ def log2_scale_checks(op: Op, log2_scale: Array) -> Sequence[Check]:
 
 @dataclass(frozen=True)
 class CheckLog2Scale(Operator):
-    """Only the range check of a float8 op, for when a rewrite moves its arithmetic to other ops."""
+    """Checks the range of a float8 op's scale, after a transform has replaced that op by others."""
 
     title: str = field(repr=False)
+    """The name of the op that was replaced."""
     has_effects = True
 
     @property

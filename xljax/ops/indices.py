@@ -35,7 +35,7 @@ def unwrapped(indices: Array) -> Array:
 
 
 def take(x: Array, indices: Array, axis: int) -> Array:
-    """Return the slices at `indices`, or zeros if out of range. `axis` counts from the front."""
+    """Return the slices at `indices` along a non-negative axis, with zeros where out of range."""
     if not x.size:
         return jnp.zeros(resized(x.shape, axis, *indices.shape), x.dtype)
     return (_take_narrow if is_narrow_float(x) else _take)(x, unwrapped(indices), axis)

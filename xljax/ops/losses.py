@@ -31,7 +31,7 @@ _LEAST_DIVISOR = 1e-10
 
 @dataclass(frozen=True)
 class LabelledLoss(Operator):
-    """A loss for each labelled item, and their reduction."""
+    """An operator that computes a loss for each labelled item, and then reduces those losses."""
 
     ignore_index: int | None
     reduction: LossReduction
@@ -43,7 +43,7 @@ class LabelledLoss(Operator):
         return TensorSpec(labels.shape if self.reduction == "none" else (), probs.dtype)
 
     def counted(self, labels: Array) -> Array:
-        """Return which items are not ignored."""
+        """Return a mask of the items whose label is not `ignore_index`."""
         if self.ignore_index is None:
             return jnp.ones(labels.shape, bool)
         # In 32 signed bits, -1 also matches the largest unsigned label.
@@ -57,7 +57,7 @@ class LabelledLoss(Operator):
         return jnp.where(counted, values, 0)
 
     def reduce(self, losses: Array, labels: Array) -> Array:
-        """Return the loss, given that of each item."""
+        """Apply the reduction to the losses of the items."""
         shares = self.shares(losses, labels)
         return shares if self.reduction == "none" else shares.sum()
 
@@ -183,7 +183,10 @@ def nll_loss_with_softmax_grad(
 ) -> tuple[Tensor, Tensor]:
     """Return the negative log-likelihood loss of a softmax, and its gradient for the logits.
 
-    This starts a backward pass without `autodiff`. The op itself cannot be differentiated.
+    An item's loss is `-log(probs[..., label] + 1e-7)`, and its gradient is
+    `(probs - onehot(label)) * loss_grad`. A mean divides both by the number of items that count.
+
+    This starts a backward pass without `autodiff`. No gradient flows through the op itself.
 
     Args:
         probs: The softmax of the logits, with the classes on the last axis.

@@ -1,4 +1,4 @@
-"""Marks on values, which change nothing until a program is partitioned or cut into stages."""
+"""Sharding constraints and stage boundaries. They are identities that transforms look for."""
 
 from __future__ import annotations
 
@@ -19,9 +19,12 @@ Spec: TypeAlias = tuple[tuple[str, ...] | None, ...]
 
 
 def _mark(name: str, batched: Any) -> Primitive:
-    """Return a primitive that gives its operand back, and marks the gradient in the same way."""
+    """Return an identity primitive whose gradient is the same primitive.
+
+    Under `vmap`, `batched` takes the batch axis and the parameters, and returns new parameters.
+    """
     primitive = primitives.define(name, lambda x, **_: x)
-    del primitives.DEFINITIONS[primitive]
+    del primitives.DEFINITIONS[primitive]  # so that it is never inlined
     ad.deflinear2(primitive, lambda dy, _, **params: [primitive.bind(dy, **params)])
     batching.primitive_batchers[primitive] = lambda xs, axes, **params: (
         primitive.bind(*xs, **batched(*axes, **params)),

@@ -20,7 +20,7 @@ __all__ = ["batch_norm_inference", "group_norm", "layer_norm"]
 
 @dataclass(frozen=True)
 class GroupNorm(Operator):
-    """Its outputs are the result, and each group's mean and inverse standard deviation."""
+    """Outputs the normalised tensor, then each group's mean and inverse standard deviation."""
 
     num_groups: int
     eps: float

@@ -92,10 +92,10 @@ def argmin(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
 
 @dataclass(frozen=True)
 class Median(Reduction):
-    """Its second output is the chosen element's row-major index within the reduced axes."""
+    """Outputs the medians, and the row-major index of each within the reduced axes."""
 
     input_shape: Shape
-    """For the gradient, which saves only the indices."""
+    """The gradient needs this shape, but saves only the indices."""
     saves = SavesOnly(inputs=(), outputs=(1,))
 
     def infer(self, t: TensorSpec) -> list[TensorSpec]:
@@ -150,7 +150,7 @@ class Topk(Operator):
     sorted: bool
     available_memory_proportion: float | None
     input_shape: Shape
-    """For the gradient, which saves only the indices."""
+    """The gradient needs this shape, but saves only the indices."""
     saves = SavesOnly(inputs=(), outputs=(1,))
 
     def infer(self, t: TensorSpec) -> list[TensorSpec]:
@@ -194,8 +194,8 @@ def topk(
         k: The number of values to take.
         axis: The axis to search along.
         largest: Whether to take the largest values or the smallest.
-        sorted: A hint, which has no effect: the values are always sorted.
-        available_memory_proportion: A hint, which has no effect.
+        sorted: A hint with no effect on results: the values are always sorted.
+        available_memory_proportion: A hint with no effect on results.
 
     Returns:
         The values and their int32 indices. Both have the shape of `t`, with size `k` on `axis`.

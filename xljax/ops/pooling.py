@@ -27,7 +27,7 @@ __all__ = ["average_pool", "max_pool"]
 
 @dataclass(frozen=True)
 class Pool(Operator):
-    """A reduction over each position of a window."""
+    """An operator that slides a window over an image, and reduces the elements under it."""
 
     kernel_size: Shape
     stride: Shape
@@ -118,9 +118,11 @@ def average_pool(
         out_pads: Only zeros are supported.
         dilation: The spacing of the window's elements on each spatial axis, by default 1.
         in_dilations: Only ones are supported.
-        auto_pad: `"valid"` does not pad. `"same_upper"` and `"same_lower"` pad for
-            `ceil(size / stride)` outputs, and put any odd element at the end or the start.
-        ceil_mode: Whether to keep a last window that runs over the end of the padded image.
+        auto_pad: `"valid"` does not pad. `"same_upper"` and `"same_lower"` pad so that an axis has
+            `ceil(size / stride)` outputs. If the padding is odd, the extra element goes at the end
+            or at the start, respectively.
+        ceil_mode: Whether to round the number of windows up. Unlike in PyTorch, the last window is
+            kept even if it starts beyond the image.
 
     Returns:
         A tensor of shape `(N, C, *positions)`, with an element for each position of the window.
@@ -226,9 +228,11 @@ def max_pool(
         out_pads: Only zeros are supported.
         dilation: The spacing of the window's elements on each spatial axis, by default 1.
         in_dilations: Only ones are supported.
-        auto_pad: `"valid"` does not pad. `"same_upper"` and `"same_lower"` pad for
-            `ceil(size / stride)` outputs, and put any odd element at the end or the start.
-        ceil_mode: Whether to keep a last window that runs over the end of the padded image.
+        auto_pad: `"valid"` does not pad. `"same_upper"` and `"same_lower"` pad so that an axis has
+            `ceil(size / stride)` outputs. If the padding is odd, the extra element goes at the end
+            or at the start, respectively.
+        ceil_mode: Whether to round the number of windows up. Unlike in PyTorch, the last window is
+            kept even if it starts beyond the image.
         storage_order: Only `"row"` is supported.
 
     Returns:

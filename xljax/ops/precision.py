@@ -15,7 +15,7 @@ def is_inexact(x: Array) -> bool:
 
 
 def is_integer(x: Array) -> bool:
-    """Return whether `x` holds integers, which booleans are not."""
+    """Return whether `x` holds integers. Booleans do not count."""
     return jnp.issubdtype(x.dtype, jnp.integer)
 
 
@@ -45,7 +45,7 @@ def matched(x: Array, like: Array) -> Array:
 
 
 def scalar_like(x: Array, value: float) -> Any:
-    """Return a number in the dtype of `x`. For integers it truncates, and stops at their limits."""
+    """Return a number in the dtype of `x`. For integers, it is truncated and saturates."""
     if is_integer(x):
         limits = np.iinfo(x.dtype)
         value = min(max(value, limits.min), limits.max)

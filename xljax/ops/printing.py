@@ -74,7 +74,7 @@ class Style(NamedTuple):
 
 @dataclass(frozen=True)
 class PrintTensor(Elementwise):
-    """A copy. The tracer adds the printing, since it must be ordered against all other prints."""
+    """Copies a tensor. The tracer adds the printing, because it has to keep all prints in order."""
 
     title: str
     print_self: bool
@@ -136,7 +136,8 @@ def print_tensor(
         summarise_threshold: Larger tensors show only their edges. 0 turns that off.
         edge_items: The number of items at each end of an axis in such a summary.
         max_line_width: Where lines wrap. With 0 they do not.
-        digits: The number of digits after the point. 0 has the effect of the format "none".
+        digits: The number of digits after the point, which for "auto" is an upper limit. 0 has the
+            effect of the format "none".
         float_format: "fixed", "scientific", "auto" to choose by the values, or "none" for the
             shortest exact form, unaligned.
         separator: The character between elements.

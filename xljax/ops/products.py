@@ -35,7 +35,7 @@ class Product(Operator):
         return lhs
 
     def multiply(self, lhs: Array, rhs: Array) -> Array:
-        """Compute the output from inputs that have the dtype to accumulate in."""
+        """Compute the output. Both inputs have already been cast to the accumulator's dtype."""
         raise NotImplementedError
 
     def infer(self, *specs: TensorSpec) -> TensorSpec:

@@ -157,7 +157,7 @@ class Dropout(Seeded, Elementwise):
     saves = Saves.CONTROLS
 
     def mask_shape(self, shape: Shape) -> Shape:
-        """Return the shape of the mask for an input's."""
+        """Return the shape of the mask for an input of this shape."""
         return shape
 
     def infer(self, t: TensorSpec, seed: TensorSpec) -> TensorSpec:

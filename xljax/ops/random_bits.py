@@ -74,7 +74,7 @@ def fractions(seed: Array, shape: Shape, dtype: DTypeLike) -> Array:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def survivors(seed: Array, shape: Shape, p: float) -> Array:
-    """Return booleans, each of which is false with probability `p`, which is below 1."""
+    """Return a dropout mask, in which each element is false with a probability `p` below 1."""
     drawn, _ = _threefry(_key(seed), _counters(shape), _NUMBERS)
     return lax.optimization_barrier(drawn >= jnp.uint32(int(p * 2**32)))
 
@@ -85,4 +85,5 @@ def _jax_bits(k0: Array, k1: Array, positions: Array) -> Array:
 
 
 jax_bits_p = primitives.define("threefry_bits", _jax_bits, lambda k0, k1, positions: positions)
-"""Gives the elements at some flat positions of `jax.random.bits`, from the two words of its key."""
+"""Computes only some elements of `jax.random.bits`, so that the partitioner can split a draw. Its
+operands are the two words of the key, and the elements' flat positions."""

@@ -48,7 +48,7 @@ class Reduction(Operator):
 
     @classmethod
     def over(cls, t: Tensor, axis: Axes, keepdims: bool, *attributes: Any) -> Tensor:
-        """Add the op, with the arguments as users give them."""
+        """Convert a user's arguments, add the op and return its first output."""
         return cls(None if axis is None else as_integers(axis), bool(keepdims), *attributes)(t)
 
     def axes(self, rank: int) -> tuple[int, ...]:
@@ -63,7 +63,7 @@ class Reduction(Operator):
         return TensorSpec(shape, t.dtype)
 
     def reduce(self, function: Any, x: Array, **options: Any) -> Array:
-        """Apply a function with the signature of NumPy's reductions."""
+        """Reduce `x` over the operator's axes with a function such as `jnp.sum`."""
         return function(x, self.axes(x.ndim), keepdims=self.keepdims, **options)
 
     def total(self, x: Array) -> Array:
@@ -121,7 +121,8 @@ class Mean(Reduction):
 def mean(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Return the mean over some axes, by default all.
 
-    The result has the dtype of `t`, so the mean of integers is truncated towards zero.
+    The result has the dtype of `t`, so the mean of integers is truncated towards zero. Their sum
+    has that dtype too and can wrap, so cast narrow integers, such as uint8 pixels, first.
 
     Args:
         t: The tensor to reduce.
@@ -167,7 +168,7 @@ class Extreme(Reduction):
     saves = Saves.INPUTS | Saves.RESULT
 
     def pick(self, function: Any, x: Array) -> Array:
-        """Reduce, and give NaN wherever there is one. On large inputs XLA would skip it."""
+        """Reduce with `jnp.max` or `jnp.min`, and pass on NaNs, which XLA skips in large inputs."""
         y = self.reduce(function, as_number(x))
         return jnp.where(self.reduce(jnp.any, jnp.isnan(x)), jnp.nan, y) if is_inexact(x) else y
 

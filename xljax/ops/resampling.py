@@ -78,7 +78,7 @@ class Interpolate(Operator):
         return (indices + 0.5) / scale - 0.5
 
     def _pick(self, x: Array, sources: np.ndarray, axis: int) -> Array:
-        # A scale such as 0.6 is inexact, which must not decide on which side of a tie we land.
+        # Snap to the nearest half, so that the rounding error of a scale like 0.6 breaks no tie.
         halves = np.round(2 * sources) / 2
         sources = np.where(np.isclose(sources, halves, rtol=1e-7, atol=1e-7), halves, sources)
         nearest = {
@@ -102,7 +102,7 @@ class Interpolate(Operator):
 
 
 def _length(size: int, scale: float) -> float:
-    """Return an axis's scaled length, which is not yet whole, as float32 arithmetic gives it."""
+    """Return `size * scale`, computed in float32 and not rounded to a whole number."""
     return float(np.float32(size) * np.float32(scale))
 
 
@@ -142,7 +142,7 @@ def interpolate(
             `"round_prefer_ceil"`, `"floor"` or `"ceil"`. The other modes do not use it.
         coordinate_transformation_mode: Which coordinate of the input output `i` reads.
             `"half_pixel"` reads `(i + 0.5) / scale - 0.5`, and so does `"pytorch_half_pixel"`,
-            except that it reads 0 if the scaled size is 1. `"asymmetric"` reads `i / scale`, and
+            except that it reads 0 if `size * scale` is 1. `"asymmetric"` reads `i / scale`, and
             `"align_corners"` reads `i * (size - 1) / (size * scale - 1)`.
 
     Returns:
@@ -201,7 +201,10 @@ class RoiAlign(Operator):
         return jnp.einsum("rijyxc,rijyx->rcij", taps, weights)
 
     def _taps(self, start: Array, end: Array, bins: int, size: int) -> tuple[Array, Array]:
-        """Return the indices and weights along one axis, both by (region, bin, tap)."""
+        """Return the pixels that each bin reads along one axis, and their weights.
+
+        Both arrays have the axes (region, bin, tap). Each sample has two taps.
+        """
         samples = bins * self.sampling_ratio
         centres = (np.arange(samples, dtype=start.dtype) + 0.5).reshape(bins, -1)
         spacing = jnp.maximum(end - start, 1) / samples

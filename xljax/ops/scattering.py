@@ -25,11 +25,11 @@ ScatterReduction: TypeAlias = Literal["sum", "min", "max", "none"]
 
 @dataclass(frozen=True)
 class IndexedWrite(Operator):
-    """An operator that sends the elements of its data along an axis, to where indices say."""
+    """An operator that writes data into its output, at indexed positions along `axis`."""
 
     axis: int
     data_shape: Shape
-    """For the gradient, which need not save the data."""
+    """The gradient needs this shape, but does not always save the data."""
     available_memory_proportion: float | None
 
     def moves_slices(self, indices: Shape) -> bool:
@@ -37,28 +37,28 @@ class IndexedWrite(Operator):
         return False
 
     def block(self, indices: Shape) -> Shape:
-        """Return the shape of the leading part of the data that is sent."""
+        """Return the shape of the leading block of the data that the indices cover."""
         return self.data_shape if self.moves_slices(indices) else indices
 
     def sent(self, data: Array, indices: Array) -> Array:
-        """Return that part."""
+        """Return the leading block of the data that the indices cover. The rest is not written."""
         return data[tuple(map(slice, self.block(indices.shape)))]
 
     def destinations(self, indices: Array) -> tuple[Any, ...]:
-        """Return the key of the output's elements that `sent` goes to."""
+        """Return the index into the output, for `y.at[...]`, at which the data is written."""
         key: list[Any] = [*jnp.indices(indices.shape, jnp.uint32, sparse=True)]
         key[self.axis] = unwrapped(indices)
         return tuple(key)
 
     def received(self, y: Array, indices: Array) -> Array:
-        """Return, for each element of the data, that of `y` which it goes to, or else zero."""
+        """Gather `y` at each data element's destination, with zero for those that have none."""
         if not y.size or not indices.size:
             return jnp.zeros(self.data_shape, y.dtype)
         block = y.at[self.destinations(indices)].get(mode="fill", fill_value=0)
         return jnp.pad(block, [(0, n - sent) for n, sent in zip(self.data_shape, block.shape)])
 
     def overwritten(self, y: Array, indices: Array, values: Array | int) -> Array:
-        """Return `y` with values at the destinations."""
+        """Return a copy of `y` with `values` written at the destinations."""
         return y.at[self.destinations(indices)].set(values, mode="drop") if y.size else y
 
     def check_fit(self, indices: Shape, output: Shape) -> None:
@@ -119,7 +119,10 @@ def scatter(
         values: The values, in the dtype of `t`. If it is larger than `indices`, only its leading
             block is used.
         axis: The axis that the indices refer to.
-        available_memory_proportion: A hint, which has no effect.
+        available_memory_proportion: A hint with no effect on results.
+
+    Returns:
+        A new tensor with the shape and dtype of `t`.
 
     Raises:
         ProgramError: At compile, if `axis` is out of range, or the shapes or dtypes do not fit.
@@ -153,7 +156,7 @@ class ScatterReduce(IndexedWrite):
 
     @property
     def _kept_axes(self) -> list[int]:
-        """The axes along which a vector of indices varies: any groups', and the scattered one."""
+        """The axes that indices of whole slices vary along: 0 if there are groups, and `axis`."""
         return [0] * (self.group_size > 1) + [self.axis % len(self.data_shape)]
 
     def moves_slices(self, indices: Shape) -> bool:
@@ -256,11 +259,11 @@ def scatter_reduce(
         axis_size: The result's size on that axis, if there are no `initial_values`.
         enable_index_broadcast: If false, `indices` has the rank of `data` and may be smaller. Then
             only that leading block of `data` is sent.
-        available_memory_proportion: A hint, which has no effect.
+        available_memory_proportion: A hint with no effect on results.
 
     Returns:
-        A new tensor. It is like `initial_values`, or else like the data that is sent with
-        `axis_size` on `axis`.
+        A new tensor with the shape and dtype of `initial_values`. Without them, it has the dtype
+        and shape of the data that is sent, but the size `axis_size` on `axis`.
 
     Raises:
         ValueError: If `reduction` is unknown, or neither `initial_values` nor `axis_size` is given.
@@ -306,7 +309,7 @@ def grouped_scatter_reduce(
         group_size: The number of groups, which is the size of axis 0 of each operand. With 1, the
             operands have no axis of groups, and the op is `scatter_reduce`.
         enable_index_broadcast: If false, `indices` has the rank of `data` and may be smaller.
-        available_memory_proportion: A hint, which has no effect.
+        available_memory_proportion: A hint with no effect on results.
 
     Returns:
         The groups' results, stacked along axis 0.

@@ -1,4 +1,4 @@
-"""What `tensor[key]` and `tensor.diag()` mean."""
+"""The implementations of `tensor[key]` and `tensor.diag()`."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def _sliced(t: Tensor, parts: tuple[Any, ...]) -> Tensor:
 
 
 def _from_front(indices: np.ndarray, t: Tensor) -> np.ndarray:
-    """Count negative indices from the end, as for an int. `gather` would give zeros for them."""
+    """Make negative host indices count from the end. `gather` would give zeros for them."""
     if indices.dtype.kind != "i" or not t.rank or not (indices < 0).any():
         return indices
     return np.where(indices < 0, indices.astype(np.int32) + len(t), indices)

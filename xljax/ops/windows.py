@@ -13,8 +13,9 @@ from xljax.ir.spec import Shape
 from xljax.ops.arguments import as_integers
 
 PadType: TypeAlias = Literal["not_set", "same_upper", "same_lower", "valid"]
-"""`not_set` pads as given and `valid` not at all. The others pad for `ceil(size / stride)` outputs,
-with an odd unit at the end (upper) or the start (lower)."""
+"""How an image is padded. `"not_set"` uses the given padding, and `"valid"` pads nothing.
+`"same_upper"` and `"same_lower"` pad so that an axis has `ceil(size / stride)` outputs. If that
+padding is odd, the extra element goes at the end or at the start, respectively."""
 
 Sizes: TypeAlias = Sequence[int] | None
 
@@ -36,7 +37,7 @@ class Sweep(NamedTuple):
 
     @property
     def travel(self) -> int:
-        """How far the window can move."""
+        """The distance that the window can move within the padded axis."""
         return self.start + self.size + self.end - self.extent
 
     @property
@@ -77,7 +78,7 @@ def sweeps(
 
 
 def fitted(values: Shape, length: int, filler: int) -> Shape:
-    """Return values cut or filled to a length."""
+    """Return `values` truncated to `length`, or extended to it with `filler`."""
     return (values + (filler,) * length)[:length]
 
 
@@ -87,7 +88,7 @@ def as_sizes(value: Any) -> Shape:
 
 
 def channels_last(images: Array) -> Array:
-    """Return images in the order for which XLA's CPU kernels are made.
+    """Move the channels to the last axis, which is the layout of XLA's fast CPU kernels.
 
     Between one windowed op and the next, XLA cancels this against `channels_first`.
     """
@@ -95,5 +96,5 @@ def channels_last(images: Array) -> Array:
 
 
 def channels_first(images: Array) -> Array:
-    """Undo `channels_last`."""
+    """Move the channels from the last axis back to axis 1."""
     return jnp.moveaxis(images, -1, 1)

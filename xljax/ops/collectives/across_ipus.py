@@ -42,13 +42,13 @@ class AllReduce(Operator):
     op: CollectiveOps
     ipus: tuple[int, ...]
     identical_inputs: bool = False
-    """Whether each output is just its input."""
+    """Whether the forward op only copies each input, without reducing."""
     identical_grad_inputs: bool = False
-    """Whether each input's gradient is just that of its output."""
+    """Whether the gradient only copies each output's gradient, without summing."""
     reason: str = field(default="", kw_only=True)
     """Why a transform added the op, for printed programs, pictures and reports to show."""
     exact: bool = field(default=False, kw_only=True)
-    """Whether each reduction has a gradient, and not only the sum."""
+    """Whether `autodiff` is in its exact mode, in which not only `"add"` has a gradient."""
     operands = unplaced = ("ts",)
     saves = Saves.NOTHING
 
@@ -90,7 +90,7 @@ class AllReduce(Operator):
 
 
 class AllReduceGrad(AllReduce):
-    """The same reduction, under the name that gradient graphs show."""
+    """The gradient of an all-reduce. It differs only in its name in printed graphs."""
 
 
 def all_reduce(

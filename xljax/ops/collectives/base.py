@@ -26,13 +26,13 @@ from xljax.ops.collectives.transport import Groups, Transport
 Side: TypeAlias = Literal["operand", "result"]
 
 COLLECTIVES: dict[Primitive, Callable[..., Array]] = {}
-"""The primitive of each collective, with its function of a Transport and the operands."""
+"""The implementation of each collective's primitive. It takes a Transport, then the operands."""
 
 
 def define(
     name: str, function: Callable[..., Array], *abstract_eval: Callable[..., Any]
 ) -> Primitive:
-    """Return the primitive of a collective, which then works in every layout of replicas."""
+    """Register a collective's implementation for all layouts of replicas. Return its primitive."""
     primitive = primitives.define(name, functools.partial(function, Transport()), *abstract_eval)
     COLLECTIVES[primitive] = function
     return primitive
@@ -47,17 +47,17 @@ class ReplicaCollective(Operator):
     ipu: int | None = field(default=0, kw_only=True)
     """The op's IPU, for the jaxpr to show."""
     exact: bool = field(default=False, kw_only=True)
-    """Whether the gradient is the exact one, the transpose, in both modes of `autodiff`."""
+    """Whether the gradient is the op's true transpose, even when `autodiff` is in PopXL's mode."""
     reason: str = field(default="", kw_only=True)
     """Why a transform added the op, for printed programs, pictures and reports to show."""
     popxl_shares: ClassVar[Side | None] = None
-    """The value of `shared` unless `exact` is set, which it never is if `shared` is overridden."""
+    """The value of `shared` under PopXL's gradient. Leave it None if `shared` is overridden."""
     gradient_communicates: ClassVar[bool] = False
-    """Whether `grad` holds collectives too."""
+    """Whether `grad` communicates between replicas too."""
     depends_on_rank: ClassVar[bool] = True
     """Whether members may get different results, even from equal operands."""
     suffix: ClassVar[str] = "all_reduce"
-    """What the result's name adds to the operand's."""
+    """The result's name is the operand's name with this suffix."""
 
     @property
     def saves(self) -> SavesRule:
@@ -74,17 +74,17 @@ class ReplicaCollective(Operator):
 
     @property
     def shared(self) -> Side | None:
-        """The side, if any, that the gradient treats as a single value repeated on all members."""
+        """The operand or result that the gradient assumes to be equal on all members, if any."""
         return None if self.exact else self.popxl_shares
 
     @property
     def always_shares(self) -> bool:
-        """Whether the gradient counts a repeated loss once in both modes of `autodiff`."""
+        """Whether the gradient makes the assumption of `shared` even in the exact mode."""
         return self.shared is not None and self.popxl_shares is None
 
     @property
     def inherited(self) -> dict[str, Any]:
-        """The fields that the operators of the gradient take over."""
+        """The keyword fields to pass on to the operators that compute the gradient."""
         return {"ipu": self.ipu, "exact": self.exact, "reason": self.reason}
 
     def with_exact_gradient(self) -> Operator:
@@ -132,7 +132,7 @@ class Tiled(ReplicaCollective):
 
     group: Groups
     axis: int
-    """Counted from the front."""
+    """The axis to cut or join along. It is never negative."""
 
 
 def whole_shape(block: Shape, axis: int, count: int) -> Shape:
@@ -155,7 +155,7 @@ def _length(shape: Shape, axis: int) -> int:
 
 
 def abstract_result(x: Any, *, group: Groups, shape: Shape | None = None, **_: Any) -> Any:
-    """Return the abstract value of a result of this shape, by default that of a flat piece."""
+    """Return the abstract value of a result of `shape`, which defaults to a flat shard of `x`."""
     return primitives.reshaped(x, (shard_size(x.size, group.size),) if shape is None else shape)
 
 

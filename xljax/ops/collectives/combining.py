@@ -17,7 +17,7 @@ from xljax.ops.precision import as_number
 CollectiveOps: TypeAlias = Literal["add", "mean", "mul", "min", "max", "and", "or", "square_add"]
 """How a reduction combines values. `"and"` and `"or"` are logical; `"square_add"` sums squares."""
 Fold: TypeAlias = Callable[[Array, Array], Array]
-"""Combines two members' values."""
+"""A binary function, such as `jnp.add`, that combines the values of two members."""
 
 FOLDS: dict[str, Fold] = {"add": jnp.add, "mul": jnp.multiply, "min": smaller, "max": larger}
 
@@ -43,7 +43,7 @@ def check_reducible(op: CollectiveOps, dtype: dtypes.dtype) -> None:
 
 
 def combine(op: CollectiveOps, x: Array, size: int, over: Callable[[Fold, Array], Array]) -> Array:
-    """Reduce over `size` members, given a function that applies a fold across them.
+    """Reduce `x` over `size` members. `over(fold, terms)` must combine their terms with `fold`.
 
     Narrow types accumulate in 32 bits, and are rounded or wrapped once.
     """
@@ -57,7 +57,7 @@ def combine(op: CollectiveOps, x: Array, size: int, over: Callable[[Fold, Array]
 
 
 def fold_rows(fold: Fold, rows: Array) -> Array:
-    """Apply a fold across members whose values are the rows of one array.
+    """Reduce the leading axis of `rows`, which has one row for each member, with `fold`.
 
     It is a tree reduction, because XLA's own over a leading axis is slow and can skip a NaN.
     """

@@ -1,7 +1,7 @@
 """The all-gather and the slice, each of which is the other's gradient in PopXL.
 
-Each has a flat form, for shards, and a tiled one, which works along an axis. Their transposes are
-the reduce-scatter, and padding with zeros.
+Each has a flat form, for shards, and a tiled one, which works along an axis. The exact gradient of
+the all-gather is the reduce-scatter, and that of the slice is padding with zeros.
 """
 
 from __future__ import annotations
@@ -78,7 +78,7 @@ class ReplicatedAllGather(ReplicaCollective):
         return TensorSpec(self.shape, t.dtype)
 
     def apply(self, x: Array) -> Array:
-        # This is not in `validate`, so that `check_shard_order` can first name the scatter.
+        # `validate` would run before `check_shard_order`, whose error also names the scatter.
         if self.group.size * x.size < math.prod(self.shape):
             raise ProgramError(
                 f"The shards of {self.group.size} replicas are too few to fill {self.shape}. "
@@ -118,7 +118,7 @@ class TiledAllGather(Tiled):
 
 
 class ReplicatedSlice(Scattering):
-    """Takes this member's flat piece. Unless it is exact, all should have the same operand."""
+    """Takes this member's flat piece. PopXL's gradient assumes equal operands on all members."""
 
     communicates = False
     popxl_shares = "operand"
@@ -137,7 +137,7 @@ class ReplicatedSlice(Scattering):
 
 
 class TiledSlice(Tiled):
-    """Takes this member's block. Unless it is exact, all should have the same operand."""
+    """Takes this member's block. PopXL's gradient assumes equal operands on all members."""
 
     name = suffix = "replicated_slice"
     communicates = False

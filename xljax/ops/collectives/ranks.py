@@ -1,4 +1,4 @@
-"""A replica's own place in its group."""
+"""The op that gives a replica its rank within its group."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def replica_index(group: ReplicaGrouping | None = None) -> Tensor:
             replica among all, those of other processes included.
 
     Returns:
-        An int32 scalar, from 0 up to the group's size.
+        An int32 scalar, from 0 to one less than the group's size.
 
     Raises:
         NotImplementedError: If the grouping has no constant stride.

@@ -37,7 +37,7 @@ all_reduce_p = define("replicated_all_reduce", _all_reduce)
 
 @dataclass(frozen=True)
 class ReplicatedAllReduce(ReplicaCollective, Elementwise):
-    """Its exact gradient is in `transforms/gradients/reductions.py`."""
+    """Reduces over each group. `transforms/gradients/reductions.py` has its exact gradient."""
 
     op: CollectiveOps
     depends_on_rank = False

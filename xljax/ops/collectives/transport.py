@@ -89,7 +89,7 @@ class Transport:
         return lax.all_gather(x, **_over(group)) if group.size > 1 and x.size else x[None]
 
     def reduce(self, fold: Fold, x: Array, group: Groups) -> Array:
-        """Return the fold of the members' values."""
+        """Return the members' values, reduced with `fold`."""
         if group.size == 1 or not x.size:
             return x
         if fold is jnp.add:
@@ -97,7 +97,7 @@ class Transport:
         return join(self.gather(self.scatter(fold, x, group), group), x.shape)
 
     def scatter(self, fold: Fold, x: Array, group: Groups, **piece: Any) -> Array:
-        """Return this member's piece, as `cut` makes it, of the fold of the members' values."""
+        """Reduce the members' values with `fold`, `cut` the result and return this rank's piece."""
         pieces = cut(x, group.size, **piece)
         if group.size == 1 or not x.size:
             return pieces[0]
@@ -125,7 +125,7 @@ class Transport:
         return jnp.where((self.replica() == np.array(missed, np.int32)).any(), jnp.zeros_like(y), y)
 
     def permute_by_gather(self, x: Array, pairs: Pairs, group: Groups) -> Array:
-        """Return what `permute` does, by sending each value to all members."""
+        """Implement `permute` with an all-gather, from which each member picks its value."""
         if not x.size:
             return x
         return self.own_piece(permuted(self.gather(x, group), pairs), group, shape=x.shape)
@@ -133,15 +133,15 @@ class Transport:
     def compare(self, distance: Callable[[Array, Array], Array], x: Array, group: Groups) -> Array:
         """Return the distance of this member's value from the previous member's, and 0 on rank 0.
 
-        All members before the first that differs equal rank 0, so that one gets its distance from
-        rank 0.
+        The first member with a non-zero distance follows members that all equal rank 0, so its
+        result is also its distance from rank 0.
         """
         ring = tuple((rank, (rank + 1) % group.size) for rank in range(group.size))
         found = distance(x, self.permute(x, ring, group))
         return jnp.where(group.rank_of(self.replica()) == 0, jnp.zeros_like(found), found)
 
     def add_within(self, x: Array, parts: Sequence[Sequence[int]]) -> Array:
-        """Return the sum over this replica's part. `parts` may be any partition of the replicas."""
+        """Sum `x` over the one of `parts` that holds this replica. Any partition is allowed."""
         return lax.psum(x, REPLICA_AXIS, axis_index_groups=parts)
 
     def own_piece(self, x: Array, group: Groups, **piece: Any) -> Array:

@@ -26,7 +26,7 @@ InputsDict: TypeAlias = Mapping[Tensor, Any]
 
 
 def bind(graph: Graph, positional: Iterable[Any], named: InputsDict | None) -> list[Tensor]:
-    """Return the tensor of the current graph for each input of `graph`."""
+    """Return the argument for each input of `graph`, as a tensor of the current graph."""
     values = match_inputs(graph, positional, named)
     return [as_argument(parameter, value) for parameter, value in zip(graph.inputs, values)]
 
@@ -85,7 +85,11 @@ def by_reference(graph: Graph, arguments: Sequence[Tensor]) -> tuple[int, ...]:
 
 @contextlib.contextmanager
 def with_stand_ins(graph: Graph, arguments: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Yield the arguments, with casts of by-reference ones that need one. Copy those back after."""
+    """Yield the arguments to pass to `graph`, with stand-ins for some by-reference ones.
+
+    A stand-in is a cast between bfloat16 and float32, to the dtype of the graph's input. After the
+    block, each is cast back and written to the caller's tensor.
+    """
     dtypes = {index: graph.inputs[index].dtype for index in by_reference(graph, arguments)}
     mixed = [index for index, dtype in dtypes.items() if needs_cast(arguments[index], dtype)]
     with in_sequence() if mixed else contextlib.nullcontext():
@@ -111,11 +115,11 @@ def _flattened(item: Any) -> Iterable[Any]:
 
 
 def is_tree(item: Any) -> bool:
-    """Return whether an argument stands for the tensors among its leaves, as a model does."""
+    """Return whether an argument is a pytree, such as a model, whose tensors are the inputs."""
     if isinstance(item, Iterator | ValuesView):
         return False  # JAX warns if it is asked about these
     if pytrees.leaves_of(item, lambda leaf: isinstance(leaf, RemoteBuffer | Stream)):
-        return True  # graphs use those without an input
+        return True  # a tree drops these leaves, since a graph needs no input for them
     if isinstance(item, list | tuple):
         return any(map(_is_only_in_trees, item))
     if isinstance(item, dict):

@@ -45,10 +45,11 @@ def conditional(
         A tuple with a copy of each output of the branch that ran.
 
     Raises:
+        TypeError: If `cond` is not a tensor, or a branch is not a Graph.
         ValueError: If a branch is given too few or too many inputs, or has more outputs than the
             other.
-        ProgramError: If a shape or dtype does not match, or if one branch takes a tensor by
-            reference twice.
+        ProgramError: If `cond` is not one boolean or integer, a shape or dtype does not match, or
+            one branch takes a tensor by reference twice.
 
     Example:
         >>> def count(steps: xljax.TensorByRef):

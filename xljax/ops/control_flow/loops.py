@@ -119,6 +119,7 @@ def _add_loop(graph: Graph, count: int, arguments: Sequence[Tensor]) -> LoopSite
 
 
 def _is_recast(carried: Tensor, new: Tensor) -> bool:
+    """Return whether a cast between bfloat16 and float32 makes an output fit its input."""
     return carried.shape == new.shape and needs_cast(new, carried.dtype)
 
 

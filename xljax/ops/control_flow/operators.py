@@ -1,4 +1,4 @@
-"""The operators that run other graphs. The tracer gives them their meaning."""
+"""The operators that run other graphs. They have no `apply`: `xljax.tracing` runs them."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Calling(Operator):
         return self.modified
 
     def copied_back(self, callee: Callee) -> dict[int, int]:
-        """Return the inputs that one callee writes back, each with its index in that graph."""
+        """Map the op's index of each input that `callee` copies back to its index in that graph."""
         first, count = callee.first_input, len(callee.graph.inputs)
         return {index: index - first for index in self.modified if 0 <= index - first < count}
 

@@ -20,8 +20,8 @@ def set_modified(op: Op, index: int) -> None:
 def add_loop_input(op: Op, index: int, outer: Tensor, inner: Tensor, replace: bool = False) -> None:
     """Pass `outer` to a loop, as the new input `inner` of its graph.
 
-    Unless it is to `replace` the input at `index`, later ones move up, and stay modified if they
-    were. Which inputs are carried follows from their indices alone.
+    With `replace`, it takes the place of the input at `index`. Otherwise it is inserted there, and
+    later inputs keep their marks as modified. An input's index alone decides whether it is carried.
     """
     loop = _loop(op)
     _check_index(op, "input", index, LOOP_HEADER, len(loop.graph.inputs))
@@ -40,9 +40,9 @@ def add_loop_input(op: Op, index: int, outer: Tensor, inner: Tensor, replace: bo
 def add_loop_output(
     op: Op, index: int, outer: Tensor, inner: Tensor, replace: bool = False
 ) -> None:
-    """Carry `inner` to the next iteration as value `index`, and let `outer` receive the last.
+    """Carry `inner` to the next iteration as value `index`, and output its last value as `outer`.
 
-    Unless it is to `replace` the output at `index`, later ones move up.
+    With `replace`, it takes the place of the output at `index`. Otherwise it is inserted there.
     """
     loop = _loop(op)
     _check_index(op, "output", index, 0, loop.carried)

@@ -184,7 +184,7 @@ class CallSiteInfo:
 
 
 class LoopSiteInfo(CallSiteInfo):
-    """One loop. Its `called_graph` wraps the body, and has two further leading inputs."""
+    """The call site of a loop. Its `called_graph` wraps the body, and has two extra inputs."""
 
     def __init__(self, op: Op, body_call: Op) -> None:
         super().__init__(op)
@@ -241,11 +241,11 @@ class ConditionalSiteInfo(CallSiteInfo):
         return idx - self._op.operator.callees[in_else_branch].first_input
 
     def graph_to_parent_output_index(self, idx: int, then_branch: bool = True) -> int:
-        """Return the op's output index for a branch's: it is `idx`, whatever `then_branch` is."""
+        """Return the op's index for a branch's output `idx`: the same, for any `then_branch`."""
         return self._within(idx, len(self.outputs), "output")
 
     def parent_to_graph_output_index(self, idx: int, then_branch: bool = True) -> int:
-        """Return a branch's output index for the op's: it is `idx`, whatever `then_branch` is."""
+        """Return a branch's index for the op's output `idx`: the same, for any `then_branch`."""
         return self._within(idx, len(self.outputs), "output")
 
     def set_parent_input_modified(

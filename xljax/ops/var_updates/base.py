@@ -1,4 +1,4 @@
-"""What the updates share."""
+"""The base operator of the optimiser updates."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Assignment."""
+"""Overwriting one tensor with another."""
 
 from __future__ import annotations
 
