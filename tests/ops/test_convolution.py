@@ -104,3 +104,13 @@ def test_an_integer_convolution_is_differentiated():
         lambda t, weight: ops.conv(t, weight), np.int32([[[1, 2, 3]]]), np.int32([[[4, 5]]])
     )
     assert (dt.tolist(), dweight.tolist()) == ([[[4, 9, 5]]], [[[3, 5]]])
+
+
+def test_one_int_applies_to_all_spatial_axes(ir):
+    t, weight = zeros(1, 1, 8, 8), zeros(1, 1, 3, 3)
+    assert ops.conv(t, weight, stride=2, padding=1).shape == (1, 1, 4, 4)
+    assert ops.conv_transpose(t, weight, 2, 1, output_padding=1).shape == (1, 1, 16, 16)
+
+
+def test_groups_must_be_an_integer(ir):
+    assert_refused(TypeError, "`groups`", ops.conv, zeros(1, 2, 4), zeros(2, 1, 1), groups=2.0)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import xljax
-from helpers import run, run_gradients
+from helpers import gradients, run, run_gradients
 from op_checks import (
     assert_adds_one_op,
     assert_builds_but_does_not_compile,
@@ -126,6 +126,17 @@ def test_a_window_that_would_leave_the_tensor_is_moved_to_its_end():
         return [ops.dynamic_slice(t, index[k], [0], [2], True) for k in range(2)]
 
     np.testing.assert_array_equal(run(build, np.arange(4.0), np.int32([3, -3])), [[2, 3]] * 2)
+
+
+def test_a_constant_negative_start_moves_the_window_to_the_end_too():
+    def window(t):
+        return ops.dynamic_slice(t, xljax.constant([-1]), [0], [2], True)
+
+    def build(t):
+        return window(t), *gradients(window, [t])[1], update(t, xljax.constant([-1]), t[:1])
+
+    results = run(build, np.float32([1, 2, 3]))
+    assert [result.tolist() for result in results] == [[2, 3], [0, 1, 1], [1, 2, 1]]
 
 
 @pytest.mark.real_compiler

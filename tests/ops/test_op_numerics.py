@@ -130,6 +130,17 @@ def test_complex_magnitudes_have_the_gradient_that_jax_gives_them():
     np.testing.assert_allclose(gradients_of([(ops.abs, z), (ops.l1, z)]), [expected] * 2, rtol=1e-6)
 
 
+def test_norms_of_complex_numbers_take_their_magnitudes():
+    z = np.complex64([3 + 4j, 12j])
+    np.testing.assert_allclose(run(lambda z: [ops.l2(z), ops.lamb_square(z)], z), [13, 169], 1e-6)
+    expected = [jax.grad(jax.numpy.linalg.norm)(z), 2 * z.conj()]
+    np.testing.assert_allclose(gradients_of([(ops.l2, z), (ops.lamb_square, z)]), expected, 1e-6)
+
+
+def test_a_scalar_has_nothing_to_pad_in_any_mode():
+    assert run(lambda t: [ops.pad(t, 1), ops.pad(t, 1, "edge")], np.float32(2)) == [2, 2]
+
+
 def test_the_mean_of_more_integers_than_their_type_can_count_truncates():
     assert run(ops.mean, np.int8([100] + [0] * 299)) == 0
 

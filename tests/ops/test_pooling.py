@@ -83,3 +83,20 @@ def test_a_nan_is_the_maximum_of_its_window_in_a_large_image():
     images[3, 2, 5, 5] = images[1, 1, 0, 0] = np.nan
     expected = images.reshape(8, 16, 14, 2, 14, 2).max((3, 5))
     np.testing.assert_array_equal(run(lambda t: ops.max_pool(t, (2, 2), (2, 2)), images), expected)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("uint8", 200), ("int8", -100), ("bool", True)])
+def test_a_mean_of_narrow_integers_wraps_neither_its_sum_nor_its_count(dtype, value):
+    y = run(lambda t: ops.average_pool(t, (16, 16)), np.full((1, 1, 16, 16), value, dtype))
+    assert (y.dtype, y.item()) == (dtype, value)
+
+
+def test_one_int_applies_to_all_spatial_axes(ir):
+    assert ops.average_pool(zeros(1, 1, 9, 9), 2, dilation=3).shape == (1, 1, 6, 6)
+
+
+def test_one_int_pads_both_ends():
+    images = floats(1, 1, 4, 4)
+    padded = np.pad(images[0, 0], 1, constant_values=-np.inf)
+    y = run(lambda t: ops.max_pool(t, (2, 2), stride=2, padding=1), images)
+    np.testing.assert_array_equal(y[0, 0], padded.reshape(3, 2, 3, 2).max((1, 3)))

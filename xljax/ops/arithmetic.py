@@ -329,6 +329,9 @@ class ScaledAdd(Unary):
     def validate(self, op: Op) -> None:
         if op.operand(0).nelms != op.operand(1).nelms:
             raise ProgramError("`X` and `Y` must have the same shape: they are not broadcast.")
+        for name, factor in zip(("a", "b"), op.inputs[2:]):
+            if factor is not None and factor.nelms != 1:
+                raise ProgramError(f"`{name}` must be a scalar. Use `ops.mul` for other factors.")
 
     def apply(self, x: Array, y: Array, a: Array | None, b: Array | None) -> Array:
         x = ready_to_scale(x, y, self.a, a, self.b, b)
@@ -357,7 +360,8 @@ def scaled_add(X: Tensor, Y: Tensor, a: Factor = 1.0, b: Factor = 1.0) -> Tensor
 
     Raises:
         TypeError: If a factor is neither a number nor a tensor.
-        ProgramError: At compile time, if `X` and `Y` have different numbers of elements.
+        ProgramError: At compile time, if `X` and `Y` have different numbers of elements, or a
+            factor is not a scalar.
 
     Example:
         >>> ir = xljax.Ir()

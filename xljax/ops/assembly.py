@@ -214,7 +214,7 @@ class Pad(Operator):
         return TensorSpec([size + sum(pair) for size, pair in zip(t.shape, widths)], t.dtype)
 
     def apply(self, x: Array) -> Array:
-        if self.mode == "constant":
+        if self.mode == "constant" or not x.ndim:
             config = [(before, after, 0) for before, after in self.widths(x.ndim)]
             return lax.pad(x, scalar_like(x, self.value), config)
         # Widen, so that the gradients of an element's copies are summed in float32.

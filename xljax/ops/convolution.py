@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -22,6 +23,7 @@ from xljax.ops.windows import (
     channels_first,
     channels_last,
     fitted,
+    spatial_rank,
     sweeps,
 )
 
@@ -49,19 +51,25 @@ class Convolution(Product):
         groups: int,
         pad_type: PadType,
         hints: Sequence[Any],
+        rank: int = 1,
         **sizes: Sizes,
     ) -> Self:
-        """Make the operator from a user's arguments. `window` is stride, padding and dilation."""
+        """Make the operator from a user's arguments.
+
+        `window` is the stride, padding and dilation. A single int applies to `rank` spatial axes.
+        """
         require_choice("pad_type", pad_type, PadType)
-        fields: list[Any] = [*map(as_sizes, window), groups, pad_type]
+        fields: list[Any] = [*map(as_sizes, window, (rank, 2 * rank, rank)), groups, pad_type]
         fields += map(_as_hint, hints)
-        named: dict[str, Any] = {name: as_sizes(value) for name, value in sizes.items()}
+        named: dict[str, Any] = {name: as_sizes(value, rank) for name, value in sizes.items()}
         return cls(*fields, **named)
 
     def check_ranks_and_groups(self, t: Shape, weight: Shape) -> None:
         """Raise unless the ranks are equal and at least 3, and `groups` divides `weight[0]`."""
         if not 3 <= len(t) == len(weight):
             raise ProgramError("`t` and `weight` must have the same rank, of at least 3.")
+        if not isinstance(self.groups, numbers.Integral):
+            raise TypeError(f"`groups` must be an integer, not {self.groups!r}.")
         if self.groups < 1 or weight[0] % self.groups:
             raise ProgramError(
                 f"`groups` must be positive and divide the {weight[0]} channels on axis 0 of "
@@ -133,7 +141,8 @@ def conv(
 ) -> Tensor:
     """Convolve a batch of images with a kernel. As in PyTorch, the kernel is not flipped.
 
-    The defaults suit any number of spatial axes. 16-bit floats always accumulate in float32.
+    The defaults suit any number of spatial axes. A size that is given as one int applies to all of
+    them, and as padding to both their ends. 16-bit floats always accumulate in float32.
 
     Args:
         t: The images, of shape `(N, C_in, *spatial)`.
@@ -170,7 +179,7 @@ def conv(
         (8, 16, 16, 16)
     """
     hints = (available_memory_proportions, partials_types, enable_conv_dithering)
-    return Conv.of((stride, padding, dilation), groups, pad_type, hints)(t, weight)
+    return Conv.of((stride, padding, dilation), groups, pad_type, hints, spatial_rank(t))(t, weight)
 
 
 class ConvPow2scaled(Pow2Scaled, Conv):
@@ -216,7 +225,8 @@ def conv_pow2scaled(
             `ir.options.check_log2_scale` is on.
     """
     hints = (available_memory_proportions, None, enable_conv_dithering)
-    operator = ConvPow2scaled.of((stride, padding, dilation), groups, pad_type, hints)
+    window = (stride, padding, dilation)
+    operator = ConvPow2scaled.of(window, groups, pad_type, hints, spatial_rank(t))
     return operator(t, weight, log2_scale)
 
 
@@ -293,7 +303,8 @@ def conv_transpose(
 
     With a stride above 1, it enlarges the images. The defaults suit any number of spatial axes. If
     `stride`, `padding`, `dilation` or `output_padding` has too few entries, the missing ones take
-    their defaults, and surplus entries are ignored.
+    their defaults, and surplus entries are ignored. One int applies to all spatial axes, and as
+    `padding` to both their ends.
 
     Args:
         t: The images, of shape `(N, C_in, *spatial)`.
@@ -332,8 +343,8 @@ def conv_transpose(
     """
     hints = (available_memory_proportions, partials_types, enable_conv_dithering)
     sizes = {"output_padding": output_padding, "output_shape": output_shape}
-    operator = ConvTranspose.of((stride, padding, dilation), groups, pad_type, hints, **sizes)
-    return operator(t, weight)
+    window = (stride, padding, dilation)
+    return ConvTranspose.of(window, groups, pad_type, hints, spatial_rank(t), **sizes)(t, weight)
 
 
 class ConvTransposePow2scaled(Pow2Scaled, ConvTranspose):
@@ -385,5 +396,5 @@ def conv_transpose_pow2scaled(
     hints = (available_memory_proportions, None, enable_conv_dithering)
     sizes = {"output_padding": output_padding, "output_shape": output_shape}
     window = (stride, padding, dilation)
-    operator = ConvTransposePow2scaled.of(window, groups, pad_type, hints, **sizes)
+    operator = ConvTransposePow2scaled.of(window, groups, pad_type, hints, spatial_rank(t), **sizes)
     return operator(t, weight, log2_scale)

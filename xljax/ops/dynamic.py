@@ -40,10 +40,13 @@ class Windowed(Operator):
             raise ProgramError(f"The sizes {self.sizes} need one axis each, but got {self.axes}.")
         return tuple(sizes.get(axis, size) for axis, size in enumerate(shape))
 
-    def corner(self, index: Array, rank: int) -> list[Array]:
+    def corner(self, index: Array, shape: Shape) -> list[Array]:
         """Return where the window starts on every axis."""
-        starts = dict(zip((axis % rank for axis in self.axes), unwrapped(index).ravel()))
-        return [starts.get(axis, jnp.uint32(0)) for axis in range(rank)]
+        starts = [jnp.uint32(0)] * len(shape)
+        for axis, size, start in zip(self.axes, self.sizes, unwrapped(index).ravel()):
+            # XLA clamps too, but reads a constant start as signed and moves it to the front.
+            starts[axis] = lax.min(start, jnp.uint32(shape[axis] - size))
+        return starts
 
     def validate(self, op: Op) -> None:
         t, index = op.operand(0), op.operand(1)
@@ -61,7 +64,7 @@ class DynamicSlice(Windowed):
         return TensorSpec(self.window(t.shape), t.dtype)
 
     def apply(self, x: Array, index: Array) -> Array:
-        return lax.dynamic_slice(x, self.corner(index, x.ndim), self.window(x.shape))
+        return lax.dynamic_slice(x, self.corner(index, x.shape), self.window(x.shape))
 
 
 def dynamic_slice(
@@ -121,7 +124,7 @@ class DynamicUpdate(Windowed):
 
     def apply(self, x: Array, index: Array, update: Array) -> Array:
         update = update.reshape(self.window(x.shape))
-        corner = self.corner(index, x.ndim)
+        corner = self.corner(index, x.shape)
         if x.size < max(_LARGE, _SPARSE * update.size):
             return lax.dynamic_update_slice(x, update, corner)
         # XLA would repeat the update inside each reader of the result, on copies of all of `x`.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -13,6 +14,7 @@ from jax import Array
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
+from xljax.ir.op import Op
 from xljax.ir.operator import Operator
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
@@ -27,6 +29,7 @@ LossReduction: TypeAlias = Literal["mean", "sum", "none"]
 
 _SMALLEST_NORMAL_FLOAT16 = 6.104e-5
 _LEAST_DIVISOR = 1e-10
+_LABELS_SHAPE = "The labels must have the shape of `probs` without its last axis."
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,7 @@ class NllLoss(LabelledLoss):
         if not labels.dtype.is_int:
             raise ProgramError(f"The labels must be integers, but are {labels.dtype.name}.")
         if not probs.rank or labels.shape != probs.shape[:-1]:
-            raise ProgramError("The labels must have the shape of `probs` without its last axis.")
+            raise ProgramError(_LABELS_SHAPE)
         return loss
 
     def apply(self, probs: Array, labels: Array) -> Array:
@@ -168,6 +171,13 @@ class NllLossWithSoftmaxGrad(LabelledLoss):
     def infer(self, probs: TensorSpec, labels: TensorSpec, _: TensorSpec) -> list[TensorSpec]:
         return [self.loss_spec(probs, labels), probs]
 
+    def validate(self, op: Op) -> None:
+        probs, labels, loss_grad = op.operands
+        if not probs.rank or labels.nelms != math.prod(probs.shape[:-1]):
+            raise ProgramError(_LABELS_SHAPE)
+        if loss_grad.nelms not in (1, labels.nelms):
+            raise ProgramError("`loss_grad` must be a scalar, or have an element for each label.")
+
     def apply(self, probs: Array, labels: Array, loss_grad: Array) -> tuple[Array, Array]:
         items = labels.reshape(probs.shape[:-1])
         losses = -jnp.log(_at_labels(probs, items) + 1e-7).reshape(labels.shape)
@@ -203,6 +213,7 @@ def nll_loss_with_softmax_grad(
 
     Raises:
         ValueError: If `reduction` is unknown.
+        ProgramError: At compile, if `labels` or `loss_grad` has the wrong number of elements.
 
     Example:
         >>> ir = xljax.Ir()

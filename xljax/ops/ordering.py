@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from xljax.errors import ProgramError
 from xljax.ir import dtypes
+from xljax.ir.op import Op
 from xljax.ir.operator import Operator, SavesOnly
 from xljax.ir.spec import Shape, TensorSpec
 from xljax.ir.tensor import Tensor
@@ -32,6 +33,10 @@ class Position(Reduction):
 
     def infer(self, t: TensorSpec) -> TensorSpec:
         return TensorSpec(super().infer(t).shape, dtypes.int32)
+
+    def validate(self, op: Op) -> None:
+        if op.operand(0).dtype.is_complex:
+            raise ProgramError("Complex numbers have no order.")
 
 
 class Argmax(Position):
@@ -242,7 +247,8 @@ class Histogram(Operator):
 def histogram(t: Tensor, levels: Iterable[float], absolute_of_input: bool) -> Tensor:
     """Count the elements of a tensor that fall into each bin.
 
-    Bin `i` holds `levels[i - 1] <= x < levels[i]`. The first and the last bin are open-ended.
+    Bin `i` holds `levels[i - 1] <= x < levels[i]`. The first and the last bin are open-ended, and
+    a NaN counts towards the last.
 
     Args:
         t: A bfloat16, float16 or float32 tensor of any shape.

@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,8 +19,17 @@ from xljax.ir.spec import Shape, TensorSpec
 from xljax.ir.tensor import Tensor
 from xljax.ops.arguments import require_choice
 from xljax.ops.extrema import larger
-from xljax.ops.precision import widened
-from xljax.ops.windows import PadType, Sizes, Sweep, as_sizes, channels_first, channels_last, sweeps
+from xljax.ops.precision import as_number, widened
+from xljax.ops.windows import (
+    PadType,
+    Sizes,
+    Sweep,
+    as_sizes,
+    channels_first,
+    channels_last,
+    spatial_rank,
+    sweeps,
+)
 
 __all__ = ["average_pool", "max_pool"]
 
@@ -39,11 +48,13 @@ class Pool(Operator):
     ceil_mode: bool
 
     @classmethod
-    def of(cls, window: Sequence[Sizes], auto_pad: PadType, *others: Any) -> Self:
-        """Make the operator from a function's arguments, given in the order of the fields."""
+    def over(cls, t: Tensor, window: Sequence[Sizes], auto_pad: PadType, *others: Any) -> Tensor:
+        """Add the op. `window` holds a user's arguments for the fields before `auto_pad`."""
         require_choice("auto_pad", auto_pad, PadType, KeyError)
-        fields: list[Any] = [*map(as_sizes, window), auto_pad, *others]
-        return cls(*fields)
+        rank = spatial_rank(t)
+        counts = (rank, rank, 2 * rank, 2 * rank, rank, rank)
+        fields: list[Any] = [*map(as_sizes, window, counts), auto_pad, *others]
+        return cls(*fields)(t)
 
     def sweeps(self, shape: Shape) -> list[Sweep]:
         """Return the window's path along each spatial axis."""
@@ -84,7 +95,7 @@ class AveragePool(Pool):
     saves = Saves.NOTHING
 
     def apply(self, x: Array) -> Array:
-        sums = self.reduce(widened(x), 0, lax.add)
+        sums = self.reduce(as_number(x), 0, lax.add)
         counts = functools.reduce(np.multiply.outer, map(_taps_inside, self.sweeps(x.shape)))
         return lax.div(sums, np.maximum(counts, 1).astype(sums.dtype)[None, None])
 
@@ -98,7 +109,7 @@ def _taps_inside(axis: Sweep) -> np.ndarray:
 
 def average_pool(
     t: Tensor,
-    kernel_size: Sequence[int],
+    kernel_size: int | Sequence[int],
     stride: Sizes = None,
     padding: Sizes = None,
     out_pads: Sizes = None,
@@ -108,6 +119,12 @@ def average_pool(
     ceil_mode: bool = False,
 ) -> Tensor:
     """Return the mean of each window of an image. Padding does not count towards a mean.
+
+    Narrow types are summed in 32 bits, and the mean of integers is truncated towards zero.
+
+    A size that is given as one int applies to all spatial axes, and as padding to both their ends.
+    If `stride`, `padding` or `dilation` is a list that is too short, the missing entries take their
+    defaults, so `padding=(1, 1)` pads only the top and left of a 2-D image.
 
     Args:
         t: Images of shape `(N, C, *spatial)`.
@@ -141,7 +158,7 @@ def average_pool(
         [[[1.0, 2.0, 5.5]]]
     """
     window = (kernel_size, stride, padding, out_pads, dilation, in_dilations)
-    return AveragePool.of(window, auto_pad, ceil_mode)(t)
+    return AveragePool.over(t, window, auto_pad, ceil_mode)
 
 
 @dataclass(frozen=True)
@@ -207,7 +224,7 @@ def _pad(x: Array, margins: Sequence[tuple[int, int]]) -> Array:
 
 def max_pool(
     t: Tensor,
-    kernel_size: Sequence[int],
+    kernel_size: int | Sequence[int],
     stride: Sizes = None,
     padding: Sizes = None,
     out_pads: Sizes = None,
@@ -218,6 +235,10 @@ def max_pool(
     storage_order: Literal["row", "column"] = "row",
 ) -> Tensor:
     """Return the maximum of each window of an image. Tied maxima each get the whole gradient.
+
+    A size that is given as one int applies to all spatial axes, and as padding to both their ends.
+    If `stride`, `padding` or `dilation` is a list that is too short, the missing entries take their
+    defaults, so `padding=(1, 1)` pads only the top and left of a 2-D image.
 
     Args:
         t: Images of shape `(N, C, *spatial)`.
@@ -254,4 +275,4 @@ def max_pool(
         [[[[5.0, 7.0], [13.0, 15.0]]]]
     """
     window = (kernel_size, stride, padding, out_pads, dilation, in_dilations)
-    return MaxPool.of(window, auto_pad, ceil_mode, storage_order)(t)
+    return MaxPool.over(t, window, auto_pad, ceil_mode, storage_order)

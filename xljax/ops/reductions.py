@@ -242,15 +242,20 @@ def l1(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return L1.over(t, axis, keepdims)
 
 
+def _squared_magnitude(x: Array) -> Array:
+    x = as_float(x)
+    return jnp.square(jnp.abs(x) if jnp.iscomplexobj(x) else x)
+
+
 class L2(Reduction):
     saves = Saves.INPUTS | Saves.RESULT
 
     def apply(self, x: Array) -> Array:
-        return jnp.sqrt(self.total(jnp.square(as_float(x))))
+        return jnp.sqrt(self.total(_squared_magnitude(x)))
 
     def grad(self, dy: Array, x: Array, y: Array) -> Array:
-        norm = self.spread(y, x)
-        return jnp.where(norm == 0, 0, self.spread(dy, x) * as_float(x) / norm)
+        norm, dy = jnp.real(self.spread(y, x)), jnp.real(self.spread(dy, x))
+        return jnp.where(norm == 0, 0, dy * jnp.conj(as_float(x)) / norm)
 
 
 def l2(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -336,11 +341,11 @@ class LambSquare(Operator):
         return TensorSpec((), dtypes.float32)
 
     def apply(self, x: Array) -> Array:
-        return jnp.sum(jnp.square(as_float(x)))
+        return jnp.sum(_squared_magnitude(x))
 
 
 def lamb_square(t: Tensor) -> Tensor:
-    """Return the sum of the squares of all elements of `t`, as a float32 scalar.
+    """Return the sum of the squared magnitudes of all elements of `t`, as a float32 scalar.
 
     This is the squared norm that `var_updates.adam_var_update` takes. For a shard, it covers only
     this replica's elements.

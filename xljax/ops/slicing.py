@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -31,6 +30,22 @@ class Cut(NamedTuple):
     start: int | None
     stop: int | None
     step: int | None
+
+    @classmethod
+    def of(cls, *values: Any) -> Cut:
+        """Make a cut from a user's axis, start, stop and step, which may be any kind of integer."""
+        fields: list[Any] = [*map(_optional_index, values)]
+        return cls(*fields)
+
+
+def _optional_index(value: Any) -> int | None:
+    try:
+        return None if value is None else operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"A slice ({get_current_context().source()}) takes integers or None, not {value!r}. "
+            "For a start that is known only at run time, use `ops.dynamic_slice`."
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -75,12 +90,8 @@ def _slice(t: Tensor, bounds: dict[str, Bounds], in_place: bool) -> Tensor:
         )
     (count,) = counts
     given.setdefault("axis", tuple(range(count)))
-    columns = (map(_optional_index, given.get(name, (None,) * count)) for name in Cut._fields)
-    return Slice(tuple(itertools.starmap(Cut, zip(*columns))), in_place=in_place)(t)
-
-
-def _optional_index(value: Any) -> int | None:
-    return None if value is None else operator.index(value)
+    columns = (given.get(name, (None,) * count) for name in Cut._fields)
+    return Slice(tuple(map(Cut.of, *columns)), in_place=in_place)(t)
 
 
 def slice(
@@ -99,6 +110,7 @@ def slice(
         axis: The axes to slice, by default the leading ones.
 
     Raises:
+        TypeError: If a bound is neither an integer nor None.
         ValueError: If the lists differ in length, or a step is 0.
         ProgramError: If an axis is out of range or repeated.
 

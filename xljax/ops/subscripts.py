@@ -54,7 +54,7 @@ def _sliced(t: Tensor, parts: tuple[Any, ...]) -> Tensor:
                     f"The index {part} is out of range on axis {axis} of {_use_of(t)}."
                 )
             part = slice(int(part) % size, int(part) % size + 1)
-        cuts.append(slicing.Cut(axis, part.start, part.stop, part.step))
+        cuts.append(slicing.Cut.of(axis, part.start, part.stop, part.step))
     result = slicing.Slice(tuple(cuts))(t)
     dropped = [axis for axis, part in enumerate(parts) if _is_int(part)]
     return shapes.squeeze(result, dropped) if dropped else result

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
 
 from xljax.errors import ProgramError
 from xljax.ir.spec import Shape
-from xljax.ops.arguments import as_integers
+from xljax.ir.tensor import Tensor
+from xljax.ops.arguments import as_integers, is_several, require
 
 PadType: TypeAlias = Literal["not_set", "same_upper", "same_lower", "valid"]
 """How an image is padded. `"not_set"` uses the given padding, and `"valid"` pads nothing.
 `"same_upper"` and `"same_lower"` pad so that an axis has `ceil(size / stride)` outputs. If that
 padding is odd, the extra element goes at the end or at the start, respectively."""
 
-Sizes: TypeAlias = Sequence[int] | None
+Sizes: TypeAlias = int | Sequence[int] | None
 
 
 class Sweep(NamedTuple):
@@ -82,9 +83,17 @@ def fitted(values: Shape, length: int, filler: int) -> Shape:
     return (values + (filler,) * length)[:length]
 
 
-def as_sizes(value: Any) -> Shape:
-    """Return an attribute that is given as None, an int or several, as a tuple."""
-    return () if value is None else as_integers(value)
+def spatial_rank(t: Tensor) -> int:
+    """Return the number of spatial axes of the operand `t`, which holds images."""
+    require(t=t)
+    return t.rank - 2
+
+
+def as_sizes(value: Sizes, count: int) -> Shape:
+    """Return an argument as a tuple. None gives no sizes, and one int is repeated `count` times."""
+    if value is None:
+        return ()
+    return as_integers(value) * (1 if is_several(value) else count)
 
 
 def channels_last(images: Array) -> Array:
