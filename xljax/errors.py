@@ -21,7 +21,7 @@ class ProgramWarning(UserWarning):
 
 
 class RunError(ProgramError):
-    """A run was given, or computed, something that the program cannot use."""
+    """A run failed because of a value that it was given or computed, such as a bad offset."""
 
 
 class InternalError(ProgramError):
@@ -33,7 +33,7 @@ class DeviceError(Exception):
 
 
 class TargetError(Exception):
-    """A program was compiled for another target than that of the device that is to load it."""
+    """A program was compiled for one target, and loaded on a device with another."""
 
 
 class CheckpointError(ValueError):
@@ -41,4 +41,4 @@ class CheckpointError(ValueError):
 
 
 class UndefinedValue(Exception):
-    """The program does not determine what was asked for, such as an unused variable's IPU."""
+    """A property has no value yet, such as the IPU of a variable that no op uses."""

@@ -1,4 +1,4 @@
-"""JAX's settings, as programs need them while they are traced, compiled and run."""
+"""The JAX settings under which programs are traced, compiled and run."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def neutral_config(float64: bool, precision: str | None = None) -> Iterator[None
 
 @contextlib.contextmanager
 def neutral_arithmetic(float64: bool, precision: str | None = None) -> Iterator[None]:
-    """Override the same settings as `neutral_config` but the mesh, which `jax.jit` has fixed."""
+    """Override the user's JAX settings except the mesh, which cannot change inside `jax.jit`."""
     with (
         jax.enable_x64(float64),
         jax.disable_jit(False),

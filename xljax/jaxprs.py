@@ -20,10 +20,11 @@ def equations_in(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[JaxprEqn]:
 
 
 def sources_of(jaxpr: Jaxpr) -> list[list[int] | None]:
-    """Return the inputs that each output depends on, or None if it depends on an effect."""
+    """Return, for each output, the inputs that it depends on, or None if an effect decides it."""
 
     @functools.cache
     def of_jaxpr(own: Jaxpr) -> list[list[int] | None]:
+        # Each variable gets a bitmask of inputs. The highest bit stands for effects.
         outside = 1 << len(own.invars)
         masks: dict[Any, int] = {variable: 1 << i for i, variable in enumerate(own.invars)}
 
@@ -36,7 +37,7 @@ def sources_of(jaxpr: Jaxpr) -> list[list[int] | None]:
                 mask = functools.reduce(or_, given, outside * bool(equation.effects))
                 masks |= dict.fromkeys(equation.outvars, mask)
                 continue
-            first = int(equation.primitive.name == "cond")  # whose index comes before the operands
+            first = int(equation.primitive.name == "cond")  # a cond's operand 0 is the branch
             inner = map(of_jaxpr, jaxprs_in_params(equation.params))
             for variable, *branches in zip(equation.outvars, *inner):
                 used = [*given[:first], *(given[first + i] for each in branches for i in each)]
@@ -50,9 +51,10 @@ def sources_of(jaxpr: Jaxpr) -> list[list[int] | None]:
 
 
 def map_equations(edit: Callable[[JaxprEqn], JaxprEqn], item: Any) -> Any:
-    """Return a jaxpr or a parameter with each equation edited. What is unchanged is not copied.
+    """Apply `edit` to each equation of a jaxpr, or of a tuple of jaxprs, and return the result.
 
-    `edit` must keep the types and the effects. To reach inner jaxprs, it calls `map_inside`.
+    Any other item, and a jaxpr in which nothing changes, is returned as it is. `edit` must keep the
+    types and the effects. To reach inner jaxprs, it calls `map_inside`.
     """
     if isinstance(item, Jaxpr | ClosedJaxpr):
         equations = [*map(edit, item.eqns)]
@@ -68,7 +70,7 @@ def map_equations(edit: Callable[[JaxprEqn], JaxprEqn], item: Any) -> Any:
 
 
 def map_inside(edit: Callable[[JaxprEqn], JaxprEqn], equation: JaxprEqn) -> JaxprEqn:
-    """Return an equation with those of its calls, loops and branches edited."""
+    """Return an equation with `edit` applied to each equation of its inner jaxprs."""
     values = tuple(equation.params.values())
     new = map_equations(edit, values)
     return equation if new is values else equation.replace(params=dict(zip(equation.params, new)))

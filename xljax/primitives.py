@@ -45,7 +45,10 @@ def define(
 
 
 def identity(name: str) -> Primitive:
-    """Return a primitive that returns its operand. Packing uses its batching rule, not inlining."""
+    """Return a primitive that returns its operand.
+
+    It is left out of `DEFINITIONS`, so packing uses its batching rule and does not inline it.
+    """
     primitive = define(name, lambda x: x)
     del DEFINITIONS[primitive]
     return primitive
@@ -56,5 +59,5 @@ def _first_of_pack(operands: Any, axes: Any) -> tuple[Any, None]:
 
 
 assume_equal_p = identity("assume_equal")
-"""Marks a value that is certainly equal on all replicas, so that packed ones hold it once."""
+"""Marks a value that is certainly equal on all replicas, so packed replicas hold it once."""
 batching.primitive_batchers[assume_equal_p] = _first_of_pack

@@ -52,7 +52,7 @@ class DeviceSelectionCriterion(enum.Enum):
 
 
 class DeviceManager:
-    """The one manager of the process. No device is ever busy, so nothing waits or fails for it."""
+    """Finds and makes devices. There is one manager in a process, and no device is ever busy."""
 
     _instance: ClassVar[DeviceManager | None] = None
     _manager = device.DeviceManager()
@@ -127,7 +127,8 @@ class DeviceManager:
     def createOfflineIPUDevice(self, opts: Mapping[str, Any]) -> Device:
         """Return a device to compile for, with the `numIPUs`, `ipuVersion` and `syncPattern` given.
 
-        In `opts`, `tilesPerIPU` and `gatewayMode` are hints without effect: it has all tiles.
+        These are keys of `opts`. The keys `tilesPerIPU` and `gatewayMode` are hints without effect,
+        as the device has all tiles. Any other raises ProgramError.
         """
         target = _target(opts, 0, "ipuVersion", "syncPattern", "gatewayMode")
         return Device(dataclasses.replace(target, tiles_per_ipu=0), DeviceKind.OFFLINE)

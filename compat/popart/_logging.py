@@ -27,5 +27,5 @@ class Logger(logging.LoggerAdapter):
 
 
 def getLogger(name: str = "all") -> Logger:
-    """Return the logger. One serves all parts of PopART, whichever `name` is given."""
+    """Return Python's logger `xljax`, which also takes PopART's levels. `name` is ignored."""
     return Logger(logging.getLogger("xljax"))

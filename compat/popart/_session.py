@@ -49,7 +49,7 @@ class InferenceSession:
         self._session.device.attach()
 
     def initAnchorArrays(self) -> dict[str, np.ndarray]:
-        """Return a new array for each anchor. Without a DataFlow, each output stream is one."""
+        """Return a new array for each anchor, by id. Without a DataFlow, each output is one."""
         arrays = {s.tensor_id: array for s, array in self._session.create_host_outputs().items()}
         return arrays if self._anchors is None else {name: arrays[name] for name in self._anchors}
 
@@ -100,13 +100,13 @@ class InferenceSession:
         self._session.weights_to_host()
 
     def setEngineIsLoaded(self, isLoaded: bool) -> None:
-        """Free the state on the device unless `isLoaded`. It is loaded again when it is needed."""
+        """If `isLoaded` is false, free the program's state on the device. Otherwise do nothing."""
         if not isLoaded:
             self._session._engine.unload()
 
 
 def _by_stream(what: str, values: Mapping[str, Any], streams: Iterable[S]) -> dict[S, Any]:
-    """Return values that are given by id, each under its stream."""
+    """Return `values` with streams as keys, in place of the streams' ids."""
     by_id = {stream.tensor_id: stream for stream in streams}
     if unknown := [name for name in values if name not in by_id]:
         raise xljax.errors.ProgramError(
@@ -116,7 +116,7 @@ def _by_stream(what: str, values: Mapping[str, Any], streams: Iterable[S]) -> di
 
 
 def _shaped(data: Any, shape: tuple[int, ...]) -> Any:
-    """Give an array a shape that has its size, as PopART checks only that."""
+    """Reshape an array to `shape` if the sizes match, as PopART checks only the size."""
     fits = pytrees.is_array(data) and math.prod(data.shape) == math.prod(shape)
     return data.reshape(shape) if fits else data
 

@@ -14,7 +14,8 @@ import popart
 import xljax
 from popxl import _extras
 
-# Each path with its sources. Without a list of names after a colon, it gets all their public ones.
+# Maps each module below `popxl` to the modules below `xljax` that fill it. A source gives the names
+# that are listed after its colon, or else all its public ones.
 _MODULES = {
     "context": "ir.building.context",
     "dtypes": "ir.dtypes",
@@ -45,7 +46,7 @@ _MODULES = {
     "transforms.merge_exchange": "transforms:merge_exchange,io_tile_exchange",
 }
 
-# PopXL has a module for nearly every op. Each holds what its package does.
+# PopXL has a module for nearly every op. Here each has all the names of its package.
 _OP_MODULES = {
     "ops": """
         abs add argminmax batch_norm call cast ceil clip code_copy concat conditional conv cos

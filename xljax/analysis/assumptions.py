@@ -23,7 +23,7 @@ class Holding(NamedTuple):
 
     holder: Tensor | RemoteBuffer
     offset: int | None
-    """The entry, if the holder is a buffer."""
+    """The index of the entry, if the holder is a buffer."""
     labels: Labels
 
 
@@ -34,7 +34,7 @@ class Assumptions(NamedTuple):
     operands: Mapping[Op, Groups] = {}
     """The collectives that assume that all members of a group have the same operand."""
     forks: Mapping[Op, list[Groups]] = {}
-    """The conditionals that hold such collectives, and may separate the members of their groups."""
+    """The conditionals around such collectives, if a group's members may disagree on them."""
 
     @property
     def are_proven(self) -> bool:
@@ -72,7 +72,10 @@ def unproven(
 
 
 def holdings(equality: Equality, layouts: Mapping[Variable, Layout]) -> dict[Variable, Holding]:
-    """Return where each variable is between runs. A shard reaches its buffer only in a download."""
+    """Return where the device holds each variable between runs.
+
+    For `replica_sharded_variable` that is the shard, as only a download stores it to its buffer.
+    """
     upload, _, download = ExecutionContext
     shards = {}
     for op in equality.schedules[equality.main]:

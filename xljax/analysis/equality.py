@@ -50,7 +50,7 @@ class Equality(Analysis[Equal]):
 
     Args:
         schedules: The program.
-        layouts: What an upload gives each replica.
+        layouts: For each variable, how an upload spreads it over the replicas.
         may_fail: Whether a run can stop halfway, which it may do on some replicas only.
         given: For some streams, the replicas that are known to be given the same data.
     """
@@ -89,15 +89,15 @@ class Equality(Analysis[Equal]):
         return self._results.get(t, self.fixed)
 
     def of_input(self, op: Op, index: int) -> Equal:
-        """Return what holds of an op's input when the op is about to run, even if the run fails."""
+        """Return which replicas agree on an op's input as it starts, even in a run that fails."""
         return self._inputs[op][index] if op in self._inputs else self.fixed
 
     def of_operand(self, op: Op) -> Equal:
-        """Return what holds of all that a collective is given, unless the run has failed."""
+        """Return which replicas agree on all operands of a collective, unless the run fails."""
         return self._operands.get(op, self.fixed)
 
     def between_runs(self, state: Tensor | RemoteBuffer) -> Equal:
-        """Return what holds of a variable, a buffer or another tensor that outlives its phase."""
+        """Return which replicas agree on a variable, buffer or persistent tensor between runs."""
         if isinstance(state, Variable):
             return self._state[self.home_of(state)]
         if isinstance(state, Tensor):
@@ -161,13 +161,13 @@ class Equality(Analysis[Equal]):
 
 
 def labels_of(keys: Iterable[Hashable]) -> Labels:
-    """Return the labels of replicas whose values follow from these keys."""
+    """Return labels under which two replicas agree exactly if their keys are equal."""
     first: dict[Hashable, int] = {}
     return tuple(first.setdefault(key, replica) for replica, key in enumerate(keys))
 
 
 def classes_of(labels: Labels) -> list[list[int]]:
-    """Return the replicas of each label."""
+    """Return the classes of replicas that agree."""
     classes: dict[int, list[int]] = {}
     for replica, label in enumerate(labels):
         classes.setdefault(label, []).append(replica)
@@ -176,7 +176,7 @@ def classes_of(labels: Labels) -> list[list[int]]:
 
 @functools.lru_cache(1024)
 def common(first: Labels, second: Labels) -> Labels:
-    """Return the labels of a pair of values, given those of each."""
+    """Return labels under which two replicas agree only if they do in `first` and in `second`."""
     return labels_of(zip(first, second))
 
 

@@ -42,10 +42,10 @@ class Tally(Generic[K]):
 
     Args:
         schedules: The program.
-        count: What an op itself adds, as keys or as a mapping from keys to amounts.
-        on_entry: What entering a graph adds.
+        count: Returns what an op itself adds, as keys or as a mapping from keys to amounts.
+        on_entry: Returns what entering a graph adds, in the same form.
         either: Combines the branches of a conditional. By default each key takes its maximum.
-        times: How often the graph that an op calls counts.
+        times: Returns how often an op's callee is counted. By default, as often as it runs.
     """
 
     def __init__(

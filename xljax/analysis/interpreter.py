@@ -37,7 +37,7 @@ _MOST_VISITS = 64
 
 
 class Entries(NamedTuple):
-    """One entry of a remote buffer or, if `offset` is None, all that no constant offset names."""
+    """One entry of a remote buffer. With `offset` None, all that no constant offset refers to."""
 
     buffer: RemoteBuffer
     offset: int | None
@@ -47,7 +47,7 @@ class Analysis(Generic[F]):
     """Follows facts through views, in-place writes, remote buffers, calls, loops and branches.
 
     A subclass chooses a type of fact, which must be hashable, gives `fixed`, `unknown` and `join`,
-    and overrides those rules that do not suit it. As they stand, a result has the join of the
+    and overrides those rules that do not suit it. By default, a result has the join of the
     facts about the values that it is computed from. A graph is followed once for each different
     set of facts about its inputs, up to a limit that keeps the cost linear in the program.
     """
@@ -119,7 +119,7 @@ class Analysis(Generic[F]):
         return self.fixed
 
     def unrolls(self, number: int) -> bool:
-        """Return whether to keep an iteration's facts apart from those of the one before."""
+        """Return whether to follow an iteration exactly. If not, its facts join earlier ones."""
         return number < 4
 
     def entering(self, op: Op, inputs: Sequence[F]) -> Sequence[F]:
@@ -127,7 +127,7 @@ class Analysis(Generic[F]):
         return inputs
 
     def leaving(self, op: Op, targets: Sequence[F]) -> Sequence[F]:
-        """Return the facts to store for an op's targets, given those computed. Views skip this."""
+        """Return the facts to store for an op's targets, given the computed ones. Not for views."""
         return targets
 
     def observe(self, op: Op, inputs: Sequence[F], targets: Sequence[F]) -> None:
@@ -171,7 +171,7 @@ class Analysis(Generic[F]):
         _complete(self._block(ops, facts))
 
     def follow_all_runs(self, facts: Facts[F]) -> Facts[F]:
-        """Return the facts that hold between phases, after any number of them in any order."""
+        """Return the facts that hold after any number of uploads, runs and downloads."""
         phases = by_phase(self.schedules[self.main]).values()
 
         def run(number: int, before: Facts[F]) -> Steps[Facts[F]]:
@@ -251,7 +251,10 @@ class Analysis(Generic[F]):
     def _enter(
         self, callee: Callee, inputs: Sequence[F], outer: Facts[F]
     ) -> Steps[tuple[list[F], list[F], Facts[F]]]:
-        """Follow a callee. Return the facts about its outputs, the op's inputs and the entries."""
+        """Follow a callee, and return three sets of facts as they are when it ends.
+
+        These are about its outputs, the calling op's inputs, and the remote entries that it uses.
+        """
         graph, first = callee.graph, callee.first_input
         facts: Facts[F] = dict(zip(graph.inputs, inputs[first:]))
         facts |= {entries: outer[entries] for entries in self._touched[graph]}
@@ -297,6 +300,7 @@ class Analysis(Generic[F]):
         return [self.read(t, own) for t in targets]
 
     def _either(self, key: Any, outcomes: Sequence[Facts[F]], before: Facts[F], condition: F) -> F:
+        """Return the fact about a target or remote entry after a conditional's branches."""
         fact = self.join_all(each[key] if key in each else before[key] for each in outcomes)
         is_only_read = isinstance(key, Entries) and key.buffer not in self._stored
         return fact if is_only_read else self.chosen(fact, condition)
@@ -306,6 +310,11 @@ class Analysis(Generic[F]):
         return stored_buffers(self.schedules)
 
     def _repeat(self, loop: Repeat, inputs: Sequence[F], facts: Facts[F]) -> Steps[list[F]]:
+        """Follow a loop, and return the facts about its targets.
+
+        The loop's state has the inputs' indices as keys, with 0 for the iteration's number. It also
+        has the remote entries, and string keys for stacked outputs and inputs that are copied back.
+        """
         (callee,) = loop.callees
         carried, touched = range(LOOP_HEADER, LOOP_HEADER + loop.carried), self._touched[loop.graph]
         counts = bool(loop.graph.inputs[0].consumers) or loop.graph.inputs[0] in loop.graph.outputs
@@ -337,7 +346,7 @@ class Analysis(Generic[F]):
         count: int,
         unrolls: Callable[[int], bool],
     ) -> Steps[Facts[F]]:
-        """Return the state after `count` steps, taking only as many as change it."""
+        """Return the state after `count` steps. It stops early at a fixed point."""
         rounds = 0
         for number in range(count):
             new = yield step(number, state)

@@ -107,7 +107,7 @@ def _is_counter(t: Tensor) -> bool:
 
 
 def _as_held(t: Tensor, value: Known) -> Known:
-    """Return a value if the tensor takes it as it is, without wrapping around."""
+    """Return `value` if `t` is a counter that holds it without overflow, and otherwise None."""
     if value is None or not _is_counter(t):
         return None
     limits = np.iinfo(t.dtype.as_numpy())

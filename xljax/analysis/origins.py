@@ -27,7 +27,7 @@ _DETOUR = 10**6
 
 
 class Move(enum.Enum):
-    """What a step does with a difference."""
+    """How a difference moves in one step of its path."""
 
     START = enum.auto()
     COMPUTE = enum.auto()
@@ -36,7 +36,7 @@ class Move(enum.Enum):
     BRANCH = enum.auto()
     STORE = enum.auto()
     WAIT = enum.auto()
-    """A variable has kept it from an earlier run."""
+    """A variable has kept the difference from an earlier run."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class Step:
     move: Move
     subject: Origin
     tensor: Tensor | None
-    """What differs afterwards."""
+    """The tensor that differs after this step."""
     previous: Step | None = None
     length: int = 0
 
@@ -67,7 +67,7 @@ class Strand(NamedTuple):
 
     labels: Labels
     step: Step | None
-    """None where the analysis has given up."""
+    """The path's last step, or None if the analysis has given up."""
     origins: frozenset[Origin]
 
     @property
@@ -94,8 +94,8 @@ class Origins(Analysis[Strands]):
     Args:
         schedules: The program.
         declared: For each variable, which replicas an upload gives the same value.
-        shards: The tensors that hold some variables between runs, in place of their buffers.
-        observed: What the run began with.
+        shards: For each sharded variable that stays on chip, the tensor that holds its shard.
+        observed: Which replicas had equal streams and variables when the run began.
         equalised: Tensors that are assumed to be equal on all replicas, to find out whether a
             collective there would remove a difference.
     """
@@ -119,10 +119,10 @@ class Origins(Analysis[Strands]):
         self.removed = self._equal
         """Which replicas agreed on `equalised` before they were made equal."""
         self.operands: dict[Op, list[Strands]] = defaultdict(list)
-        """For each collective, what holds of its operand each time that it is followed."""
+        """For each collective, the differences in its operand, each time that it is followed."""
 
     def follow_run(self, phase: ExecutionContext) -> dict[Variable, Strands]:
-        """Follow a phase from the observed state, and return what then holds of the variables."""
+        """Follow a phase from the observed state, and return the differences in each variable."""
         facts = self.follow_all_runs(self.start())
         homes = {v: self._shards.get(v, self.home_of(v)) for v in self._declared}
         residents = defaultdict(list)
@@ -149,7 +149,7 @@ class Origins(Analysis[Strands]):
         return self.join(given, rows)
 
     def external(self, op: Op) -> Strands:
-        return _start(op, self._apart, _DETOUR)  # nobody has seen what the host gave it
+        return _start(op, self._apart, _DETOUR)  # what the host returned was not recorded
 
     def stored(self, op: Op, fact: Strands) -> Strands:
         return _extended(fact, Move.STORE, op, None)

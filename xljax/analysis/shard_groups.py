@@ -62,7 +62,8 @@ class ShardGroup:
             stored to.
         collectives: The collectives across replicas that take or give the shards, each with the
             ports at which it does.
-        exchanges: The same for loads and stores. A merged exchange can be in several groups.
+        exchanges: The loads and stores of the shards, each with its ports. A merged exchange can be
+            in several groups.
     """
 
     id: int
@@ -185,7 +186,7 @@ class ShardTracer:
         pending = list(dict.fromkeys(starts))
         seen: set[Tensor | RemoteBuffer] = set(pending)
         met: dict[Op, list[Ports]] = defaultdict(list)
-        for t in pending:  # which grows
+        for t in pending:  # a queue, which grows in the loop
             neighbours = list(self._links[t])
             if fits(t):
                 group.shards.append(t)

@@ -37,8 +37,8 @@ class Layout:
     """One variable's place on the replicas. Making it checks that the variable fits there.
 
     A sharded value is flattened, padded with zeros and cut into equal pieces. The member of rank
-    `k` in a group holds piece `k % shard_count`. Where several counts fit a hand-made buffer,
-    `group_sizes` decides: it gives those of the gathers and scatters that touch its shards.
+    `k` in a group holds piece `k % shard_count`. If several shard counts fit a hand-made buffer,
+    `group_sizes(buffer)` decides: the group sizes of the gathers and scatters of its shards.
     """
 
     def __init__(self, variable: Variable, group_sizes: Callable[[RemoteBuffer], set[int]]) -> None:
@@ -105,7 +105,7 @@ class Layout:
             counts = [buffer.shard_count]
         counts = [c for c in counts if shard_size(variable.nelms, c) == buffer.spec.nelms]
         if counts and buffer.tensor_dtype is variable.dtype and buffer.ir is variable.ir:
-            # The pieces repeat along a group, so the fewest suit its larger collectives too.
+            # The pieces repeat along a group, so the least count also suits larger collectives.
             used = group_sizes(buffer).intersection(counts) if len(counts) > 1 else set()
             return min(used, default=counts[0])
         what = "No sharding of" if slot.sharded else "The value of"

@@ -19,14 +19,16 @@ T = TypeVar("T")
 
 
 class _Sharing(NamedTuple):
+    """The storage behind one tensor. The methods of `Aliases` define `base` and `roots`."""
+
     base: Tensor
     roots: tuple[Tensor, ...]
-    whole: bool  # it covers all elements of its roots
-    tangled: bool  # it reaches a root by two ways, so it may hold an element twice
+    whole: bool  # the tensor covers all elements of its roots
+    tangled: bool  # it reaches a root along two paths, so it may hold an element twice
 
 
 def view_operator(t: Tensor) -> View | None:
-    """Return the operator by which a tensor is a view of its producer's inputs, if it is one."""
+    """Return the operator of a tensor's producer if the tensor is a view, and otherwise None."""
     operator = t.producer.operator if t.producer is not None else None
     return operator if isinstance(operator, View) and operator.in_place else None
 
@@ -43,7 +45,7 @@ def targets_of(op: Op) -> list[Tensor]:
 
 
 def viewed(t: Tensor) -> Sequence[Tensor]:
-    """Return the tensors whose elements `t` names directly."""
+    """Return the operands of `t`'s producer that share their storage with `t`."""
     if (op := t.producer) is None:
         return ()
     if view_operator(t):
@@ -72,14 +74,14 @@ def fold(
 
 
 class Aliases:
-    """Answers questions about shared storage. It remembers them, so make a new one after edits."""
+    """Answers questions about shared storage. It caches answers, so make a new one after edits."""
 
     def __init__(self) -> None:
         self._sharing: dict[Tensor, _Sharing] = {}
         self._spans: dict[tuple[Tensor, Tensor], tuple[int, int]] = {}
 
     def base(self, t: Tensor) -> Tensor:
-        """Return `t` or, for the result of a modifying op, the target that it is a new name for."""
+        """Return `t` or, for the result of an in-place op, the tensor that the op overwrote."""
         return self._of(t).base
 
     def roots(self, t: Tensor) -> tuple[Tensor, ...]:
@@ -155,7 +157,7 @@ class Aliases:
         return [self.base(t) for t in viewed(base)] if view_operator(base) else []
 
     def _span(self, t: Tensor, root: Tensor) -> tuple[int, int]:
-        """Return bounds on `elements`, which tell most slices apart without comparing those."""
+        """Return the least and greatest of `elements(t, root)`, a quick test for no overlap."""
         if (t, root) not in self._spans:
             indices = self.elements(t, root)
             self._spans[t, root] = int(indices.min()), int(indices.max())
@@ -202,7 +204,7 @@ def is_written(parameter: Tensor) -> bool:
 
 
 def written_among(tensors: Iterable[Tensor], graph: Graph) -> list[Tensor]:
-    """Return those inputs or variables that a graph's ops overwrite, or pass on by reference."""
+    """Return those of `tensors` that a graph's ops overwrite, or pass on by reference."""
     aliases = Aliases()
     targets = (op.operand(index) for op in graph.ops for index in op.operator.writes)
     roots = {root for target in targets for root in aliases.roots(target)}

@@ -97,8 +97,8 @@ class dtype:
         """Return the dtype that corresponds to a type, a name or an array.
 
         Args:
-            type_value: A Python, NumPy, JAX or PyTorch type, its name, or anything with a `dtype`.
-                Python's `float` stands for float32.
+            type_value: A Python, NumPy, JAX or PyTorch type, NumPy's name for one, or an array or
+                tensor. Python's `float` stands for float32, and `int` for int64.
 
         Raises:
             ValueError: No dtype corresponds to it.
@@ -164,19 +164,19 @@ int8 = _define("int8")
 int16 = _define("int16")
 int32 = _define("int32")
 int64 = _define("int64", on_device=np.int32)
-"""It has 32 bits on the device. Host data that does not fit raises ValueError."""
+"""A 64-bit integer on the host, with 32 bits on the device. Larger values raise ValueError."""
 uint8 = _define("uint8")
 uint16 = _define("uint16")
 uint32 = _define("uint32")
 uint64 = _define("uint64", on_device=np.uint32)
-"""It has 32 bits on the device, as `int64` has."""
+"""An unsigned 64-bit integer on the host, with 32 bits on the device, like `int64`."""
 float8_143 = _define("float8_143", np_dtype_float8_143, jnp.float8_e4m3fnuz)
-"""It has 4 bits of exponent and 3 of mantissa, reaches 240, and has no infinity."""
+"""A float with 4 bits of exponent and 3 of mantissa. It reaches 240, and has no infinity."""
 float8_152 = _define("float8_152", np_dtype_float8_152, jnp.float8_e5m2fnuz)
-"""It has 5 bits of exponent and 2 of mantissa, reaches 57344, and has no infinity."""
+"""A float with 5 bits of exponent and 2 of mantissa. It reaches 57344, and has no infinity."""
 float16 = half = _define("float16")
 bfloat16 = _define("bfloat16", jnp.bfloat16, jnp.bfloat16)
-"""It has the range of float32 and 7 bits of mantissa. Host arrays are of type `jnp.bfloat16`."""
+"""A float with the range of float32 and 7 bits of mantissa. Host arrays are `jnp.bfloat16`."""
 float32 = float = _define("float32")
 float64 = double = _define("float64")
 complex64 = _define("complex64")

@@ -40,9 +40,9 @@ class Graph(GraphEditing):
     safe_to_differentiate: bool
     """If false, a caller can be differentiated only with this graph's gradient supplied."""
     _is_glue = False
-    """Whether a transform made it only to call others, so that it adds no level of nesting."""
+    """Whether a transform made this graph only to call others. It adds no level of nesting."""
     _is_gradient = False
-    """Whether `autodiff` wrote it, so that its ops have the lines of those they differentiate."""
+    """Whether `autodiff` made this graph. Its ops then have their forward ops' source lines."""
     _by_ref_inputs: set[Tensor]
     _hooks: dict[int, Callable[[Op], Any]]
     _hook_handles: Iterator[int]
@@ -178,7 +178,10 @@ class Graph(GraphEditing):
         get_current_context().graphs.pop()
 
     def _warn_if_cell_runs_again(self, frame: FrameType) -> None:
-        """Tell a rerun notebook cell from a loop's body: only the cell has a new code object."""
+        """Warn if a notebook cell that added ops to this graph is run again.
+
+        A loop also enters the graph twice from one line, but only a cell has a new code object.
+        """
         code = frame.f_code
         if code.co_name == "<module>":
             source = Source(code.co_filename, frame.f_lineno)
@@ -201,7 +204,7 @@ class Graph(GraphEditing):
         return handle
 
     def remove_op_created_hook(self, handle: int) -> None:
-        """Remove a hook by the handle that registering it returned, or else raise ValueError."""
+        """Remove the hook that was given `handle`. Raises ValueError if there is none."""
         if self._hooks.pop(handle, None) is None:
             raise ValueError(f"{self.describe()} has no hook with the handle {handle!r}.")
 

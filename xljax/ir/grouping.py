@@ -90,14 +90,21 @@ class ReplicaGrouping:
 
     @property
     def stride(self) -> int:
-        """The distance between successive members of a group, if `is_const`."""
+        """The distance between successive members of a group, or 1 for groups of one.
+
+        Raises NotImplementedError unless `is_const`.
+        """
         if not self.is_const:
             raise NotImplementedError(f"{self!r} has no constant stride.")
         return min(self._gaps(), default=1)
 
     @property
     def const_rg(self) -> ReplicaGrouping:
-        """The coarsest grouping of constant stride whose groups lie within these."""
+        """This grouping if `is_const`, and otherwise a finer one that has a constant stride.
+
+        That stride is the least distance between two members of a group here, and the groups are
+        as large as it allows.
+        """
         if self.is_const:
             return self
         stride = min(self._gaps())

@@ -73,14 +73,14 @@ class Ir:
         self._journal = Journal()
         self._graph_numbers = self._tensor_suffixes = 0
         self._last_op_id = 99
-        # While all ops share one placement, none needs to compare those of its operands.
+        # The placements in use. With only one, new ops need not check where their operands are.
         self._placements: set[Placement] = set()
-        # Placement's cache of what each graph input is passed. Edits that only add keep it valid.
+        # The cache of `placement._arguments_for`. Any edit that removes something must clear it.
         self._arguments: dict[Tensor, Arguments] = {}
         self._prepared = False
         self._warned: set[Source] = set()
         self._host_copies = HostCopies()
-        # For a partitioned program, its variable or stream for each of the original's.
+        # In a partitioned program, maps the original's variables and streams to this one's.
         self._handles: dict[Any, Any] = {}
         self._main_graph = self.add_graph("")
         self.num_host_transfers = 1
@@ -91,7 +91,7 @@ class Ir:
 
     @property
     def id(self) -> int:
-        """Unique in the process."""
+        """A number that no other Ir in this process has."""
         return self._id
 
     @property
@@ -276,11 +276,17 @@ class Ir:
         return ReplicaGrouping._assigned(self, assignment)
 
     def get_all_h2d_streams(self) -> set[HostToDeviceStream]:
-        """Return the streams that some op loads from. Once compiled, only called graphs count."""
+        """Return the streams that some op loads from.
+
+        Once a Session exists, ops in graphs that the main graph never calls do not count.
+        """
         return self._used_streams(HostToDeviceStream)
 
     def get_all_d2h_streams(self) -> set[DeviceToHostStream]:
-        """Return the streams that some op stores to. Once compiled, only called graphs count."""
+        """Return the streams that some op stores to.
+
+        Once a Session exists, ops in graphs that the main graph never calls do not count.
+        """
         return self._used_streams(DeviceToHostStream)
 
     def _used_streams(self, kind: type[S]) -> set[S]:
@@ -309,14 +315,14 @@ class Ir:
 
         Args:
             check: The start of the file's name.
-            save_dir: The folder, which is made if it is missing. By default it is the working one.
+            save_dir: The folder, which is made if it is missing. The default is the current one.
         """
         from xljax.report.picture import write_checkpoint
 
         write_checkpoint(self, check, save_dir)
 
     def _warn(self, message: str, source: Source | None = None) -> None:
-        """Give a ProgramWarning for a line, by default the running one, at most once per line."""
+        """Give a ProgramWarning at `source` or else the user's current line, once for each line."""
         if (source := source or get_current_context().source()) not in self._warned:
             warnings.warn_explicit(message, ProgramWarning, *source)
             self._warned.add(source)

@@ -18,7 +18,7 @@ class Op:
     def __init__(self, graph: Graph, op_id: int, operator: Operator, settings: Settings) -> None:
         self.graph = graph
         self.id = op_id
-        """Unique in the Ir, and rising in order of creation."""
+        """A number that is unique in the Ir, and higher for ops that were made later."""
         self.operator = operator
         self.placement, self.phase, self.scope, self.source = settings
         self.position: tuple[int, ...] = (op_id,)
@@ -30,11 +30,11 @@ class Op:
         self.before: dict[Op, None] = {}
         """The ops that have this one in `after`."""
         self.in_sequence = False
-        """Whether it has joined an `in_sequence` block."""
+        """Whether the op has joined an `in_sequence` block."""
         self.is_clone = False
-        """Whether it is a clone, ordered by position as it may lack its original's edges."""
+        """Whether the op is a clone. It may lack ordering edges, so it is never ambiguous."""
         self.announced = False
-        """Whether its graph's hooks have seen it."""
+        """Whether the graph's hooks have been called with this op."""
         self._indices: dict[Tensor, dict[int, None]] = {}
 
     @property
@@ -44,12 +44,12 @@ class Op:
 
     @property
     def operands(self) -> list[Tensor]:
-        """The inputs without their gaps."""
+        """The input tensors, without the Nones of inputs that are not connected."""
         return [t for t in self.inputs if t is not None]
 
     @property
     def results(self) -> list[Tensor]:
-        """The outputs of a valid op, which have no gaps."""
+        """The output tensors. This is `outputs`, typed for a valid op, where none is None."""
         return cast("list[Tensor]", self.outputs)
 
     def input_at(self, index: int) -> Tensor | None:
@@ -61,7 +61,7 @@ class Op:
         return self.outputs[index] if 0 <= index < len(self.outputs) else None
 
     def operand(self, index: int) -> Tensor:
-        """Return an input that is connected."""
+        """Return the input at `index`. Raises IndexError if it is not connected."""
         if (tensor := self.input_at(index)) is None:
             raise IndexError(f"{self.describe()} has no input {index}.")
         return tensor

@@ -51,7 +51,7 @@ SavesRule: TypeAlias = Saves | SavesOnly | tuple[Saves, ...]
 
 
 class Callee(NamedTuple):
-    """A graph that an op calls, and how the two line up."""
+    """A graph that an op calls, and how its inputs and outputs correspond to the op's."""
 
     graph: Graph
     first_input: int = 0
@@ -89,9 +89,9 @@ class Operator:
     unplaced: ClassVar[tuple[str, ...]] = ()
     """The operands that need not be on the same IPU and tile set as the others."""
     has_effects: ClassVar[bool] = False
-    """Whether the op matters even if its outputs do not."""
+    """Whether the op must run even if nothing uses its outputs."""
     takes_widest_float: ClassVar[bool] = False
-    """Whether the casts of `building.promotion` apply although `infer` takes mixed dtypes."""
+    """Whether `building.promotion` casts the inputs even though `infer` accepts mixed dtypes."""
 
     differentiable: ClassVar[tuple[int, ...] | None] = None
     """The inputs that get a gradient. None means all."""
@@ -103,7 +103,10 @@ class Operator:
 
     @property
     def saves(self) -> SavesRule:
-        """What `grad` takes. A tuple gives each input an entry, and a gradient op, of its own."""
+        """The forward values that `grad` takes.
+
+        A tuple has one entry for each input, and each input then gets a gradient op of its own.
+        """
         return Saves.INPUTS
 
     def infer(self, *args: Any, **kwargs: Any) -> TensorSpec | Sequence[TensorSpec]:
@@ -140,7 +143,7 @@ class Operator:
         return None
 
     def with_exact_gradient(self) -> Operator:
-        """Return the operator that `autodiff` differentiates instead, for exact collectives."""
+        """Return the operator to differentiate when `autodiff` is asked for exact gradients."""
         return self
 
     def validate(self, op: Op) -> None:
@@ -162,14 +165,14 @@ class Operator:
 
     @property
     def aliases(self) -> Mapping[int, int]:
-        """The outputs that are new names for overwritten inputs, each with that input."""
+        """Maps each output that shares storage with an overwritten input to that input."""
         return {0: 0} if self.in_place else {}
 
     @property
     def sources(self) -> Sequence[Sequence[int] | None] | None:
         """For each output, the inputs that decide its value, or None if it comes from outside.
 
-        By default, which is None, all inputs decide all outputs.
+        The default, None, means that every output depends on all inputs.
         """
         return None
 
@@ -200,7 +203,7 @@ class Operator:
         return replace(self, **new) if new else self
 
     def result_spec(self, index: int) -> TensorSpec | None:
-        """For an op with callees, return the spec of an output if they provide it."""
+        """For an op with callees, return the spec of an output, or None if they lack it."""
         return None
 
     def feeds_back(self, index: int) -> bool:

@@ -42,7 +42,7 @@ class Options:
     global_replica_offset: int = 0
     """The index of this instance's first replica among those of all instances."""
     replica_layout: ReplicaLayout = "auto"
-    """Whether each replica has an XLA device of its own, or several are packed onto one."""
+    """`"spread"` gives each replica an XLA device, and `"packed"` puts several on one device."""
     allow_tf32: bool = False
     """Whether a GPU or TPU may round the operands of float32 matmuls and convolutions."""
     check_inplace_ambiguity: bool = True
@@ -54,7 +54,7 @@ class Options:
     cache_executables: bool = field(default_factory=lambda: bool(_cache_dir()))
     """Whether compiled programs are kept in `cache_path` for later processes."""
     cache_path: str = field(default_factory=lambda: _cache_dir() or "session_cache")
-    """Their directory. `POPXL_CACHE_DIR` in the environment sets it, and turns caching on."""
+    """The cache's directory. `POPXL_CACHE_DIR` in the environment sets it and turns caching on."""
     hints: dict[str, Any] = field(default_factory=dict)
     """Options for real IPUs. They are stored and have no effect on results."""
     show_progress: bool = field(default_factory=lambda: os.environ.get("XLJAX_PROGRESS") != "0")

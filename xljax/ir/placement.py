@@ -1,4 +1,4 @@
-"""Which IPU and tile set a tensor is on. Only ops are placed, so it follows from those."""
+"""Which IPU and tile set a tensor is on. Only ops are placed, so it follows from the ops."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def placement_of(tensor: Tensor, known: dict[Tensor, Placement] | None = None) -> Placement | None:
-    """Return the placement that the tensor's producer gives it, or else its lowest consumer.
+    """Return where a tensor's producer leaves it, or else the lowest placement of its consumers.
 
     To ask about many tensors while the program stays as it is, pass the same `known` each time.
     """
@@ -24,7 +24,7 @@ def placement_of(tensor: Tensor, known: dict[Tensor, Placement] | None = None) -
 def _of_producer(tensor: Tensor, known: dict[Tensor, Placement]) -> Placement | None:
     """Walk back to the op that made the value, into calls and out through their inputs."""
     seen = set()
-    pending = {tensor: iter([tensor])}  # lazily, as the first of many call sites usually tells
+    pending = {tensor: iter([tensor])}  # iterators, as the first call site usually decides
     origins = []
     while pending:
         candidates = pending[next(reversed(pending))]
@@ -51,7 +51,7 @@ def _of_producer(tensor: Tensor, known: dict[Tensor, Placement]) -> Placement | 
 
 @dataclass
 class Arguments:
-    """What the first `count` call sites pass for a graph input: one tensor for each source."""
+    """The tensors that the first `count` call sites pass for a graph input, one per `_source`."""
 
     count: int = 0
     by_source: dict[Hashable, Tensor] = field(default_factory=dict)
@@ -75,7 +75,7 @@ def _arguments_for(parameter: Tensor) -> Iterator[Tensor]:
 
 
 def _source(t: Tensor) -> Hashable:
-    """Return a key that all calls of one graph share for one of its outputs."""
+    """Return `t` or, for a call's result, a key that is the same for all calls of that graph."""
     if t.producer is None or not (callees := t.producer.operator.callees):
         return t
     return callees[0].graph, callees[0].first_output + t.output_index
@@ -95,7 +95,7 @@ def _of_consumers(tensor: Tensor) -> Placement | None:
 
 @dataclass
 class Uses:
-    """Where the first `count` consumers of a tensor want it, or which graphs they pass it to."""
+    """Where the first `count` consumers of a tensor expect it, and which graph inputs it feeds."""
 
     count: int = 0
     placements: set[Placement] = field(default_factory=set)

@@ -19,7 +19,7 @@ Schedules: TypeAlias = Mapping["Graph", Sequence["Op"]]
 
 
 def schedule(graph: Graph) -> list[Op]:
-    """Return the ops phase by phase in program order, with what an op needs moved up before it."""
+    """Return the ops by phase and then in program order, but each after its predecessors."""
     return list(_needs_first(_in_order(graph.ops), _predecessors, "These ops wait for each other"))
 
 
@@ -29,7 +29,7 @@ def by_phase(ops: Iterable[Op]) -> dict[ExecutionContext, list[Op]]:
 
 
 def in_a_run(ops: Iterable[Op]) -> list[Op]:
-    """Leave out the ops that run only when weights are written or read."""
+    """Return the ops that `Session.run` executes, without those of the weight transfers."""
     return [op for op in ops if op.phase is ExecutionContext.Normal or not op.graph.is_main]
 
 

@@ -9,7 +9,7 @@ from xljax.ir.source import Source
 
 
 class TileSet(enum.Enum):
-    """The two parts of an IPU."""
+    """The two sets of an IPU's tiles: those that compute, and those that transfer data."""
 
     Compute = "compute"
     IO = "io"

@@ -98,7 +98,7 @@ class TensorSpec(Mapping[str, Any]):
 
     @property
     def nbytes(self) -> int:
-        """The size of the tensor's value on the device."""
+        """The size of the tensor's value on the device, in bytes."""
         return self.nelms * self.dtype.as_jax().itemsize
 
     def to_tuple(self) -> tuple[Shape, dtypes.dtype, Shape]:

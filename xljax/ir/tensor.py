@@ -28,7 +28,8 @@ class Tensor(TensorSyntax, TensorMisuse):
     a Session's `watch`, or send it to the host with `ops.host_store`.
 
     The operators `+ - * / % ** @ & | ~` and indexing add ops to the current graph. An operand that
-    is not a tensor becomes a constant of this one's dtype. Only `+=` updates in place.
+    is not a tensor becomes a constant of this one's dtype. `&`, `|` and `~` are logical, not
+    bitwise, and `%` has the sign of the dividend. Only `+=` updates in place.
 
     Tensors compare and hash by identity, never element by element.
 
@@ -41,7 +42,7 @@ class Tensor(TensorSyntax, TensorMisuse):
     """
 
     id: str
-    """Unique in the Ir: the name, behind the graph's id if that is not the main graph."""
+    """A string that is unique in the Ir: `<graph id>/<name>`, or in the main graph the name."""
     graph: Graph
     """The graph whose ops can take the tensor."""
     spec: TensorSpec
@@ -134,7 +135,7 @@ class Tensor(TensorSyntax, TensorMisuse):
 
     @property
     def _keeps_writes(self) -> bool:
-        """Whether what is written to the tensor outlasts its graph's ops."""
+        """Whether writes to the tensor are still seen after its graph has ended."""
         return self in self.graph._by_ref_inputs
 
     def _placement(self) -> Placement:

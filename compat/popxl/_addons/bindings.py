@@ -26,10 +26,10 @@ from xljax.ops.collectives.combining import CollectiveOps
 
 class _Binding(_ir.Op):
     make: ClassVar[Callable[..., Operator]]
-    """Takes a `Site`, and the arguments between the outputs and the settings."""
+    """Returns the operator, given a `Site` and the arguments between `outputs` and `settings`."""
 
     def __init_subclass__(cls, name: str) -> None:
-        """`name` is that of the operator, whose ops become instances of the class."""
+        """Register the class, so that ops of the operator `name` count as its instances."""
         NAMES[name] = OpName(cls.__name__.removesuffix("Op"), cls.__name__)
         CLASSES[cls.__name__] = cls
 
@@ -43,7 +43,7 @@ class _Binding(_ir.Op):
         settings: Settings | None = None,
         **kwargs: Any,
     ) -> Op:
-        """Keywords may be in camelCase or in snake_case."""
+        """Add an op to `graph` and return it. Keywords may be in camelCase or in snake_case."""
         if settings is None and args:
             settings, args = args[-1], args[:-1]
         if not isinstance(settings, Settings):
@@ -145,7 +145,7 @@ class CrossEntropyShardedOp(_Binding, name="cross_entropy_sharded"):
         group: _ir.ReplicaGrouping | None = None,
         available_memory_proportion: float | None = None,
     ) -> Operator:
-        """The memory proportion is a hint, without effect on results."""
+        """Return the operator. The memory proportion is a hint without effect."""
         return losses.CrossEntropySharded(site.groups_of(group), ipu=site.ipu)
 
 
@@ -196,7 +196,7 @@ class DenseSparseMatMulOp(_Binding, name="dense_sparse_matmul"):
 
 @dataclass
 class Fp8ScalingBiasParams:
-    """`format_span` names the float8 type. The others follow from the two types, and are hints."""
+    """`format_span` is 18 for float8_143 or 33 for float8_152. The other fields have no effect."""
 
     min_fp32_exp_index: int
     quantisation_error: float

@@ -57,7 +57,7 @@ class RotaryPosEmbed(Operator):
 
 
 class RotaryPosEmbedHalves(RotaryPosEmbed):
-    """Pairs each feature of the first half with the one at the same place in the second half."""
+    """Rotates feature `j` with feature `j + rotary_dim // 2`, in place of its neighbour."""
 
     def pairs(self, x: Array) -> list[Array]:
         return jnp.split(x, 2, axis=-1)

@@ -21,9 +21,10 @@ from xljax.ops.precision import widened
 
 
 class CrossEntropySharded(AcrossGroup):
-    """Gives the loss of each row, and the negated log-softmax, which only the gradient uses.
+    """The cross entropy of logits of which each member of a group holds some classes.
 
-    Labels count from the member's first class. One that no member holds gives a loss of 0.
+    It gives the loss of each row, and the negated log-softmax, which only the gradient uses. Labels
+    count from the member's first class. A label that no member holds gives a loss of 0.
     """
 
     operands = ("logits", "labels")

@@ -47,7 +47,10 @@ def check_unambiguous(ops: Sequence[Op]) -> None:
 def _unordered(
     ops: Sequence[Op], aliases: Aliases
 ) -> tuple[list[_Access], dict[Tensor, list[_Conflict]]]:
-    """Number the accesses to written roots, and find each root's conflicts. Sets are bitsets."""
+    """List the accesses to storage that is written, and the conflicts of each root tensor.
+
+    A set of accesses is an integer, in which bit `i` stands for access `i` of the list.
+    """
     accesses = {op: list(_accesses(op, aliases)) for op in ops}
     targets = (access.tensor for own in accesses.values() for access in own if access.writes)
     written = {root for t in targets for root in aliases.roots(t)}
@@ -75,7 +78,7 @@ def _unordered(
 def _first_clash(
     root: Tensor, conflicts: Sequence[_Conflict], accesses: Sequence[_Access], aliases: Aliases
 ) -> _Conflict | None:
-    """Return the first conflict in which accesses overlap in `root`, with only those as rivals."""
+    """Return the first conflict whose accesses really overlap. Its rivals are those that do."""
     involved = _union(1 << access | rivals for access, rivals in conflicts)
     tensors = {index: accesses[index].tensor for index in _members(involved)}
     if len(tensors) <= _MOST_IN_PAIRS:

@@ -54,6 +54,7 @@ def _unseen_write(
     by_value: set[Tensor],
     read_later: set[Tensor],
 ) -> Iterator[str]:
+    """Yield the end of a warning for each root that an op's input `index` updates in vain."""
     for t in roots:
         if isinstance(t, Constant):
             # The op's result has storage of its own, so a program may use that instead.
@@ -81,7 +82,7 @@ def _unseen_write(
 def _makes_a_copy(op: Op, writer: Op) -> bool:
     """Return whether an op makes a copy that the user may have mistaken for the original.
 
-    A copy from an earlier phase does not count: it lasts, so the next run may read it.
+    A copy from an earlier phase does not count: it persists, so the next run may read it.
     """
     copies = isinstance(op.operator, View) or op.operator.name in _COPYING_OPS
     is_on_purpose = isinstance(op.operator, Identity)
@@ -139,6 +140,7 @@ def _shared_references(op: Op, aliases: Aliases) -> Iterator[str]:
 
 
 def _unused_results(op: Op, read_later: set[Tensor]) -> Iterator[str]:
+    """Yield a warning for each result of `-=` or the like that nothing reads."""
     for t in op.results:
         if t._rebinding_message and t not in read_later:
             yield t._rebinding_message

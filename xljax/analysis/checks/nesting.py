@@ -18,7 +18,7 @@ _FRAMES_PER_GRAPH = 60
 
 
 def check_nesting(root: Graph) -> None:
-    """Raise ProgramError if a graph nests too deeply, and else give Python enough stack for it."""
+    """Raise ProgramError if graphs nest too deeply, or else set a recursion limit that fits."""
 
     def depths(graph: Graph, ops: Sequence[Op], known: Mapping[Graph, int]) -> int:
         deepest = 0
@@ -37,5 +37,5 @@ def check_nesting(root: Graph) -> None:
 
     depth = fold({graph: graph.ops for graph in reachable_graphs(root)}, depths)[root]
     if depth > 8:
-        # It is never lowered again, as JAX may go through the result of `to_jax` at any time.
+        # The limit stays raised, as JAX may trace the result of `to_jax` at any later time.
         sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + _FRAMES_PER_GRAPH * depth))

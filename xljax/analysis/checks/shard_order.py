@@ -26,7 +26,7 @@ from xljax.ops.collectives.transport import Groups
 from xljax.ops.var_updates.copy import CopyVarUpdate
 
 Cuts: TypeAlias = tuple[tuple[Groups, Op], ...]
-"""The scatters that a value is certainly made of: one for each grouping."""
+"""The scatters whose shards a value is certainly computed from, one for each grouping."""
 
 
 def check_shard_order(schedules: Schedules) -> None:
@@ -62,7 +62,7 @@ class _Scatters(Analysis[Cuts]):
             case CopyVarUpdate():
                 return inputs[1]
             case ReplicatedAllReduce() as reduction:
-                # Only among replicas that hold the same piece is the result that piece again.
+                # The result is still a shard only if all members of a group hold the same piece.
                 members = reduction.groups_among(op.graph.ir.replication_factor).members()
                 return tuple(c for c in inputs[0] if not np.ptp(c[0].rank_of(members), 1).any())
         aligned = (inputs[op.indices_of(t)[0]] for t in elementwise_operands(op))
@@ -70,7 +70,7 @@ class _Scatters(Analysis[Cuts]):
 
 
 def _check(op: Op, gather: ReplicatedAllGather, scattered: Groups, scatter: Op) -> None:
-    """Raise unless each gathering group starts with the pieces that are more than padding."""
+    """Raise unless each gathering group holds pieces 0, 1, 2... in order. Padding is ignored."""
     needed = shard_size(math.prod(gather.shape), op.operand(0).nelms or 1)
     pieces = scattered.rank_of(gather.group.members()[:, :needed])
     if needed > gather.group.size or (pieces != np.arange(needed)).any():

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def validate(ir: Ir, root: Graph | None = None) -> dict[Graph, list[Op]]:
-    """Check all that `root` or the main graph reaches, and return the schedules, callees first."""
+    """Check `root` or the main graph, and all that it calls. Return their schedules."""
     schedules = {graph: schedule(graph) for graph in reachable_graphs(root or ir.main_graph)}
     for graph, ops in schedules.items():
         inputs = set() if graph.is_main else set(graph.inputs)
@@ -85,7 +85,7 @@ def _check_targets(graph: Graph, ops: list[Op]) -> None:
 
 
 def lacks_value(t: Tensor, graph_inputs: set[Tensor]) -> str | None:
-    """Return why a run cannot read a tensor, if it cannot."""
+    """Return the reason why a run cannot read a tensor, or None if it can."""
     if isinstance(t, Variable):
         if t.remote_slot is not None:
             return f"{t.describe()} lives in a remote buffer. Load it with `ops.remote_load`."

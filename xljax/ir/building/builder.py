@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def emit(operator: Operator, inputs: Sequence[Tensor | None], names: Sequence[str | None]) -> Op:
-    """Add an op under the active contexts. If it raises, the graph is as it was."""
+    """Add an op under the active contexts. If its inputs do not fit, nothing is added."""
     context = get_current_context()
     graph = context.graph
     placed = []

@@ -180,7 +180,8 @@ def in_sequence(mode: bool | Literal["pass"] = True) -> Iterator[None]:
     Args:
         mode: True puts each op after all those made since the outermost block began. False leaves
             ops unordered among themselves, as one step of an enclosing sequence. `"pass"` keeps
-            them out of the sequence altogether.
+            them out of the sequence altogether. Two outermost blocks are not ordered against each
+            other.
 
     Raises:
         TypeError: The mode is None. Any other wrong mode raises ValueError at the first op.
@@ -218,7 +219,7 @@ def execution_context(phase: ExecutionContext) -> Iterator[None]:
 
 @contextlib.contextmanager
 def debug_context_frame_offset(i: int) -> Iterator[None]:
-    """Attribute new ops and tensors to the line `i` callers further out, as a helper might."""
+    """Attribute the ops and tensors made in a `with` block to the line `i` callers further out."""
     with _CONTEXT.override(frame_offset=_CONTEXT.frame_offset + i):
         yield
 

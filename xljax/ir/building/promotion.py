@@ -1,7 +1,7 @@
 """The casts that let bfloat16 data stand in for float32, the one exception to strict dtypes.
 
-Earlier versions made a float32 tensor from bfloat16 data unless a dtype was given, and programs
-that mix the two rely on that. So casts are added only in an Ir that holds such data.
+A program that gives bfloat16 data without naming a dtype may expect a float32 tensor, and mix it
+with others. So the casts are added only in an Ir that holds such data.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def is_lenient(t: Tensor | None) -> bool:
 
 
 def needs_cast(t: Tensor, dtype: dtypes.dtype) -> bool:
-    """Return whether `t` stands for a tensor of `dtype` only after a cast that is allowed."""
+    """Return whether one of the allowed casts would turn `t` into a tensor of `dtype`."""
     return t.ir._mixes_bfloat16 and {t.dtype, dtype} == _PAIR
 
 
@@ -62,7 +62,7 @@ def fitted_operands(operator: Operator, inputs: Sequence[Tensor | None]) -> list
     """Cast an op's mixed inputs to float32 or, for an in-place op, to its target's dtype."""
     present = {index: t.dtype for index, t in enumerate(inputs) if t is not None}
     if operator.callees or not {*present.values()} >= _PAIR:
-        return list(inputs)  # a graph's arguments are fitted singly
+        return list(inputs)  # the arguments of a call are cast one by one, by the caller
     common = present[0] if operator.in_place else dtypes.float32
     return [
         t if t is None or index in operator.writes else fitted(t, common)

@@ -83,11 +83,11 @@ def paths_of(tree: Any, wanted: Callable[[Any], bool] = is_tensor, root: str = "
 
 
 class Place(NamedTuple):
-    """Where a leaf is in a pytree. An attribute and a dict's key of one name are the same step."""
+    """A leaf's path in a pytree. An attribute and a dict key of the same name are equal steps."""
 
     steps: tuple[Any, ...]
     repeat: int
-    """How many earlier leaves have the same steps, as a custom node's keys allow."""
+    """How many earlier leaves have the same steps. A custom node's keys need not be unique."""
 
     def name(self, root: str = "") -> str:
         """Return the steps with dots between them."""

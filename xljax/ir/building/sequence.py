@@ -14,7 +14,7 @@ class Chain:
 
     def __init__(self) -> None:
         self._last: list[Op] = []
-        self._loose: dict[Op, None] = {}  # the journal would copy a list in each transaction
+        self._loose: dict[Op, None] = {}  # not a list, which each transaction would copy
 
     @property
     def ends(self) -> list[Op]:
@@ -33,7 +33,7 @@ class Chain:
             op.graph._journal.put(self._loose, op)
 
     def replace(self, old: Collection[Op], new: Op, ordered: bool) -> None:
-        """Let `new` stand where the last of the ops that it was merged from stood."""
+        """Replace the ops `old` with `new`, which takes the place of the last of them."""
         new.graph._journal.save(self)
         self._last, loose = (
             [*dict.fromkeys(new if op in old else op for op in reversed(ops))][::-1]
@@ -44,7 +44,7 @@ class Chain:
             self.add(new, ordered)
 
     def drop(self, op: Op) -> None:
-        """Forget an op that is about to be erased. Later ones will follow what it followed."""
+        """Remove an op that is about to be erased. Later ops will run after its predecessors."""
         op.graph._journal.save(self)
         if op in self._last:
             self._last = [*(other for other in self._last if other is not op), *op.after]

@@ -31,7 +31,7 @@ def _refused(problem: str) -> Callable[..., NoReturn]:
 
 
 class TensorMisuse:
-    """Errors and, where PopXL accepts the mistake in silence, warnings."""
+    """The methods of Tensor that report misuse. Where PopXL accepts it, they only warn."""
 
     __array__ = __float__ = __int__ = _refused(_NO_VALUE)
     __lt__ = __le__ = __gt__ = __ge__ = _refused(

@@ -32,7 +32,7 @@ class Copier:
         return self.copies[t]
 
     def inputs(self, original: Graph) -> list[Tensor]:
-        """Give the graph the inputs of another, and return them."""
+        """Append copies of the inputs of `original` to this graph's, and return all its inputs."""
         for t in original.inputs:
             self.graph.mark_input(self.tensor(t))
         return list(self.graph.inputs)

@@ -9,7 +9,7 @@ _ABSENT, _ALL = object(), object()
 
 
 class Journal:
-    """Notes how things were before they changed, while a transaction is open.
+    """An undo log, which records the old state of all that changes in an open transaction.
 
     Whatever changes a program calls `save` before it touches an object's attributes, lists or sets,
     and changes dicts through `put` and `pop`. So the cost follows the edit, not the program's size.
@@ -17,6 +17,7 @@ class Journal:
 
     def __init__(self) -> None:
         self._entries: list[tuple[dict[Any, Any], Any, Any]] = []
+        """Each holds a dict, a key or `_ALL`, and the old value or `_ABSENT`."""
         self._open: list[tuple[int, set[int]]] = []
         """For each transaction, where its entries start, and the dicts that it has saved whole."""
         self.edits = 0
@@ -46,7 +47,7 @@ class Journal:
                 table[key] = old
 
     def save(self, owner: object) -> None:
-        """Note an object's attributes, with the contents of those that are lists or sets."""
+        """Record an object's attributes, with the contents of those that are lists or sets."""
         self.edits += 1
         if self._is_unsaved(table := vars(owner)):
             old = {k: v.copy() if type(v) in (list, set) else v for k, v in table.items()}

@@ -1,4 +1,4 @@
-"""The few verbs that edit a graph."""
+"""The methods through which every edit of a graph goes."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class GraphEditing:
     ir: Ir
     """The Ir that the graph belongs to."""
     id: str
-    """Unique in the Ir. The main graph's is empty."""
+    """A string that is unique in the Ir. The main graph's is empty."""
     call_sites: dict[Op, None]
     """The ops that call this graph."""
 
@@ -117,7 +117,7 @@ class GraphEditing:
         self.ir._arguments.clear()
 
     def _insert_output(self, tensor: Tensor, index: int, replace: bool = False) -> None:
-        """Unlike `add_output`, leave the call sites as they are."""
+        """Insert or replace an output. Unlike `add_output`, this does not update call sites."""
         if not 0 <= index <= len(self._outputs):
             raise ProgramError(
                 f"{tensor.describe()} cannot take the index {index} of {self.describe()}, "
@@ -135,14 +135,18 @@ class GraphEditing:
                 site.graph._add_result(site, len(site.outputs), spec, None)
 
     def remove_output(self, index: int) -> None:
-        """Remove the output at `index`, from existing call sites too. Later outputs move down."""
+        """Remove the output at `index`, from existing call sites too. Later outputs move down.
+
+        Raises:
+            IndexError: There is no such output. A negative index counts from the end.
+        """
         index = range(len(self._outputs))[index]
         self._journal.save(self)
         del self._outputs[index]
         self.ir._arguments.clear()
         for site in self.call_sites:
             if site.operator.result_spec(len(site.outputs) - 1) is not None:
-                continue  # a conditional, which has dropped it for its other branch
+                continue  # a conditional that lost the result when its other branch did
             at = index - site.operator.callees[0].first_output
             if 0 <= at < len(site.outputs):
                 caller, old = site.graph, site.outputs[at]

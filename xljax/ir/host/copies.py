@@ -15,9 +15,9 @@ class HostValue(NamedTuple):
     """A variable's value on the host."""
 
     data: np.ndarray
-    """That of each group's first member."""
+    """The value of each group's first member."""
     each: np.ndarray | None = None
-    """For `"all_replicas"`, that of every replica, if it was read from a device."""
+    """For `"all_replicas"`, the value of every replica, if it was read from a device."""
 
     @classmethod
     def of(cls, tensor: DataTensor) -> HostValue:
@@ -26,7 +26,7 @@ class HostValue(NamedTuple):
 
 
 class HostCopies:
-    """Makes every change to the host copies, and knows which device states they match.
+    """The owner of the variables' values on the host. Every change to them goes through it.
 
     Each copy has a version. An engine notes the versions that match its own state, and so can tell
     when another engine or a write has put something newer there.
@@ -34,20 +34,20 @@ class HostCopies:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        """Held while several copies are read or changed. Take it before an engine's."""
+        """Held while several copies are read or changed. Take it before any engine's lock."""
         self.in_sync = True
         """Whether no engine has run since the last download."""
         self.versions: dict[Variable, int] = {}
         self.differences: dict[Variable, str] = {}
-        """How the members of a group differed, where a copy holds the value of only the first."""
+        """For each variable whose replicas differed when it was read back, a sentence on how."""
 
     def write(self, variable: Variable, value: HostValue, is_new: bool = True) -> int:
         """Overwrite a copy in place, so that earlier views and any file follow. Return its version.
 
         Args:
-            variable: Whose copy it is.
-            value: What to write.
-            is_new: False if the value is known to be what the copy was given last.
+            variable: The variable whose copy is written.
+            value: The new value.
+            is_new: False keeps the version, for a value that is known to equal the last one.
         """
         with self.lock:
             variable.host_data[...], variable.replica_data = value

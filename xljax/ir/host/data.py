@@ -57,7 +57,7 @@ def to_numpy(
             cannot have, such as int4, a wider one.
         downcast: Whether an inferred 64-bit type becomes a 32-bit one.
         copy: If false, the result shares memory with `x` when nothing needs converting.
-        log2_scale: For a float8 `dtype`, the power of two to multiply by first.
+        log2_scale: Data that is converted to float8 is first multiplied by `2**log2_scale`.
         nan_on_overflow: For a float8 `dtype`, whether overflow gives NaN (the default) or
             the largest value.
     """
@@ -133,7 +133,8 @@ def as_array(x: HostTensor, dtype: dtypes.dtype | None = None) -> np.ndarray:
 
     Args:
         x: The data. Typed random keys give their integers.
-        dtype: What it is meant for. Only a floating-point type takes integers beyond 64 bits.
+        dtype: The type that the data will be converted to, if known. Integers beyond 64 bits are
+            accepted only if this is a floating-point type.
     """
     if isinstance(x, jax.core.Tracer):
         raise TypeError("A traced JAX array has no value, and cannot be combined with a Tensor.")
@@ -180,7 +181,7 @@ def _from_torch(x: Any) -> np.ndarray:
 
 
 def _holder_of(given: np.dtype) -> dtypes.dtype:
-    """Return the dtype that holds the values of an array's type."""
+    """Return the dtype for a NumPy type or, for one such as int4, a dtype that can hold it."""
     try:
         return dtypes.dtype.as_dtype(given)
     except ValueError:
@@ -194,7 +195,7 @@ def _holder_of(given: np.dtype) -> dtypes.dtype:
 
 
 def as_numbers(array: np.ndarray) -> np.ndarray:
-    """Return the values of an array in a type that is NumPy's own, to compute with."""
+    """Return an array in one of NumPy's built-in types. float8 and bfloat16 become float32."""
     own = _holder_of(array.dtype)
     if own.is_float8 or own is dtypes.bfloat16:
         return array.view(own.as_jax()).astype(np.float32)
@@ -216,6 +217,7 @@ def _cast(array: np.ndarray, dtype: dtypes.dtype, copy: bool) -> Cast:
 
 
 def _misfit(array: np.ndarray, result: np.ndarray, dtype: dtypes.dtype) -> str | None:
+    """Describe the first value that a conversion changed by more than rounding, if any."""
     array, result = as_numbers(array), as_numbers(result)
     if array.dtype.kind == "c" and not dtype.is_complex and array.imag.any():
         value = array[array.imag != 0][0]

@@ -115,7 +115,7 @@ def host_fp8_mse_scale(src: HostTensor, dtype: dtypes.dtype | None = None) -> tu
 
 
 def squared_errors(powers: np.ndarray, source: dtypes.dtype, target: dtypes.dtype) -> np.ndarray:
-    """Estimate what a cast loses of a value near each power of two, with a row for each scale."""
+    """Estimate a cast's squared error for values near `2**powers`, with a row for each scale."""
     wide, narrow = jnp.finfo(source.as_jax()), jnp.finfo(target.as_jax())
     scaled = powers + LOG2_SCALES[:, None]
     fits = (scaled >= narrow.minexp - narrow.nmant) & (scaled < narrow.maxexp)
@@ -131,7 +131,7 @@ def host_fp8_mse_scale_pb(src: HostTensor, dtype: dtypes.dtype | None = None) ->
 
 
 def _as_floats(src: HostTensor) -> np.ndarray:
-    """Return host data with unpacked float8 widened. Packed float8 stays as it is."""
+    """Return host data as an array. JAX's float8 types widen, and our structured ones do not."""
     array = as_array(src)
     return array if array.dtype.names or array.dtype == jnp.bfloat16 else as_numbers(array)
 

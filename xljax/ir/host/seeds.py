@@ -16,8 +16,8 @@ def create_seeds(
     """Return seeds for the random ops, each a pair of uint32, to be fed to a stream.
 
     Args:
-        seed: What NumPy's generator is seeded with, after `offset` is added.
-        offset: A number such as the step's, to get new seeds for each run. Only the sum counts.
+        seed: An integer. NumPy's default generator is seeded with `seed + offset`.
+        offset: An integer such as the step's number, to get new seeds for each run.
         batches_per_step: The size of the first axis.
         gradient_accumulation_factor: The size of the second axis.
         replicas: The size of the third axis.

@@ -40,7 +40,7 @@ class RemoteBuffer:
 
     @property
     def remote_buffer_id(self) -> int:
-        """Unique in the Ir, counting from 1."""
+        """The buffer's number in its Ir, counting from 1."""
         return self._id
 
     @property

@@ -37,11 +37,11 @@ def remote_variable(
         offset: The index of its entry. Two variables in one entry give a ProgramWarning.
         dtype: The type to convert the data to.
         name: The tensor's name.
-        downcast: Whether 64-bit data becomes 32-bit when no `dtype` is given.
+        downcast: Whether int64, uint64 and float64 data becomes 32-bit when no `dtype` is given.
         replica_grouping: With several groups, row `i` of the data initialises group `i`.
         retrieval_mode: `"all_replicas"` reads back every replica's value, not one for each group.
-        log2_scale: For a float8 `dtype`, the power of two to multiply the data by.
-        nan_on_overflow: For a float8 `dtype`, whether overflow gives NaN or the largest value.
+        log2_scale: Data that is converted to float8 is first multiplied by `2**log2_scale`.
+        nan_on_overflow: Whether overflow in float8 gives NaN, the default, or the largest value.
         split_axis: The axis along which each group holds one block of the data. See `variable`.
 
     Returns:
@@ -49,7 +49,8 @@ def remote_variable(
         `ops.remote_store`.
 
     Raises:
-        TypeError: `remote_buffer` is not a RemoteBuffer. The errors of `variable` apply too.
+        TypeError: `remote_buffer` is not a RemoteBuffer. The errors of `variable` apply too. A
+            shape, dtype or offset that does not fit the buffer raises ProgramError when compiled.
 
     Example:
         >>> ir = xljax.Ir()
@@ -93,12 +94,12 @@ def remote_replica_sharded_variable(
         offset: The index of the variable's entry.
         dtype: The type to convert the data to.
         name: The tensor's name.
-        downcast: Whether 64-bit data becomes 32-bit when no `dtype` is given.
+        downcast: Whether int64, uint64 and float64 data becomes 32-bit when no `dtype` is given.
         replica_grouping: The groups whose members share out one value. With several, row `i` of the
             data initialises group `i`.
         retrieval_mode: `"all_replicas"` reads back a value for every replica, not for each group.
-        log2_scale: For a float8 `dtype`, the power of two to multiply the data by.
-        nan_on_overflow: For a float8 `dtype`, whether overflow gives NaN or the largest value.
+        log2_scale: Data that is converted to float8 is first multiplied by `2**log2_scale`.
+        nan_on_overflow: Whether overflow in float8 gives NaN, the default, or the largest value.
         split_axis: The axis along which each group holds one block of the data. See `variable`.
 
     Returns:
@@ -145,7 +146,7 @@ def replica_sharded_buffer(
         split_axis: The axis along which a variable is split. `shape` then has no axis of groups.
 
     Raises:
-        ValueError: `shard_over` does not divide the group size.
+        ValueError: `shard_over` does not divide the group size, or the shape cannot be split.
         ProgramError: There are several groups, and the shape's first axis is not their number.
 
     Example:
@@ -169,7 +170,7 @@ def replica_sharded_buffer(
 
 
 def _dtype_for(data: HostTensor, buffer: RemoteBuffer) -> dtypes.dtype | None:
-    """Return float32 for bfloat16 data in a float32 buffer, and else None for the data's own."""
+    """Return float32 for bfloat16 data in a float32 buffer. Otherwise None: keep its dtype."""
     is_bfloat16 = str(getattr(data, "dtype", "")).endswith("bfloat16")
     return dtypes.float32 if is_bfloat16 and buffer.tensor_dtype is dtypes.float32 else None
 

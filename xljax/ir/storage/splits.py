@@ -50,7 +50,7 @@ class Split(NamedTuple):
         return shape
 
     def divide(self, array: np.ndarray, leading: int = 0) -> np.ndarray:
-        """Return an array's blocks along a new axis, behind its `leading` axes that are not cut."""
+        """Return an array's blocks, stacked along a new axis after its `leading` uncut axes."""
         array = np.expand_dims(array, leading)
         for cut in self.cuts:
             at = leading + 1 + cut.axis

@@ -39,7 +39,7 @@ class Placeholder(np.ndarray):
 
     @classmethod
     def like(cls, array: Any) -> Placeholder:
-        """Return one with the shape and dtype of anything that has those."""
+        """Return a placeholder with the shape and dtype of `array`."""
         return np.broadcast_to(np.zeros((), array.dtype), array.shape).view(cls)
 
 
@@ -80,7 +80,7 @@ class Variable(DataTensor):
 
     @property
     def split_axis(self) -> int | None:
-        """The axis along which each group holds one block of the whole, if there is just one."""
+        """The axis along which the groups split the value, or None if there are none or several."""
         axes = {cut.axis for cut in self._split.cuts} if self._split else set()
         return axes.pop() if len(axes) == 1 else None
 
@@ -90,7 +90,7 @@ class Variable(DataTensor):
         return 1 if self._split else self.replica_grouping.num_groups
 
     def _by_group(self, data: np.ndarray) -> np.ndarray:
-        """Return data that is laid out like the host's copy with a row for each group."""
+        """Rearrange data of the shape `shape_on_host` so that it has one row for each group."""
         if self._split:
             return self._split.divide(data)
         return data.reshape(self.replica_grouping.num_groups, *self.shape)
@@ -151,18 +151,20 @@ def variable(
             is copied, unless it is an `np.memmap`, which then receives the weights read back.
         dtype: The type to convert the data to. A value that does not fit gives a ProgramWarning.
         name: The tensor's name.
-        downcast: Whether 64-bit data becomes 32-bit when no `dtype` is given.
+        downcast: Whether int64, uint64 and float64 data becomes 32-bit when no `dtype` is given.
         replica_grouping: With several groups, row `i` of the data initialises group `i`.
         retrieval_mode: `"all_replicas"` reads back every replica's value, not one for each group.
-        log2_scale: For a float8 `dtype`, the power of two to multiply the data by.
-        nan_on_overflow: For a float8 `dtype`, whether overflow gives NaN or the largest value.
+        log2_scale: Data that is converted to float8 is first multiplied by `2**log2_scale`.
+        nan_on_overflow: Whether overflow in float8 gives NaN, the default, or the largest value.
         split_axis: The data is then one whole array, and group `i` holds block `i` along this
             axis. The variable has the shape of a block, but is read, written and saved whole.
+            With several replicas, this needs a `replica_grouping`.
 
     Raises:
         ValueError: The current graph is not the main one, an integer does not fit in 32 bits when
-            it is downcast, or the data cannot be split evenly.
-        TypeError: The data does not consist of numbers.
+            it is downcast, or the data cannot be split evenly. A memmap must be C-contiguous, and
+            need no conversion or downcast.
+        TypeError: The data does not consist of numbers, or is of integers for a float8 `dtype`.
         ProgramError: There are several groups, and the data does not have a row for each.
         RuntimeError: `log2_scale` or `nan_on_overflow` is given without a float8 `dtype`.
 
@@ -223,9 +225,9 @@ def constant(
         data: A number, a nested sequence, or a NumPy, JAX or PyTorch array. It is copied.
         dtype: The type to convert the data to. A value that does not fit gives a ProgramWarning.
         name: The tensor's name.
-        downcast: Whether 64-bit data becomes 32-bit when no `dtype` is given.
-        log2_scale: For a float8 `dtype`, the power of two to multiply the data by.
-        nan_on_overflow: For a float8 `dtype`, whether overflow gives NaN or the largest value.
+        downcast: Whether int64, uint64 and float64 data becomes 32-bit when no `dtype` is given.
+        log2_scale: Data that is converted to float8 is first multiplied by `2**log2_scale`.
+        nan_on_overflow: Whether overflow in float8 gives NaN, the default, or the largest value.
 
     Raises:
         TypeError: The data does not consist of numbers, or is float8 and no `dtype` is given.
@@ -257,7 +259,7 @@ def warned(converted: Cast, explanation: str) -> np.ndarray:
 def held_by_group(
     shape: Shape, grouping: ReplicaGrouping | None, split_axis: int | None
 ) -> tuple[Shape, Split | None]:
-    """Return the shape of one group's part of an array on the host, and any split."""
+    """Return the shape of one group's part of a host array, and its split if it has one."""
     if split_axis is not None:
         if grouping is None and get_ir().replication_factor > 1:
             raise ValueError(

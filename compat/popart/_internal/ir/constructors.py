@@ -128,7 +128,7 @@ def _reshape(shape: Iterable[int], handleZero: bool = True) -> Operator:
 
 
 def _init(tensor_info: TensorInfo, tensor_type: TensorType, init_type: InitType) -> Operator:
-    """Either `init_type` gives zeros."""
+    """Return an operator that gives zeros, whichever `init_type` is asked for."""
     if tensor_type is not TensorType.ActGrad or not tensor_info.isSet():
         raise ProgramError("An InitOp makes an ActGrad tensor, and needs its info.")
     return copies.Init(tensor_info.spec)
@@ -154,7 +154,7 @@ def _windowed(kind: type[dynamic.Windowed]) -> Constructor:
     return lambda axes, sizes, noOverlap: kind(as_shape(axes), as_shape(sizes), bool(noOverlap))
 
 
-# By the operator's name. The forms that are in place take the same arguments.
+# The constructors by operator name. An operator's in-place form takes the same arguments.
 _WITH_ATTRIBUTES: dict[str, Constructor] = {
     "add_n": lambda: AddN(UNSET),
     "all_reduce": _all_reduce,
@@ -216,7 +216,7 @@ def _built_in(kind: type[Operator]) -> Iterator[type[Operator]]:
 
 @functools.cache
 def constructors() -> dict[str, Constructor]:
-    """Return, by class name, functions of a `Site` and of the class's own arguments."""
+    """Return the constructor of each of PopART's classes. It takes a `Site` and then arguments."""
     by_name = dict(_WITH_ATTRIBUTES)
     for kind in _built_in(Operator):
         attributes = [f.name for f in dataclasses.fields(kind) if f.name != "in_place"]
@@ -230,7 +230,7 @@ def constructors() -> dict[str, Constructor]:
 
 
 def fitted(operator: Operator, inputs: Sequence[Tensor | None]) -> Operator:
-    """Return an operator with those attributes filled in that PopART reads off the inputs."""
+    """Return `operator`, completed with the attributes that PopART infers from the inputs."""
     match operator:
         case AddN() if operator.spec is UNSET:
             if not inputs or inputs[0] is None:

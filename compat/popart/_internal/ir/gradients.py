@@ -31,7 +31,7 @@ class BwdGraphInfo:
 
 
 class _ConnectionById(info.ExpectedConnection):
-    """Looks its tensor up only when asked, as the graphs need not be complete before that."""
+    """A connection that looks its tensor up on each use, as the graph may not be complete yet."""
 
     def __init__(self, forward: Graph, low_level: ExpectedConnection) -> None:
         self._forward, self._id, self.connection_type = forward, low_level.fwdId, low_level.type

@@ -42,7 +42,7 @@ class Graph(View[xljax.Graph]):
         return list(self.target.ops)
 
     def getOpSchedule(self, optimal: bool = True) -> list[Op]:
-        """There is one schedule, whatever `optimal` says."""
+        """Return the ops in order of execution. `optimal` has no effect."""
         return schedule(self.target)
 
     def getTensor(self, tensor_id: str) -> Tensor:
@@ -52,7 +52,7 @@ class Graph(View[xljax.Graph]):
         return self.target._get_op(opId)
 
     def eraseOp(self, opid: int) -> None:
-        """The ops around it in a sequence keep their order."""
+        """Erase the op with this id. The ops before and after it in a sequence stay ordered."""
         withdraw(self.getOp(opid))
 
     def topoCons(self) -> TopoCons:
@@ -86,7 +86,7 @@ class Graph(View[xljax.Graph]):
         return self._index(self.getOutputIds(), id, "output")
 
     def markAsOutput(self, tensorId: str) -> None:
-        """Append an output. A loop of this graph carries it, and a call may connect to it."""
+        """Append an output. Loops over this graph carry it, and calls can connect to it."""
         graph, tensor = self.target, self.target.get_tensor(tensorId)
         for site in graph.call_sites:
             loop = site.operator
@@ -122,13 +122,13 @@ class Graph(View[xljax.Graph]):
     def addVarInit(
         self, tensorId: str, tensorInfo: TensorInfo, data: HostTensor, debugContext: str = ""
     ) -> None:
-        """`debugContext` is a hint. Messages give the caller's line."""
+        """Add a variable that starts with a copy of `data`. `debugContext` has no effect."""
         self._add_data(xljax.Variable, tensorId, tensorInfo, data)
 
     def addConstInit(
         self, tensorId: str, tensorInfo: TensorInfo, data: HostTensor, debugContext: str = ""
     ) -> None:
-        """`debugContext` is a hint. Messages give the caller's line."""
+        """Add a constant that holds a copy of `data`. `debugContext` has no effect."""
         self._add_data(xljax.Constant, tensorId, tensorInfo, data)
 
     def _add_data(

@@ -1,4 +1,4 @@
-"""Moving ops to another graph: they are cloned, take their order with them, and are withdrawn."""
+"""The steps of moving ops to another graph: clone them, copy their order, and erase them."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def forget_order(op: Op) -> None:
 
 
 def withdraw(op: Op) -> None:
-    """Erase an op, and close the gap that it leaves in a sequence, finished or not."""
+    """Erase an op, and order its predecessors before its successors, present and future."""
     for earlier, later in itertools.product(op.after, op.before):
         op.graph.order(earlier, later)
     if chain := get_current_context().chains.get((op.graph, op.phase)):

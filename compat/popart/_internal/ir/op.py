@@ -27,7 +27,7 @@ class IpuCopyOp(Op):
             _set(self, source=self.operator.source._replace(ipu=sourceIpu))
 
     def getSourceIpu(self: Any, tensorId: str | None = None) -> int:
-        """The op has one input, and so one source."""
+        """Return the IPU that is copied from. `tensorId` is ignored, as there is one input."""
         return self.operator.source.ipu
 
     def getDestIpu(self: Any) -> int:

@@ -12,7 +12,7 @@ class OpName(NamedTuple):
     type: str
     """What `opType()` returns."""
     path: str
-    """The class, from `popart._internal.ir.op`."""
+    """The path of the class, relative to `popart._internal.ir.op`."""
 
 
 # Operators whose type is their name in CamelCase (with `Inplace` for a trailing `_`), and whose
@@ -37,7 +37,7 @@ _REGULAR = {
     """,
 }
 
-# The others: a type, and the class too if that is not the type plus `Op`.
+# For each other operator, its type, followed by its class if that is not the type plus `Op`.
 _IRREGULAR = {
     "add_": "AddLhsInplace",
     "add_n": "Sum",

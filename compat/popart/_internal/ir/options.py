@@ -57,7 +57,7 @@ _HINT_DEFAULTS: dict[str, Any] = {
 
 
 class SessionOptions(View[Options]):
-    """An option that xljax has no use for is stored as a hint, and has no effect on results."""
+    """PopART's names for `ir.options`. Other options are stored as hints, without any effect."""
 
     def __getattr__(self, name: str) -> Any:
         if name in _FIELDS:

@@ -15,7 +15,7 @@ class TopoCons:
         self._graph = graph
 
     def insert(self, before: Op, after: Op, tied: bool = False) -> None:
-        """`tied` is a hint, without effect on results."""
+        """Require that `before` runs before `after`. `tied` is a hint without effect."""
         for op in (before, after):
             if not self._graph.has_op(op):
                 raise ProgramError(f"{op.describe()} is not in {self._graph.describe()}.")

@@ -24,7 +24,7 @@ class _Row(NamedTuple):
     level: PatternsLevel
     """The lowest level that has the pattern. Those of `Minimal` are mandatory."""
     rewrite: str | None = None
-    """xljax's pattern, if its graphs have anything to rewrite."""
+    """The name of xljax's equivalent pattern, or None if there is nothing for it to rewrite."""
 
 
 _MANDATORY, _DEFAULT, _OFF = PatternsLevel.Minimal, PatternsLevel.Default, PatternsLevel.All
@@ -134,19 +134,27 @@ class Patterns:
         return _known(name) in self._enabled
 
     def enablePattern(self, name: str, on: bool) -> Self:
-        """Turn the pattern `name` `on` or off, and return self. A mandatory one must stay on."""
+        """Enable the pattern `name` if `on`, or else disable it. Return self.
+
+        Raises:
+            ProgramError: The name is unknown, or a mandatory pattern is to be disabled.
+        """
         if not on and self.isMandatory(name):
             raise ProgramError(f"Pattern '{name}' is mandatory and cannot be disabled")
         self._enabled = self._enabled | {_known(name)} if on else self._enabled - {_known(name)}
         return self
 
     def enableRuntimeAsserts(self, on: bool) -> Self:
-        """Turn `on` or off the check that all mandatory patterns are enabled, and return self."""
+        """If `on`, applying the patterns fails when a mandatory one is missing. Return self."""
         self._asserts = bool(on)
         return self
 
     def rewrites(self) -> list[str]:
-        """Return the names for `xljax.transforms.apply_patterns`, after the mandatory check."""
+        """Return the names of the chosen rewrites, for `xljax.transforms.apply_patterns`.
+
+        Raises:
+            ProgramError: Runtime asserts are on, and a mandatory pattern is not enabled.
+        """
         for name in _ROWS:
             if self._asserts and self.isMandatory(name) and name not in self._enabled:
                 raise ProgramError(f"Pattern '{name}' must be enabled")

@@ -39,7 +39,7 @@ class Ir(View[xljax.Ir]):
         raise ProgramError(f"There is no graph with the id {graphId!r}.")
 
     def setPatterns(self, p: Patterns) -> None:
-        """Choose what the two methods below apply. A Session does not look at them."""
+        """Choose the patterns for `applyPreAliasPatterns` and `applyInplacePattern` only."""
         if not isinstance(p, Patterns):
             raise TypeError(f"Expected Patterns, but got {p!r}.")
         self.target.options.hints["patterns"] = copy.copy(p)
@@ -51,7 +51,7 @@ class Ir(View[xljax.Ir]):
         transforms.apply_patterns(self._own(graph), self.getPatterns().rewrites())
 
     def applyInplacePattern(self, graph: Graph) -> None:
-        """Unlike PopART's, it does nothing unless the flag `InPlace` is on."""
+        """Make ops in-place where that is safe. Unlike in PopART, this needs the flag `InPlace`."""
         target = self._own(graph)
         if self.getPatterns().isPatternEnabled("InPlace"):
             transforms.apply_in_place(target)

@@ -30,7 +30,7 @@ class NumInputs:
 
 @dataclass
 class OperatorIdentifier:
-    """A label. Only `type` shows, as `opType()`: what an op does follows from its class."""
+    """An op's label. `opType()` returns its `type`, but only the class decides what the op does."""
 
     domain: str
     type: str
@@ -40,7 +40,7 @@ class OperatorIdentifier:
 
 
 class Settings(settings.Settings):
-    """Settings for an op on IPU 0's compute tiles, in a run. `name` is a hint without effect."""
+    """Settings that put an op on IPU 0's compute tiles, in the normal phase. `name` is ignored."""
 
     __slots__ = ()
 
@@ -155,7 +155,8 @@ def connect_output(op: Op, index: int, tensor_id: str) -> None:
     tensor = op.graph.get_tensor(tensor_id)
     check_producible(op, tensor)
     operator, old = op.operator, op.output_at(_index(op, index))
-    # A call gains an output as soon as its graph does. In PopART that is this method's job.
+    # Here a call gains an output as soon as its graph does, whereas in PopART this method adds it.
+    # So an unused output is replaced.
     if operator.callees and old is not None and not old.consumers and tensor.producer is None:
         if isinstance(operator, Repeat) and index == operator.carried:
             op.graph.amend(op, operator=dataclasses.replace(operator, carried=index + 1))
@@ -191,7 +192,7 @@ def _index(op: Op, index: int) -> int:
 
 def set_up(op: Op) -> None:
     """Overwrite the outputs' info with what follows from the inputs', or from the called graph."""
-    if isinstance(op.operator, Calling):  # whose inputs may be incomplete until it is compiled
+    if isinstance(op.operator, Calling):  # its inputs may be incomplete until it is compiled
         count = len(op.outputs) if isinstance(op.operator, Call) else None
         op.graph._set_result_specs(op, op.operator.result_specs()[:count])
     else:

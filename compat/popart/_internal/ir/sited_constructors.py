@@ -17,11 +17,11 @@ from xljax.ops.collectives.combining import CollectiveOps
 from xljax.ops.collectives.transport import Groups
 
 FLAT = (-1,)
-"""The shape of a gathered tensor, until the op has its input."""
+"""Stands for the result's shape in an all-gather whose input is not connected yet."""
 
 
 class Site(NamedTuple):
-    """Where an op is being made."""
+    """The Ir and the IPU in which an op is being made."""
 
     ir: xljax.Ir
     ipu: int | None
@@ -85,4 +85,4 @@ SITED: dict[str, Callable[..., Operator]] = {
     "replicated_all_reduce": _all_reduce,
     "replicated_reduce_scatter": _reduce_scatter,
 }
-"""By the operator's name. Each takes a `Site`, and then PopART's arguments."""
+"""The constructors by operator name. Each takes a `Site`, and then PopART's arguments."""

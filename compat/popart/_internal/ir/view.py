@@ -11,7 +11,7 @@ __all__ = ["Region"]
 
 
 class Region:
-    """The elements from `lower` up to, but without, `upper`."""
+    """The box of elements from the indices `lower`, inclusive, to `upper`, exclusive."""
 
     def __init__(self, lower: Iterable[int], upper: Iterable[int]) -> None:
         self._lower, self._upper, self._empty = as_shape(lower), as_shape(upper), False
