@@ -52,8 +52,9 @@ class _Binding(_ir.Op):
         names = {_folded(name): name for name in inspect.signature(cls.make).parameters}
         keywords = {names.get(_folded(name), name): value for name, value in kwargs.items()}
         operator = cls.make(Site(target.ir, settings.placement.ipu), *args, **keywords)
-        op = target.add_op(operator, settings._replace(source=get_current_context().source()))
-        return raw_ops.complete(op, inputs, outputs)
+        with target.ir.transaction():
+            op = target.add_op(operator, settings._replace(source=get_current_context().source()))
+            return raw_ops.complete(op, inputs, outputs)
 
     create_op_in_graph = createOpInGraph
 

@@ -106,7 +106,7 @@ def _is_aim(op: Op, index: int) -> bool:
 
 def _is_read(parameter: Tensor) -> bool:
     """Return whether a graph does anything with an input but update it."""
-    pending = [parameter]
+    seen, pending = {parameter}, [parameter]
     while pending:
         t = pending.pop()
         if t in t.graph.outputs:
@@ -116,7 +116,9 @@ def _is_read(parameter: Tensor) -> bool:
                 if index not in op.operator.writes:
                     return True
                 inner = op.parameter_at(index)
-                pending += op.results if inner is None else [inner]
+                names = set(op.results if inner is None else [inner])
+                pending += names - seen
+                seen |= names
     return False
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -62,22 +61,12 @@ def add_unset_tensor(graph: xljax.Graph, tensor_id: str) -> xljax.Tensor:
     return graph.add_tensor(xljax.Tensor, tensor_id, UNSET, user_source())
 
 
-@contextlib.contextmanager
-def found_or_added(graph: xljax.Graph, ids: Iterable[str]) -> Iterator[list[xljax.Tensor]]:
-    """Yield the tensors with these ids. Those that had to be added go again if the block raises."""
-    tensors, added = [], []
-    for tensor_id in ids:
-        try:
-            tensors.append(graph.get_tensor(tensor_id))
-        except ProgramError:
-            tensors.append(add_unset_tensor(graph, tensor_id))
-            added.append(tensors[-1])
+def found_or_added(graph: xljax.Graph, tensor_id: str) -> xljax.Tensor:
+    """Return the tensor with this id. If there is none, add one that has no info yet."""
     try:
-        yield tensors
-    except Exception:
-        for tensor in added:
-            graph.remove_tensor(tensor)
-        raise
+        return graph.get_tensor(tensor_id)
+    except ProgramError:
+        return add_unset_tensor(graph, tensor_id)
 
 
 def create(graph: xljax.Graph, class_name: str, /, *args: Any, **kwargs: Any) -> Op:
@@ -97,21 +86,17 @@ def create_connected(
     **kwargs: Any,
 ) -> Op:
     """Add an op, with those outputs that do not exist yet. If it raises, nothing is added."""
-    return complete(_add(graph, class_name, args, kwargs), ins, outs)
+    with graph.ir.transaction():
+        return complete(_add(graph, class_name, args, kwargs), ins, outs)
 
 
 def complete(op: Op, ins: Mapping[int, str], outs: Mapping[int, str]) -> Op:
-    """Connect a new op, set it up and announce it. If that fails, erase it."""
-    with found_or_added(op.graph, outs.values()):
-        try:
-            for index, tensor_id in ins.items():
-                connect_input(op, index, tensor_id)
-            for index, tensor_id in outs.items():
-                connect_output(op, index, tensor_id)
-            _infer(op)
-        except Exception:
-            op.graph.erase(op)
-            raise
+    """Connect a new op, set it up and announce it. Call this in the transaction that added it."""
+    for index, tensor_id in ins.items():
+        connect_input(op, index, tensor_id)
+    for index, tensor_id in outs.items():
+        connect_output(op, index, found_or_added(op.graph, tensor_id).id)
+    _infer(op)
     get_current_context().announce(op)
     return op
 
@@ -171,12 +156,8 @@ def create_output(op: Op, index: int, tensor_id: str) -> None:
     graph = op.graph
     if not (graph.is_main or tensor_id.startswith(f"{graph.id}/")):
         tensor_id = graph.fresh_tensor_id(tensor_id)
-    tensor = add_unset_tensor(graph, tensor_id)
-    try:
-        connect_output(op, index, tensor_id)
-    except ProgramError:
-        graph.remove_tensor(tensor)
-        raise
+    with graph.ir.transaction():
+        connect_output(op, index, add_unset_tensor(graph, tensor_id).id)
 
 
 def check_producible(op: Op, tensor: xljax.Tensor) -> None:

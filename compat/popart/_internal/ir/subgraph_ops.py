@@ -58,7 +58,8 @@ class LoopOp(SubgraphOp):
         self, index: int, tensorId: str, subgraphTensorId: str, overwrite: bool
     ) -> None:
         outer, graph = self.graph.get_tensor(tensorId), self.operator.callees[0].graph
-        with raw_ops.found_or_added(graph, [subgraphTensorId]) as (inner,):
+        with graph.ir.transaction():
+            inner = raw_ops.found_or_added(graph, subgraphTensorId)
             if inner.producer is not None or (inner in graph.inputs and not overwrite):
                 raise ProgramError(
                     f"{inner.describe()} has a value already, so it cannot be a new input of "
@@ -71,6 +72,7 @@ class LoopOp(SubgraphOp):
         self, index: int, tensorId: str, subgraphTensorId: str, overwrite: bool
     ) -> None:
         inner = self.operator.callees[0].graph.get_tensor(subgraphTensorId)
-        with raw_ops.found_or_added(self.graph, [tensorId]) as (outer,):
+        with self.graph.ir.transaction():
+            outer = raw_ops.found_or_added(self.graph, tensorId)
             raw_ops.check_producible(self, outer)
             rewiring.add_loop_output(self, index, outer, inner, bool(overwrite))
