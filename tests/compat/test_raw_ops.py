@@ -273,3 +273,21 @@ def test_a_pipeline_is_made_of_poparts_calls_and_loops():
     sites = [op for graph in main.ir.graphs for op in graph.ops if op.getCalledGraphs()]
     assert {op.opType() for op in sites} == {"Call", "Loop"}
     assert all(isinstance(op, _ir.op.CallOp | _ir.op.LoopOp) for op in sites)
+
+
+def test_axes_may_be_arrays():
+    def build(x):
+        first, both = np.array([0]), np.array([0, 1])
+        return raw("ReduceSumOp", [x], first, False), raw("SliceOp", [x], both, both + 1, both)
+
+    total, corner = run(build, X)
+    np.testing.assert_allclose(total, X.sum(0), rtol=1e-6)
+    np.testing.assert_array_equal(corner, X[0:1, 1:2])
+
+
+def test_a_call_that_does_not_fit_leaves_its_output_without_info(graph):
+    ir = popxl.Graph._from_pb(graph).ir
+    callee = ir.create_graph(ops.relu, popxl.TensorSpec((5,), popxl.float32))._pb_graph
+    with pytest.raises(popart.popart_exception, match="must match exactly"):
+        graph.createConnectedOp_CallOp({0: "x"}, {0: "y"}, _ir.Settings(graph, "call"), callee)
+    assert not graph.getTensor("y").info.isSet()

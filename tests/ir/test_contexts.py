@@ -203,3 +203,38 @@ class TestPlacement:
     def test_an_ipu_that_only_a_copy_names_is_counted(self, ir):
         ops.relu(xljax.variable(1.0)).copy_to_ipu(2)
         assert xljax.Session(ir, "ipu_model").device.target.num_ipus == 4
+
+
+def test_an_edge_to_an_earlier_phase_hides_no_op_from_the_analyses(each_layout):
+    ir = xljax.Ir(replication=2)
+    with ir.main_graph:
+        total = xljax.variable(0.0, retrieval_mode="all_replicas")
+        stream = xljax.h2d_stream((), xljax.float32)
+        added = ops.add_(total, ops.host_load(stream))
+        with xljax.execution_context(ExecutionContext.WeightsFromHostFragment):
+            early = new_op()
+        new_op()
+    ir.main_graph.order(added.producer, early)
+    with xljax.Session(ir, "ipu_model") as session:
+        session.run({stream: [1.0, 2.0]})
+    assert session.get_tensor_data(total).tolist() == [1, 2]
+
+
+def test_a_phase_can_be_given_by_its_number(ir):
+    ops.add_(xljax.variable(1.0), xljax.variable(2.0))
+    assert [equation.primitive.name for equation in ir.to_jaxpr(1).eqns] == ["add"]
+
+
+def test_an_ipu_is_a_whole_number(ir):
+    with xljax.ipu(4 / 2):
+        assert repr(new_op().placement.ipu) == "2"
+    for index in (3 / 2, "1"):
+        with pytest.raises(TypeError, match="`ipu` .test_contexts.py"), xljax.ipu(index):
+            pass
+
+
+def test_names_and_scopes_are_strings(ir):
+    with pytest.raises(TypeError, match="must be a string, not 0"), xljax.name_scope(0):
+        pass
+    with pytest.raises(TypeError, match="must be a string, not 3"):
+        xljax.variable(1.0, name=3)

@@ -246,3 +246,38 @@ def test_only_the_hosts_shape_of_a_variable_has_the_axis_of_groups(ir):
     ir.replication_factor = 4
     w = xljax.variable(np.zeros((2, 3)), replica_grouping=ir.replica_grouping(group_size=2))
     assert (w.shape, w.shape_on_replica, w.shape_on_host) == ((3,), (3,), (2, 3))
+
+
+@pytest.mark.parametrize("as_output", [False, True])
+def test_an_edit_that_uses_a_tensor_of_another_graph_does_not_compile(ir, as_output):
+    x = xljax.variable(3.0)
+    square = ir.create_graph(lambda t: t * t, x)
+    if as_output:
+        square.add_output(x + 1.0)
+    else:
+        square.replace_uses(square.inputs[0], x)
+    ops.call(square, x)
+    with pytest.raises(ProgramError, match="is in `main`, and not in"):
+        xljax.Session(ir)
+
+
+def test_a_negative_index_cannot_be_connected(ir):
+    x = xljax.variable(3.0)
+    op = (x + x).producer
+    ir.main_graph.disconnect(op, 1)
+    with pytest.raises(xljax.errors.InternalError, match="no index -1"):
+        ir.main_graph.connect(op, -1, x)
+
+
+def test_the_error_for_a_returned_dict_names_the_dict(ir):
+    with pytest.raises(ValueError, match="gave a str in a dict.*trees.create_graph"):
+        ir.create_graph(lambda x: {"y": x}, SCALAR)
+
+
+def test_a_remote_variable_needs_a_buffer_of_its_own_ir():
+    with xljax.Ir().main_graph:
+        buffer = xljax.remote_buffer((), xljax.float32)
+    with xljax.Ir().main_graph as graph:
+        xljax.remote_variable(1.0, buffer)
+    with pytest.raises(ProgramError, match="another Ir"):
+        graph.ir.to_jaxpr()

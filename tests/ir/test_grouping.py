@@ -91,3 +91,18 @@ def test_strides_and_sizes_must_divide_the_replicas(arguments):
 def test_bad_assignments_are_refused(assignment, message):
     with pytest.raises(ValueError, match=message):
         xljax.Ir(replication=4).replica_grouping_from_assignments(assignment)
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("stride", lambda ir: ir.replica_grouping(stride=4 / 2)),
+        ("group_size", lambda ir: ir.replica_grouping(group_size=4 / 2)),
+        ("assignment", lambda ir: ir.replica_grouping_from_assignments([0, 0, 1.0, 1])),
+        ("shard_over", lambda ir: xljax.replica_sharded_buffer((4,), float, shard_over=4 / 2)),
+        ("replica_grouping", lambda ir: xljax.replica_sharded_buffer((4,), float, 2)),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(name, make):
+    with xljax.Ir(replication=4).main_graph, pytest.raises(TypeError, match=f"`{name}.* must be"):
+        make(xljax.gir())

@@ -95,6 +95,7 @@ def test_every_byte_has_its_value_and_comes_back(dtype, bits, bias):
     [
         ([1.0], None, 4.0**-20, -2),
         (np.float16([1, 0]), float8_152, 4.0**-8 / 2, -1),
+        (np.float16([1, 0]), "float8_152", 4.0**-8 / 2, -1),
         (np.float32([0.00098, 240]), float8_143, (4.0**-10 + 4.0**7) / 4.0**20 / 2, 0),
         (np.float32([2**-20, 2**10]), float8_143, (4.0**-20 + 4.0**-10) / 2, -12),
         (np.float32([0]), float8_143, 0, 0),
@@ -127,3 +128,8 @@ def test_a_scale_out_of_range_is_refused():
         to_fp8([1.0], float8_143, 32)
     with pytest.raises(ValueError, match="-32, 32"):
         from_fp8(to_fp8([1.0], float8_143), xljax.float32, -33)
+
+
+def test_a_scale_is_an_integer():
+    with pytest.raises(TypeError, match="`log2_scale` .* must be an integer, but is 1.5"):
+        to_fp8([1.0], float8_143, log2_scale=1.5)

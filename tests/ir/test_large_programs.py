@@ -94,3 +94,21 @@ def python_calls(build, count):
 )
 def test_four_times_the_program_takes_four_times_the_calls(build):
     assert python_calls(build, 200) < 4.3 * python_calls(build, 50)
+
+
+def test_a_counter_in_nested_calls_is_followed_once_for_each_graph():
+    def doubling_calls(ir, depth):
+        def increment(n: TensorByRef):
+            n += 1
+
+        def twice(n: TensorByRef, callee):
+            ops.call(callee, n)
+            ops.call(callee, n)
+
+        counter = xljax.variable(0)
+        graph = ir.create_graph(increment, counter)
+        for _ in range(depth):
+            graph = ir.create_graph(twice, counter, graph)
+        ops.call(graph, counter)
+
+    assert python_calls(doubling_calls, 12) < 4 * python_calls(doubling_calls, 6)

@@ -90,6 +90,8 @@ class Layout:
     def _fit(self, slot: RemoteSlot, group_sizes: Callable[[RemoteBuffer], set[int]]) -> int:
         """Return the number of shards in which the variable fits its buffer."""
         variable, buffer = self.variable, slot.buffer
+        if buffer.ir is not variable.ir:
+            raise ProgramError(f"The {buffer.describe()} of {variable.describe()} is another Ir's.")
         if not isinstance(slot.offset, numbers.Integral):
             raise ProgramError(
                 f"The offset {slot.offset!r} of {variable.describe()} must be an integer."
@@ -104,7 +106,7 @@ class Layout:
         if buffer.shard_count in counts:
             counts = [buffer.shard_count]
         counts = [c for c in counts if shard_size(variable.nelms, c) == buffer.spec.nelms]
-        if counts and buffer.tensor_dtype is variable.dtype and buffer.ir is variable.ir:
+        if counts and buffer.tensor_dtype is variable.dtype:
             # The pieces repeat along a group, so the least count also suits larger collectives.
             used = group_sizes(buffer).intersection(counts) if len(counts) > 1 else set()
             return min(used, default=counts[0])

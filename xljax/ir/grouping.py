@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from xljax.ir.building.context import get_current_context
-from xljax.ir.spec import as_shape
+from xljax.ir.spec import as_integer
 
 if TYPE_CHECKING:
     from xljax.ir.ir import Ir
@@ -47,12 +47,14 @@ class ReplicaGrouping:
                 f"The group size {size} times the stride {stride} must divide "
                 f"the {replicas} replicas"
             )
+        stride, size = as_integer("stride", stride), as_integer("group_size", size)
         return cls._assigned(ir, _strided_assignment(replicas, stride, size))
 
     @classmethod
     def _assigned(cls, ir: Ir, assignment: Iterable[int]) -> ReplicaGrouping:
         self = object.__new__(cls)
-        self.ir, self._assignment = ir, as_shape(assignment)
+        self.ir = ir
+        self._assignment = tuple(as_integer("assignment[r]", group) for group in assignment)
         members: dict[int, list[int]] = {}
         for replica, group in enumerate(self._assignment):
             members.setdefault(group, []).append(replica)

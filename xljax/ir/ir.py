@@ -126,8 +126,8 @@ class Ir:
             raise RuntimeError(
                 "The replication factor cannot change: a Session has already prepared this Ir."
             )
-        check_replica_count(_positive("replication_factor", count))
-        self.options.replica_count = int(count)
+        check_replica_count(count := _positive("replication_factor", count))
+        self.options.replica_count = count
         self.options.replicated |= count > 1
 
     @property
@@ -246,6 +246,7 @@ class Ir:
 
         Raises:
             ValueError: `stride * group_size` does not divide the number of replicas.
+            TypeError: One of the two is not an integer.
 
         Example:
             >>> ir = xljax.Ir(replication=4)
@@ -308,6 +309,7 @@ class Ir:
         """
         from xljax import tracing
 
+        phase = ExecutionContext(phase)
         return tracing.trace(self, [phase])[phase].jaxpr
 
     def dot_checkpoint(self, check: str, save_dir: str | os.PathLike[str] | None = None) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
@@ -25,7 +24,10 @@ def schedule(graph: Graph) -> list[Op]:
 
 def by_phase(ops: Iterable[Op]) -> dict[ExecutionContext, list[Op]]:
     """Return the ops of a schedule for each phase that has any."""
-    return {phase: [*own] for phase, own in itertools.groupby(ops, lambda op: op.phase)}
+    phases: dict[ExecutionContext, list[Op]] = {phase: [] for phase in ExecutionContext}
+    for op in ops:  # an ordering edge between phases can interleave them in the schedule
+        phases[op.phase].append(op)
+    return {phase: own for phase, own in phases.items() if own}
 
 
 def in_a_run(ops: Iterable[Op]) -> list[Op]:

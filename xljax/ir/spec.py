@@ -18,6 +18,16 @@ Shape = tuple[int, ...]
 _KEYS = ("shape", "dtype", "meta_shape")
 
 
+def as_integer(name: str, value: Any) -> int:
+    """Return the argument `name` as a Python int, or raise TypeError if it is of another kind."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"`{name}` ({user_source()}) must be an integer, but is {value!r}."
+        ) from None
+
+
 def as_shape(sizes: Iterable[int]) -> Shape:
     """Return any sequence of integers as a tuple of Python ints."""
     try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import TYPE_CHECKING
 
 from xljax.analysis.checks.ambiguity import check_unambiguous
@@ -11,7 +10,7 @@ from xljax.ir.aliasing import Aliases
 from xljax.ir.building.inference import describe_use, infer_outputs
 from xljax.ir.graph import Graph
 from xljax.ir.op import Op
-from xljax.ir.schedule import reachable_graphs, schedule
+from xljax.ir.schedule import by_phase, reachable_graphs, schedule
 from xljax.ir.storage.variables import Constant, Variable
 from xljax.ir.tensor import Tensor
 
@@ -28,11 +27,11 @@ def validate(ir: Ir, root: Graph | None = None) -> dict[Graph, list[Op]]:
             _check_op(op, inputs)
         _check_targets(graph, ops)
         for output in graph.outputs:
-            if problem := lacks_value(output, inputs):
+            if problem := _wrong_graph(output, graph) or lacks_value(output, inputs):
                 raise ProgramError(f"An output of {graph.describe()} has no value: {problem}")
         if ir.options.check_inplace_ambiguity:
-            for _, phase in itertools.groupby(ops, lambda op: op.phase):
-                check_unambiguous(list(phase))
+            for phase in by_phase(ops).values():
+                check_unambiguous(phase)
     return schedules
 
 
@@ -53,7 +52,7 @@ def _check_op(op: Op, graph_inputs: set[Tensor]) -> None:
     if any(ipu is None or ipu < 0 for ipu in ipus_of(op)):
         raise fail("An op must be on an IPU, numbered from 0. Make it inside `with ipu(n):`.")
     for t in op.operands:
-        if problem := lacks_value(t, graph_inputs):
+        if problem := _wrong_graph(t, op.graph) or lacks_value(t, graph_inputs):
             raise fail(f"An operand has no value: {problem}")
         if t.producer is not None and t.producer.phase > op.phase:
             raise fail(f"{t.describe()} is made in a later phase than {op.phase.name}.")
@@ -82,6 +81,13 @@ def _check_targets(graph: Graph, ops: list[Op]) -> None:
                         "hold the result. Concatenate a copy of it instead. "
                         + describe_use(op.operator, op.inputs, op.source)
                     )
+
+
+def _wrong_graph(t: Tensor, graph: Graph) -> str | None:
+    """Return a sentence if an edit has given a graph a tensor of another, and otherwise None."""
+    if t.graph is graph:
+        return None
+    return f"{t.describe()} is in {t.graph.describe()}, and not in {graph.describe()}."
 
 
 def lacks_value(t: Tensor, graph_inputs: set[Tensor]) -> str | None:

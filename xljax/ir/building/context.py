@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 from xljax.ir.building.sequence import Chain
 from xljax.ir.settings import ExecutionContext, Placement, Settings
 from xljax.ir.source import Source, user_source
+from xljax.ir.spec import as_integer
 
 if TYPE_CHECKING:
     from xljax.ir.graph import Graph
@@ -133,6 +134,9 @@ def ipu(ipu: int | None) -> Iterator[None]:
     Args:
         ipu: The IPU's index within a replica. Outside any block it is 0. None names no IPU.
 
+    Raises:
+        TypeError: The index is not a whole number.
+
     Example:
         >>> with xljax.Ir().main_graph:
         ...     x = xljax.variable(1.0) + 1.0
@@ -141,6 +145,9 @@ def ipu(ipu: int | None) -> Iterator[None]:
         >>> x.ipu, y.ipu
         (0, 1)
     """
+    if ipu is not None:
+        is_whole = isinstance(ipu, float) and ipu.is_integer()
+        ipu = int(ipu) if is_whole else as_integer("ipu", ipu)
     with _CONTEXT.override(ipu_id=ipu):
         yield
 
@@ -161,11 +168,16 @@ def name_scope(name: str) -> Iterator[list[str]]:
 
     Scopes nest, and `as` gives the list of those that are active.
 
+    Raises:
+        TypeError: The name is not a string.
+
     Example:
         >>> with xljax.Ir().main_graph, xljax.name_scope("encoder"), xljax.name_scope("layer0"):
         ...     xljax.variable(0.0, name="bias").name
         'encoder/layer0/bias'
     """
+    if not isinstance(name, str | None):
+        raise TypeError(f"A name scope ({_CONTEXT.source()}) must be a string, not {name!r}.")
     with _CONTEXT.override(scope=(*_CONTEXT.scope, name)):
         yield list(_CONTEXT.scope)
 

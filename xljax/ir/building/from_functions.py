@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from xljax.ir import dtypes
@@ -91,7 +91,7 @@ def build_graph(ir: Ir, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     with ir.transaction(), ir.create_empty_graph(name.replace(".<locals>", "")) as graph:
         for parameter, value in bound.arguments.items():
             bound.arguments[parameter] = _to_inputs(signature.parameters[parameter], value)
-        for output in _to_outputs(fn, fn(*bound.args, **bound.kwargs)):
+        for output in _to_outputs(name, fn(*bound.args, **bound.kwargs)):
             graph_output(output)
     return graph
 
@@ -134,15 +134,17 @@ def _is_by_ref(annotation: Any) -> bool:
     return annotation is TensorByRef or any(map(_is_by_ref, typing.get_args(annotation)))
 
 
-def _to_outputs(fn: Callable[..., Any], returned: Any) -> list[Tensor]:
+def _to_outputs(name: str, returned: Any) -> list[Tensor]:
     if returned is None:
         return []
     several = isinstance(returned, Iterable) and getattr(returned, "shape", None) != ()
     outputs = list(returned) if several else [returned]
     for output in outputs:
         if not isinstance(output, Tensor):
+            inside = f" in a {type(returned).__name__}" if several else ""
             raise ValueError(
-                f"A graph's function must return None, a Tensor or a flat iterable of Tensors, "
-                f"but {fn!r} ({get_current_context().source()}) gave a {type(output).__name__}."
+                f"A graph's function must return None, a Tensor or a flat iterable of Tensors, but "
+                f"`{name}` ({get_current_context().source()}) gave a {type(output).__name__}"
+                f"{inside}. For other results, such as a dict, use `trees.create_graph`."
             )
     return outputs

@@ -9,7 +9,7 @@ from xljax.errors import InternalError, ProgramError
 from xljax.ir.building.inference import infer_outputs
 from xljax.ir.op import Op
 from xljax.ir.settings import Settings
-from xljax.ir.source import Source
+from xljax.ir.source import Source, user_source
 from xljax.ir.spec import TensorSpec
 from xljax.ir.tensor import Tensor
 
@@ -57,6 +57,8 @@ class GraphEditing:
         It joins the graph's id, the name scopes in `scope` and `name`, which defaults to `"t"`. If
         that id is taken, it gets a suffix such as `__t0`.
         """
+        if name and not isinstance(name, str):
+            raise TypeError(f"A tensor's name ({user_source()}) must be a string, not {name!r}.")
         wanted = "/".join(filter(None, (self.id, *scope, name or "t")))
         tensor_id = wanted
         while tensor_id in self._tensors:
@@ -323,6 +325,8 @@ class GraphEditing:
 
 
 def _fill(op: Op, slots: list[Tensor | None], index: int, tensor: Tensor) -> None:
+    if index < 0:
+        raise InternalError(f"{op.describe()} has no index {index}.")
     op.graph._journal.save(op)
     slots.extend([None] * (index + 1 - len(slots)))
     if slots[index] is not None:

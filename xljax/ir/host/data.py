@@ -14,6 +14,7 @@ import numpy as np
 from xljax.errors import ProgramWarning
 from xljax.ir import dtypes
 from xljax.ir.source import user_source
+from xljax.ir.spec import as_integer
 
 HostTensor: TypeAlias = Any
 """A number, a nested sequence of numbers, or a NumPy, JAX or PyTorch array."""
@@ -264,6 +265,7 @@ def check_log2_range(log2_scale: int) -> None:
     """Raise unless float8 hardware can scale by this power of two."""
     if not -32 <= log2_scale < 32:
         raise ValueError(f"`log2_scale` must be in the range [-32, 32), but is {log2_scale}.")
+    as_integer("log2_scale", log2_scale)
 
 
 def to_device_type(array: np.ndarray, dtype: dtypes.dtype) -> np.ndarray:

@@ -92,7 +92,7 @@ def host_fp8_mse_scale(src: HostTensor, dtype: dtypes.dtype | None = None) -> tu
 
     Args:
         src: Data of float16, bfloat16 or float32, or Python floats.
-        dtype: The float8 type. Anything but `float8_152` stands for `float8_143`.
+        dtype: The float8 type. Anything that does not name `float8_152` stands for `float8_143`.
 
     Returns:
         The estimated error, and the `log2_scale` for `host_pow2scale_cast_to_fp8`.
@@ -104,7 +104,9 @@ def host_fp8_mse_scale(src: HostTensor, dtype: dtypes.dtype | None = None) -> tu
     if array.dtype == np.float64 and not hasattr(src, "dtype"):  # Python's own floats
         array = array.astype(np.float32)
     source = _one_of(_WIDER[:-1], array.dtype, "`src`")
-    target = dtypes.float8_152 if dtype is dtypes.float8_152 else dtypes.float8_143
+    target = dtypes.float8_143
+    with contextlib.suppress(RuntimeError):
+        target = _one_of(_FLOAT8, dtype, "`dtype`")
 
     array = as_numbers(array)
     _, exponents = np.frexp(array[np.isfinite(array) & (array != 0)])

@@ -10,7 +10,7 @@ from xljax.ir import dtypes
 from xljax.ir.building.context import get_current_context, get_ir, in_transaction
 from xljax.ir.grouping import ReplicaGrouping
 from xljax.ir.host.data import HostTensor
-from xljax.ir.spec import as_meta_shape, as_shape
+from xljax.ir.spec import as_integer, as_meta_shape, declared_spec
 from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.storage.variables import RemoteSlot, RetrievalMode, Variable, held_by_group, variable
 
@@ -155,6 +155,11 @@ def replica_sharded_buffer(
         >>> buffer.tensor_shape, buffer.meta_shape  # the last shard is padded with zeros
         ((3,), (2, 5))
     """
+    if not isinstance(replica_grouping, ReplicaGrouping | None):
+        raise TypeError(
+            f"`replica_grouping` ({get_current_context().source()}) must be a ReplicaGrouping, "
+            f"but got {replica_grouping!r}."
+        )
     grouping = replica_grouping or get_ir().replica_grouping()
     size = grouping.const_rg.group_size
     count = size if shard_over is None else shard_over
@@ -163,7 +168,8 @@ def replica_sharded_buffer(
             f"`shard_over` ({get_current_context().source()}) must divide the group size {size}, "
             f"but is {count}."
         )
-    whole, _ = held_by_group(as_shape(shape), replica_grouping, split_axis)
+    count = as_integer("shard_over", count)
+    whole, _ = held_by_group(declared_spec(shape, dtype).shape, replica_grouping, split_axis)
     buffer = RemoteBuffer((shard_size(math.prod(whole), count),), dtype, entries)
     buffer.meta_shape, buffer.shard_count = as_meta_shape(whole), count
     return buffer

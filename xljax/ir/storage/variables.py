@@ -230,7 +230,7 @@ def constant(
         nan_on_overflow: Whether overflow in float8 gives NaN, the default, or the largest value.
 
     Raises:
-        TypeError: The data does not consist of numbers, or is float8 and no `dtype` is given.
+        TypeError: The data does not consist of numbers, or is packed float8 without a `dtype`.
         ValueError: An integer does not fit in 32 bits when it is downcast.
         RuntimeError: `log2_scale` or `nan_on_overflow` is given without a float8 `dtype`.
 

@@ -15,7 +15,7 @@ from xljax import Tensor, TensorSpec, dtype
 from xljax.errors import ProgramError
 from xljax.ir.operator import Operator
 from xljax.ir.settings import Placement
-from xljax.ir.spec import as_shape
+from xljax.ir.spec import Shape, as_shape
 from xljax.ops import (
     activations,
     arithmetic,
@@ -72,6 +72,11 @@ class MultiConvOptions:
     enableConvDithering: list[int] = dataclasses.field(default_factory=list)
 
 
+def _listed(integers: Iterable[int] | None) -> Shape:
+    """Return an optional list or array of integers as a tuple, which is empty for None."""
+    return () if integers is None else as_shape(integers)
+
+
 def _conv(
     strides: Sequence[int],
     pads: Sequence[int],
@@ -117,6 +122,7 @@ def _loop(callee: Any) -> Operator:
 def _slice(
     starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] = (), steps: Sequence[int] = ()
 ) -> Operator:
+    starts, ends, axes, steps = map(_listed, (starts, ends, axes, steps))
     columns = (axes or range(len(starts)), starts, ends, steps or [1] * len(starts))
     return slicing.Slice(tuple(slicing.Cut(*cut) for cut in zip(*columns, strict=True)))
 
@@ -147,7 +153,7 @@ def _nll(
 
 
 def _reduction(kind: type[reductions.Reduction]) -> Constructor:
-    return lambda axes, keepdims: kind(as_shape(axes) if axes else None, bool(keepdims))
+    return lambda axes, keepdims: kind(_listed(axes) or None, bool(keepdims))
 
 
 def _windowed(kind: type[dynamic.Windowed]) -> Constructor:

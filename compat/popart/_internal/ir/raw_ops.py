@@ -128,7 +128,7 @@ def _add(graph: xljax.Graph, class_name: str, args: tuple[Any, ...], kwargs: dic
 
 def connect_input(op: Op, index: int, tensor_id: str) -> None:
     tensor = op.graph.get_tensor(tensor_id)
-    op.graph.connect(op, _index(op, index), tensor)
+    op.graph.connect(op, index, tensor)
     # A graph input that is declared without a meta shape can still be given a shard.
     parameter = op.parameter_at(index)
     whole = xljax.TensorSpec(tensor.shape, tensor.dtype)
@@ -139,7 +139,7 @@ def connect_input(op: Op, index: int, tensor_id: str) -> None:
 def connect_output(op: Op, index: int, tensor_id: str) -> None:
     tensor = op.graph.get_tensor(tensor_id)
     check_producible(op, tensor)
-    operator, old = op.operator, op.output_at(_index(op, index))
+    operator, old = op.operator, op.output_at(index)
     # Here a call gains an output as soon as its graph does, whereas in PopART this method adds it.
     # So an unused output is replaced.
     if operator.callees and old is not None and not old.consumers and tensor.producer is None:
@@ -163,12 +163,6 @@ def create_output(op: Op, index: int, tensor_id: str) -> None:
 def check_producible(op: Op, tensor: xljax.Tensor) -> None:
     if isinstance(tensor, xljax.Variable | xljax.Constant):
         raise InternalError(f"{tensor.describe()} holds data, so {op.describe()} cannot make it.")
-
-
-def _index(op: Op, index: int) -> int:
-    if index < 0:
-        raise InternalError(f"{op.describe()} has no index {index}.")
-    return index
 
 
 def set_up(op: Op) -> None:
