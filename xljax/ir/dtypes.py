@@ -97,7 +97,7 @@ class dtype:
         """Return the dtype that corresponds to a type, a name or an array.
 
         Args:
-            type_value: A Python, NumPy, JAX or PyTorch type, NumPy's name for one, or an array or
+            type_value: A Python, NumPy, JAX or PyTorch type, the name of one, or an array or
                 tensor. Python's `float` stands for float32, and `int` for int64.
 
         Raises:
@@ -164,7 +164,7 @@ int8 = _define("int8")
 int16 = _define("int16")
 int32 = _define("int32")
 int64 = _define("int64", on_device=np.int32)
-"""A 64-bit integer on the host, with 32 bits on the device. Larger values raise ValueError."""
+"""A 64-bit integer with 32 bits on the device. Host data that does not fit raises ValueError."""
 uint8 = _define("uint8")
 uint16 = _define("uint16")
 uint32 = _define("uint32")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import numbers
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
@@ -146,7 +147,7 @@ def ipu(ipu: int | None) -> Iterator[None]:
         (0, 1)
     """
     if ipu is not None:
-        is_whole = isinstance(ipu, float) and ipu.is_integer()
+        is_whole = isinstance(ipu, numbers.Real) and ipu % 1 == 0
         ipu = int(ipu) if is_whole else as_integer("ipu", ipu)
     with _CONTEXT.override(ipu_id=ipu):
         yield
