@@ -24,11 +24,12 @@ from xljax.ops.control_flow.operators import Call, Conditional, Repeat
 from xljax.ops.copies import Detach
 
 NO_GRAPH: Any = None
-"""Stands for a graph in the operator of a node, which has blocks instead."""
+"""The placeholder for the graph in a node's call, loop or conditional, which has blocks instead."""
 
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "call"}
 _WITH_RULES = {"custom_jvp_call", "custom_vjp_call", "remat2"}
 _HINTS = {"copy", "copy_p", "device_put", "sharding_constraint", "pvary", "stop_gradient"}
+"""Primitives that return their operand's value. They are dropped unless gradients must be kept."""
 _PRODUCTS = {"dot_general": "matmul", "conv_general_dilated": "conv"}
 
 Origins: TypeAlias = Callable[[Line, str], Origin]
@@ -36,13 +37,14 @@ Origins: TypeAlias = Callable[[Line, str], Origin]
 
 
 class Reader:
-    """What the blocks of one program share while they are read.
+    """The options and caches that the blocks of one program share while they are built.
 
     Args:
-        replicas: The size of the axis that JAX's collectives may use.
-        keeps_rules: Whether the result is to have the same gradient. Then a function with a custom
-            rule, or under `jax.checkpoint`, stays one step.
-        keeps_names: Whether a value that the user has named is computed, under that name.
+        replicas: The number of replicas, which is the size of the axis of JAX's collectives.
+        keeps_rules: Whether the blocks must have the same gradient as the jaxprs. If so, a function
+            with a custom derivative or under `jax.checkpoint` stays one step, and is not inlined.
+        keeps_names: Whether a value named with `checkpoint_name` gets that name, and is computed
+            even if nothing uses it.
     """
 
     def __init__(
@@ -57,7 +59,7 @@ class Reader:
         self._equations: dict[int, tuple[JaxprEqn, Step, Line]] = {}
 
     def constant(self, data: Any, dtype: Any = None) -> Value:
-        """Return the value of a constant, which is the same one for the same data."""
+        """Return the value of a constant. Equal data gives the same `Value`."""
         array = np.asarray(data, dtype)
         content = array.tobytes()
         key = array.dtype, array.shape, hashlib.sha256(content).digest() if array.ndim else content
@@ -68,7 +70,10 @@ class Reader:
     def traced(
         self, key: Hashable, function: Callable[..., Any], types: Sequence[Type], wide: bool = False
     ) -> ClosedJaxpr:
-        """Return a function's jaxpr, which is traced once for each key and types."""
+        """Return a function's jaxpr for arguments of `types`, cached by `key` and those types.
+
+        64-bit mode is on if `wide` is true or any of the types needs it.
+        """
         if (jaxpr := self._jaxprs.get(key := (key, *types))) is None:
             with neutral_config(wide or any(map(is_wide, types))):
                 like = [jax.ShapeDtypeStruct(*t) for t in types]
@@ -97,7 +102,7 @@ def is_wide(t: Type) -> bool:
 
 
 def by_line(title: str, settings: Settings) -> Origins:
-    """Give each line of a custom op an origin, and each product one of its own."""
+    """Return the `Origins` for a custom op: one origin for each source line and each product."""
     origins: dict[Line, Origin] = {}
 
     def origin_of(line: Line, primitive: str) -> Origin:
@@ -114,13 +119,13 @@ def by_line(title: str, settings: Settings) -> Origins:
 
 
 class Builder:
-    """The nodes of a block that is being made."""
+    """Collects the nodes of a block while it is being built."""
 
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
         self.nodes: list[Node] = []
         self.merges = True
-        """Whether a step of a user's function is left out if the block has its results already."""
+        """Whether a step of a user's function reuses the results of an equal earlier node."""
         self._computed: dict[Hashable, Sequence[Value]] = {}
 
     def add(
@@ -151,9 +156,14 @@ class Builder:
         origins: Origins,
         outer: Line | None = None,
     ) -> list[Value]:
-        """Add the nodes of a jaxpr, and return its results.
+        """Add the nodes of a jaxpr, with its calls inlined, and return its results.
 
-        With the `outer` line of its caller, it is a user's function, whose lines are followed.
+        Args:
+            jaxpr: The function to read.
+            inputs: The values of its arguments.
+            origins: Gives the origin of each equation.
+            outer: For a user's function, the line of its call, or `Line()` at the top level.
+                Without it, source lines are not tracked and equal steps are not merged.
         """
         body: Any = getattr(jaxpr, "jaxpr", jaxpr)
         values = dict(zip(body.invars, inputs, strict=True))
@@ -175,19 +185,20 @@ class Builder:
     def _constant(self, data: Any, variable: Any, origin: Origin) -> Value:
         if not is_key(data):
             return self.reader.constant(data, variable.aval.dtype)
-        with jax.ensure_compile_time_eval():  # as `debug_nans` reads while a program is traced
+        with jax.ensure_compile_time_eval():  # `debug_nans` calls this inside a JAX trace
             bits = self.reader.constant(jax.random.key_data(data))
         return self.apply(expansions.wrap_key, [bits], origin, data.dtype)[0]
 
     def _step(
         self, step: Step, inputs: Sequence[Value], origins: Origins, line: Line | None
     ) -> Sequence[Value]:
+        """Add the nodes for one equation, and return its results."""
         name, reader, params = step.name, self.reader, step.params
         is_transparent = not reader.keeps_rules
         if name in _HINTS and is_transparent:
             return inputs
         if name == "stop_gradient" and jnp.issubdtype(step.inputs[0].dtype, jnp.inexact):
-            # As an op of its own, it keeps `autodiff` from asking for the gradients of its users.
+            # As an op of its own, it shows `autodiff` that no gradient flows through it.
             return self.add(Detach(), inputs, step.outputs, origins(line or Line(), name))
         if name in _CALLS or (name in _WITH_RULES and is_transparent):
             inner = next(params[key] for key in ("jaxpr", "call_jaxpr") if key in params)
@@ -227,7 +238,10 @@ class Builder:
     def _switch(
         self, blocks: Sequence[Block], first: int, inputs: Sequence[Value], origin: Origin
     ) -> list[Value]:
-        """Run the block that the last input chooses, counted from `first`."""
+        """Add a `lax.switch` as nested two-way conditionals.
+
+        The last input is the index of the branch, and `first` is the index of `blocks[0]`.
+        """
         own, *others = blocks
         if len(others) > 1:
             inner, parameters = Builder(self.reader), [Value(v.type) for v in inputs]
@@ -242,9 +256,11 @@ class Builder:
     def _scan(
         self, step: Step, inputs: Sequence[Value], origins: Origins, line: Line | None
     ) -> list[Value]:
+        """Add a `lax.scan` as a loop, whose body indexes the scanned arrays by iteration number."""
         (body,), length = jaxprs_in_params(step.params), step.params["length"]
         backwards, origin = step.params["reverse"], origins(line or Line(), "scan")
-        # What is scanned has one axis fewer inside. JAX's parameters for this are not stable.
+        # JAX's parameters for these counts vary by version, so compare types: a scanned array has
+        # one axis fewer inside the body, while constants and carries keep their types.
         whole = sum(t == type_of(v) for t, v in zip(step.inputs, body.invars))
         carried = sum(t == type_of(v) for t, v in zip(step.outputs, body.outvars))
         order = [

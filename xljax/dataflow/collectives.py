@@ -1,4 +1,4 @@
-"""JAX's collectives over the axis of replicas, as nodes of xljax's own."""
+"""Translating JAX's collectives over the axis of replicas into xljax's own operators."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ if TYPE_CHECKING:
 
 _REDUCTIONS: dict[str, Any] = {"psum": "add", "pmax": "max", "pmin": "min"}
 COLLECTIVES = {*_REDUCTIONS, "all_gather", "reduce_scatter", "all_to_all", "ppermute", "axis_index"}
-"""The names of the primitives."""
+"""The names of the JAX primitives that `as_operator` translates."""
 
 
 def uses_replicas(jaxpr_or_equation: Any) -> bool:
-    """Return whether JAX has noted a collective over the axis of replicas."""
+    """Return whether a jaxpr or an equation contains a collective over the axis of replicas."""
     return any(getattr(e, "name", None) == REPLICA_AXIS for e in jaxpr_or_equation.effects)
 
 
@@ -73,7 +73,7 @@ def as_operator(
 
 
 def reshaped(builder: Builder, x: Value, shape: Shape, origin: Origin) -> Value:
-    """Return a value in a shape, which it may have already."""
+    """Return a value reshaped to `shape`. No node is added if it has that shape already."""
     return x if x.type.shape == shape else builder.apply(_reshape, [x], origin, shape)[0]
 
 
@@ -86,6 +86,7 @@ def _reshape(shape: Shape, x: Array) -> Array:
 
 
 def _groups(members: Sequence[Sequence[int]] | None, replicas: int, origin: Origin) -> Groups:
+    """Return the `Groups` for a collective's `axis_index_groups`, which must be evenly strided."""
     if members is None:
         return Groups.whole(replicas)
     rows = sorted(map(list, members))

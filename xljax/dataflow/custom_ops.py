@@ -1,4 +1,4 @@
-"""JAX functions as ops."""
+"""`custom_op`, which turns a JAX function into an op."""
 
 from __future__ import annotations
 
@@ -72,11 +72,13 @@ def custom_op(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _emit(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Trace a call of `fn`, add its op to the current graph, and return its result as tensors."""
     context = get_current_context()
     with context.graph.ir.transaction():
         try:
             custom, tensors, returned = trace_op(fn, args, kwargs, context.graph)
         except ProgramError:
+            # If this Ir lets bfloat16 stand for float32, try again with such operands widened.
             given = fn, args, kwargs
             if not any(map(is_lenient, tensors := pytrees.leaves_of(given))):
                 raise
@@ -93,9 +95,11 @@ def trace_op(
     kwargs: dict[str, Any],
     graph: Graph | None = None,
 ) -> tuple[Custom, list[Tensor], Any]:
-    """Return the operator for a call, its operands, and the result with an array for each output.
+    """Trace a call of `fn` without adding an op. If `graph` is given, the tensors must be in it.
 
-    If a `graph` is given, the operands have to be in it.
+    Returns:
+        The operator, the tensors that are its operands, and the pytree that `fn` returned, which
+            has an array in the place of each output.
     """
     context = get_current_context()
     trees = [fn, *args, *kwargs.values()]

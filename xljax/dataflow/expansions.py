@@ -1,4 +1,4 @@
-"""Primitives that are read as several simpler ones, which can work on blocks of their arrays."""
+"""Primitives that are read as several simpler ones, for which the partitioner has rules."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from xljax.ops.random_bits import jax_bits_p
 
 
 def of(step: Step) -> Callable[..., Any] | None:
-    """Return a function that gives the same results as a step, if it is to be replaced."""
+    """Return a function to read in place of a step, with the same results, or else None."""
     params = step.params
     match step.name:
         case "argmax" | "argmin":
@@ -33,11 +33,12 @@ def of(step: Step) -> Callable[..., Any] | None:
 
 
 def wrap_key(dtype: Any, bits: Array) -> Array:
-    """Return the typed key with these integers."""
+    """Return the random key of a dtype whose raw data is `bits`."""
     return jax.random.wrap_key_data(bits, dtype=dtype)
 
 
 def _first_extreme(name: str, axis: int, dtype: Any, x: Array) -> Array:
+    """Compute `argmax` or `argmin` with plain reductions. The first NaN wins, as in JAX."""
     extreme = (jnp.max if name == "argmax" else jnp.min)(x, axis, keepdims=True)
     has_nan = (x != x).any(axis, keepdims=True)
     positions = lax.broadcasted_iota(dtype, x.shape, axis)
@@ -46,7 +47,10 @@ def _first_extreme(name: str, axis: int, dtype: Any, x: Array) -> Array:
 
 
 def _random_bits(shape: tuple[int, ...], dtype: Any, key: Array) -> Array:
-    """Return JAX's bits, each of which is a function of the key and of its flat position alone."""
+    """Return the same bits as JAX's Threefry, as an elementwise function of key and position.
+
+    A replica can then generate only its own shard.
+    """
     full, words = (*key.shape, *shape), jax.random.key_data(key)
     positions = functools.reduce(
         lambda so_far, axis: so_far * full[axis] + lax.broadcasted_iota(jnp.uint32, full, axis),

@@ -23,20 +23,23 @@ class Line(NamedTuple):
     """Where an equation was made."""
 
     source: Source | None = None
-    """None if a library made it, in a function that JAX traced by itself."""
+    """The user's file and line. None if the equation is in a library function that JAX traced."""
     function: str = ""
     scope: tuple[str, ...] = ()
     is_gradient: bool = False
 
     def inside(self, outer: Line) -> Line:
-        """Return the line for an equation of a jaxpr that the one on `outer` calls."""
+        """Return this line as seen through the call at `outer`.
+
+        The scopes of the two are joined, and the caller's source stands in for a missing one.
+        """
         own = self if self.source else outer
         scope, is_gradient = outer.scope + self.scope, outer.is_gradient or self.is_gradient
         return Line(own.source, own.function, scope, is_gradient)
 
 
 def line_of(equation: JaxprEqn) -> Line:
-    """Return the innermost line of the user's that made an equation."""
+    """Return the innermost line of the user's code that made an equation."""
     traceback: Any = equation.source_info.traceback
     scope, is_gradient = _scopes(equation.source_info.name_stack)
     for code, offset in zip(*(traceback.raw_frames() if traceback else ([], []))):
@@ -62,8 +65,8 @@ def _function(code: CodeType) -> str:
 
 @functools.lru_cache(4096)
 def _scopes(name_stack: Any) -> tuple[tuple[str, ...], bool]:
-    """Return the user's scopes, and whether JAX has noted a transposition among them."""
+    """Return the user's name scopes, and whether the equation is part of a backward pass."""
     names = [(type(entry).__name__, entry.name) for entry in name_stack.stack]
-    # `einsum` makes a scope of its subscripts.
+    # `einsum` adds a scope that is named after its subscripts, which is not the user's.
     scopes = tuple(name for kind, name in names if kind == "Scope" and "->" not in name)
     return scopes, ("Transform", "transpose") in names

@@ -37,21 +37,24 @@ class Type(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """The result of a node, the input of a block, or a constant, which any block may use."""
+    """The result of a node, the input of a block, or a constant. Blocks may share a constant."""
 
     type: Type
     name: str | None = None
     data: np.ndarray | None = None
-    """For a constant, its value."""
+    """The array of a constant, or None for any other value."""
     placement: Placement | None = None
-    """Where it is, if that is known and is not where its node runs."""
+    """The IPU and tile set that hold it. If None, it is wherever its node runs."""
     is_wanted: bool = False
-    """Whether it is computed even if nothing uses it, as someone may watch it."""
+    """Whether it is computed even if nothing uses it, because the user may watch it."""
 
 
 @dataclass(eq=False, frozen=True)
 class Step:
-    """A primitive with its parameters and types. Equal steps of one program are one object."""
+    """A primitive with its parameters and types: an equation of a jaxpr without its variables.
+
+    Steps compare by identity. `Steps` makes equal ones the same object.
+    """
 
     primitive: Primitive
     params: Mapping[str, Any]
@@ -63,7 +66,7 @@ class Step:
 
     @property
     def name(self) -> str:
-        """The primitive's."""
+        """The name of the primitive."""
         return self.primitive.name
 
     @property
@@ -78,7 +81,7 @@ class Step:
 
 
 class Steps:
-    """The steps of one program, so that what is worked out for one layer serves all."""
+    """Interns the steps of one program, so that equal layers share what is cached for them."""
 
     def __init__(self) -> None:
         self._steps: dict[Hashable, Step] = {}
@@ -91,24 +94,27 @@ class Steps:
         outputs: Iterable[Type],
         *flags: bool,
     ) -> Step:
-        """Return the step with these fields."""
+        """Return the one step with these fields. `flags` are `has_effects` and `uses_replicas`."""
         step = Step(primitive, params, tuple(inputs), tuple(outputs), *flags)
         try:
             return self._steps.setdefault((primitive, step.inputs, *params.items()), step)
-        except TypeError:  # a foreign primitive may have any parameters
+        except TypeError:  # another library's primitive may have unhashable parameters
             return step
 
 
 @dataclass(eq=False)
 class Origin:
-    """The op, or the line inside a custom op, that some nodes come from. They become one op."""
+    """The op, or the line inside a custom op, that some nodes come from.
+
+    When a block is written as a graph, consecutive steps with the same origin become one op.
+    """
 
     title: str
     settings: Settings
     op: Op | None = None
     """The op, if it is one of xljax's own."""
     work: int = 0
-    """That of all its steps together when they were read."""
+    """The total `work` of its steps when they were read, before any partitioning."""
 
     def describe(self) -> str:
         """Return the name and source line, as messages give them."""
@@ -117,10 +123,11 @@ class Origin:
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """One use of a step, or of an operator that is not opened, such as a transfer or a call.
+    """One use of a step, or of an operator that is kept whole, such as a transfer or a call.
 
-    The inputs of a call, a loop or a conditional line up with those of its blocks. A loop's block
-    takes the number of the iteration last, and a conditional takes its condition last.
+    A call or a loop has one block in `blocks`, and a conditional has its then and else branches.
+    The node's inputs line up with those of the blocks, with two exceptions. A loop's block has the
+    iteration number as an extra last input, and a conditional node has the condition as one.
     """
 
     action: Step | Operator
@@ -131,12 +138,12 @@ class Node:
 
     @property
     def has_effects(self) -> bool:
-        """Whether the node matters even if its outputs do not."""
+        """Whether the node has to run even if its outputs are unused."""
         return self.action.has_effects or any(block.has_effects for block in self.blocks)
 
     @property
     def fed_back(self) -> dict[int, int]:
-        """For a loop, the input that each of some outputs replaces in the next iteration."""
+        """For a loop, a map from each carried output's index to that of the input it replaces."""
         if not isinstance(self.action, Repeat):
             return {}
         return {index: index for index in range(self.action.carried)} | self.blocks[0].updates
@@ -144,14 +151,20 @@ class Node:
 
 @dataclass(eq=False)
 class Block:
-    """A pure function, apart from its nodes' effects. Several nodes may call it."""
+    """A function as a list of nodes in the order in which they run. Several nodes may call it.
+
+    It is pure apart from its nodes' effects. Making a block drops the nodes that it does not need.
+    """
 
     name: str
     inputs: Sequence[Value]
     nodes: Sequence[Node]
     outputs: Sequence[Value]
     updates: dict[int, int] = field(default_factory=dict)
-    """The outputs that are best written over inputs, each with that input."""
+    """A map from the index of an output to that of the input whose new value it is.
+
+    When the block is written as a graph, such an output overwrites its input in place.
+    """
 
     def __post_init__(self) -> None:
         self.nodes = _needed(self.nodes, self.outputs)
@@ -159,6 +172,7 @@ class Block:
 
 
 def _needed(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
+    """Return the nodes that have effects, or that lead to an output or a wanted value."""
     live, kept = set(outputs), []
     for node in reversed(nodes):
         if any(v in live or v.is_wanted for v in node.outputs) or node.has_effects:

@@ -1,4 +1,4 @@
-"""Turning custom ops into ordinary ones."""
+"""Opening custom ops, which means replacing them with the ordinary ops that they consist of."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ from xljax.ops.custom import Custom, OpenedCall
 
 
 def block_of(custom: Custom, settings: Settings, reader: Reader, merges: bool = True) -> Block:
-    """Return the inside of a custom op, with an origin for each of the user's lines."""
+    """Return a custom op's function as a block, with an origin for each of the user's lines.
+
+    If `merges` is true, a step that is repeated on the same operands is computed only once.
+    """
     builder, specs = Builder(reader), custom.input_specs
     builder.merges = merges
     inputs = [Value(type_of_tensor(s), name) for s, name in zip(specs, custom.parameters)]
@@ -32,7 +35,11 @@ def block_of(custom: Custom, settings: Settings, reader: Reader, merges: bool = 
 
 
 def runnable(custom: Custom, ir: Ir, settings: Settings) -> Operator:
-    """Return a custom op's operator: a call if it has collectives or names, and else itself."""
+    """Return the operator to add to a graph for a custom op.
+
+    That is `custom` itself, unless it has collectives or values named with `checkpoint_name`. Those
+    have to be ops and tensors of the program, so the result is then a call of a new graph.
+    """
     is_named = not custom.forward and any(
         equation.primitive.name == "name" for equation in equations_in(custom.jaxpr)
     )
@@ -96,7 +103,7 @@ def open_custom_ops(root: Graph | Ir) -> None:
 
 
 def replace(op: Op, block: Block, program: ProgramWriter) -> None:
-    """Put the ops of a block in the place of an op, whose results they then make."""
+    """Replace an op with the ops of a block, which take over its results and its ordering."""
     graph, operands, results = op.graph, op.operands, op.results
     earlier, later = [*op.after], [*op.before, *(user for t in results for user in t.consumers)]
     graph.erase(op)

@@ -1,4 +1,8 @@
-"""Operators that are made of a few steps, and the tensors that hold the values between them."""
+"""Operators that are made of a few steps, and the tensors that hold the values between them.
+
+Some of JAX's dtypes, such as those of random keys, are not dtypes of tensors. A value of such a
+dtype is encoded in an ordinary tensor when it leaves a `Part`, and decoded in the next.
+"""
 
 from __future__ import annotations
 
@@ -25,14 +29,14 @@ from xljax.ops.custom_rules import traced
 
 @dataclass(frozen=True)
 class Part(Custom):
-    """A line of a custom op, or one replica's part of any op."""
+    """An operator that runs some steps: a line of a custom op, or one replica's share of any op."""
 
     overwrites: tuple[tuple[int, int], ...] = field(default=(), repr=False)
-    """Each output that is written over an input, with that input."""
+    """Pairs of indices `(output, input)`, for the outputs that overwrite an input in place."""
     original: Op | None = field(default=None, repr=False, compare=False)
-    """If it comes from one of xljax's own ops, that op."""
+    """The op that it was read from, if that is one of xljax's own ops."""
     share: Fraction = field(default=Fraction(1), repr=False)
-    """How much of that op's work it does."""
+    """The fraction of the original op's work that it does."""
     is_wide: bool = field(default=False, repr=False)
     has_product: bool = field(default=False, repr=False)
 
@@ -54,7 +58,7 @@ class Part(Custom):
 
 
 class Parts:
-    """Makes operators of nodes. Those of equal layers share one jaxpr, which is traced once."""
+    """Makes a `Part` from nodes. Equal parts, as in equal layers, are traced once and shared."""
 
     def __init__(self) -> None:
         self._parts: dict[Hashable, Part] = {}
@@ -62,7 +66,10 @@ class Parts:
     def get(
         self, title: str, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]
     ) -> Part:
-        """Return the operator that computes some values. Other operands are scalar constants."""
+        """Return the operator that computes `outputs` from `inputs` by running `nodes`.
+
+        Any other value that they use must be a constant, and is embedded in the operator.
+        """
         slots: dict[Value, Hashable] = {v: i for i, v in enumerate(inputs)}
         key: list[Hashable] = [title, *(v.type for v in inputs)]
         for node in nodes:
@@ -96,7 +103,7 @@ def _traced_part(
 
 
 def evaluate(step: Step, *operands: Any, **params: Any) -> Sequence[Array]:
-    """Return the results of a step for JAX's arrays, with any of its parameters replaced."""
+    """Apply a step to JAX arrays and return its results. `params` override its parameters."""
     primitive = step.primitive
     results = primitive.bind(*operands, **primitive.get_bind_params({**step.params, **params}))
     return results if primitive.multiple_results else [results]
@@ -114,7 +121,7 @@ def spec_of(t: Type) -> TensorSpec:
 
 @functools.cache
 def is_held_as_is(dtype: Any) -> bool:
-    """Return whether tensors have a dtype on the device."""
+    """Return whether a tensor can hold a JAX dtype on the device without encoding it."""
     try:
         return isinstance(dtype, np.dtype) and dtypes.dtype.as_dtype(dtype).as_jax() == dtype
     except ValueError:
@@ -122,6 +129,7 @@ def is_held_as_is(dtype: Any) -> bool:
 
 
 def _encoded(x: Any, t: Type) -> Array:
+    """Return a value of type `t` as an array of a dtype that a tensor can have."""
     if is_held_as_is(t.dtype):
         return jnp.asarray(x)
     if jnp.issubdtype(t.dtype, jax.dtypes.prng_key):
@@ -134,6 +142,7 @@ def _encoded(x: Any, t: Type) -> Array:
 
 
 def _decoded(x: Array, t: Type) -> Any:
+    """Undo `_encoded`."""
     if is_held_as_is(t.dtype):
         return x
     if jnp.issubdtype(t.dtype, jax.dtypes.prng_key):

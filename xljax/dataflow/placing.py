@@ -1,4 +1,4 @@
-"""Spreading a block over several IPUs, so that only scalars travel between them."""
+"""Assigning the nodes of a block to IPUs, so that only scalars are copied between them."""
 
 from __future__ import annotations
 
@@ -12,10 +12,15 @@ from xljax.ops.copies import IpuCopy
 
 
 def place(block: Block, placements: Sequence[Placement | None], settings: Settings) -> None:
-    """Run each node where its arrays are, and anything else at `settings`, with copies between.
+    """Give each node of a block a placement, and add the copies between IPUs, in place.
 
-    Arrays that meet in a node are kept together. `placements` says where the inputs are, as far as
-    that is known. Each output is a new value for the input of its index, and ends up beside that.
+    Arrays that meet in a node form a group, found by union-find, and a group runs where its inputs
+    are. This suits an optimiser's step, in which parameters share only scalars such as a norm.
+
+    Args:
+        block: The block. Output `i` is the new value of input `i`, and ends up on the same IPU.
+        placements: Where each input is, or None if that is not known.
+        settings: Their placement is used for nodes on scalars, and for groups with no known input.
     """
     known = {v: placement for v, placement in zip(block.inputs, placements) if placement}
     leaders: dict[Value, Value] = {}
@@ -50,6 +55,7 @@ def place(block: Block, placements: Sequence[Placement | None], settings: Settin
         return origins.setdefault((origin, placement), moved)
 
     def spread(own: Block) -> None:
+        """Place the nodes of one block, and copy each operand that is on another IPU."""
         placed: list[Node] = []
 
         def moved(v: Value, to: Placement) -> Value:

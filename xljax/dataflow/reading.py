@@ -1,4 +1,10 @@
-"""Reading graphs into blocks. Views and writes become nodes that give new values."""
+"""Reading graphs into blocks.
+
+Each op is traced to a jaxpr, whose equations become nodes. Transfers, collectives, copies between
+IPUs, prints and ops with run-time checks stay whole, as one node each. Aliasing is removed on the
+way: a view is computed from its parents when it is read, and an in-place write gives a new value to
+the tensors that own the storage.
+"""
 
 from __future__ import annotations
 
@@ -46,12 +52,13 @@ def type_of_tensor(t: Tensor | TensorSpec) -> Type:
 
 
 class ProgramReader(Reader):
-    """Reads the graphs of an Ir, each once for each way in which it is called.
+    """Reads the graphs of an Ir into blocks. Calls that use a graph alike share its block.
 
     Args:
         ir: The program.
-        maker: For a program that xljax has itself written, the reader of its custom ops. Then
-            nothing needs checking or parsing again, and all plain calls are written out.
+        maker: If xljax generated the program from blocks, as a Trainer does, the reader that made
+            those. Its caches are then reused, the program is not validated, and all plain calls are
+            inlined.
     """
 
     def __init__(self, ir: Ir, maker: Reader | None = None) -> None:
@@ -68,12 +75,15 @@ class ProgramReader(Reader):
         gradients = [custom for custom in customs if custom and custom.forward]
         self._repeated = {id(gradient.forward): gradient.repeated for gradient in gradients}
         self.paired = {*self._repeated, *map(id, gradients)}
-        """The ids of the gradients and their forward operators, which have steps in common."""
+        """The ids of custom ops' gradient operators, and of their forward operators.
+
+        A gradient repeats its forward function, so the steps that the two share are merged.
+        """
         self.inlined = set(self.schedules) if maker else self._holding(self.paired)
-        """The graphs whose calls are written out, so that a gradient can reuse forward values."""
+        """The graphs whose calls are inlined, so that a gradient can reuse forward values."""
 
     def _holding(self, paired: Collection[int]) -> set[Graph]:
-        """Return the graphs that hold, or plainly call, the custom operators with these ids."""
+        """Return the graphs that contain a `paired` operator, directly or through plain calls."""
         found: set[Graph] = set()
         for graph, ops in self.schedules.items():
             for op in ops if paired else ():
@@ -85,18 +95,21 @@ class ProgramReader(Reader):
         return found
 
     def jaxpr_of(self, custom: Custom) -> ClosedJaxpr:
-        """Return a custom op's function, with the equations that any gradient has too."""
+        """Return the jaxpr to read for a custom op.
+
+        If the op has a gradient, this is the gradient's copy of the forward function.
+        """
         repeated = self._repeated.get(id(custom))
-        # The gradient's loops save more, so they would not be known for the same. Its effects may
-        # be those of the way back.
+        # A gradient's loops also save residuals, so the op's own would not merge with them. A copy
+        # with effects is not used, because those may belong to the backward pass.
         return custom.jaxpr if repeated is None or repeated.effects else repeated
 
     def value_for(self, t: Tensor) -> Value:
-        """Return a new value like a tensor."""
+        """Return a new value with a tensor's type, name and placement."""
         return self.name_after(Value(type_of_tensor(t)), t)
 
     def name_after(self, value: Value, t: Tensor) -> Value:
-        """Give a value a tensor's name and placement, unless it has a name, and return it."""
+        """Give an unnamed value a tensor's name and placement, and return it. Skip constants."""
         if value.name is None and value.data is None:
             value.name = t.name
             value.placement = None if self._placed is None else placement_of(t, self._placed)
@@ -113,7 +126,10 @@ class ProgramReader(Reader):
         return self._tensors[t]
 
     def block_of(self, ops: Sequence[Op], state: Sequence[Tensor]) -> Block:
-        """Return a block that takes the values of some tensors, and updates those that change."""
+        """Return a block that runs `ops`, with an input for each tensor of `state`.
+
+        Its outputs are the new values of those tensors that the ops overwrite.
+        """
         inputs = [*map(self.value_for, state)]
         frame = _Frame(Builder(self), self, dict(zip(state, inputs)))
         frame.run(ops)
@@ -131,7 +147,11 @@ class ProgramReader(Reader):
         return self._blocks[key]
 
     def repeated(self, loop: Repeat) -> Block:
-        """Return the block of a loop. One more input follows for each that is fed back twice."""
+        """Return the block of a loop's body. The final values of modified inputs come last.
+
+        An input that is both carried and modified in place has two values to pass on, so the block
+        gets an extra input for the modified one.
+        """
         if (key := (loop.graph, loop.modified, loop.carried)) not in self._blocks:
             builder, tensors = Builder(self), loop.graph.inputs
             counter, _, *inputs = map(self.value_for, tensors)
@@ -159,15 +179,18 @@ class ProgramReader(Reader):
 
 
 def _custom_of(op: Op) -> Custom | None:
+    """Return the custom operator that an op runs, directly or as an `OpenedCall`, if any."""
     operator = op.operator.custom if isinstance(op.operator, OpenedCall) else op.operator
     return operator if isinstance(operator, Custom) else None
 
 
 def _is_default(name: str | None) -> bool:
+    """Return whether a tensor's name looks generated, and not chosen by the user."""
     return bool(name and re.search(r"_out(__t\d+)?$", name))
 
 
 def _is_kept(operator: Operator) -> bool:
+    """Return whether an operator stays one node, and is not traced into primitives."""
     return bool(operator.collective) or isinstance(operator, Move | AllReduce | PrintTensor)
 
 
@@ -176,7 +199,13 @@ def _origin(op: Op) -> Origin:
 
 
 class _Frame:
-    """One execution of a graph, with the current value of each tensor that owns storage."""
+    """Reads one execution of a graph, and tracks the current value of each tensor.
+
+    Args:
+        builder: Where the nodes are added.
+        program: The reader of the whole program.
+        initial: The values of the tensors that exist before the first op, such as the inputs.
+    """
 
     def __init__(
         self, builder: Builder, program: ProgramReader, initial: Mapping[Tensor, Value]
@@ -184,6 +213,7 @@ class _Frame:
         self.builder, self._program, self._aliases = builder, program, program.aliases
         self._values = dict(initial)
         self._views: dict[Tensor, list[Tensor]] = {}
+        """The views of each tensor whose values are cached. A write to it makes them stale."""
 
     def run(self, ops: Iterable[Op]) -> None:
         for op in ops:
@@ -196,13 +226,15 @@ class _Frame:
                 if isinstance(op.operator, Identity) and _is_default(value.name) > _is_default(
                     t.name
                 ):
-                    value.name = t.name  # which the user has chosen
+                    value.name = t.name  # prefer the user's name to a generated one
                 self.write(t, self._program.name_after(value, self._aliases.base(t)), op)
 
     def read(self, t: Tensor) -> Value:
+        """Return a tensor's current value. A view is computed from its parents if necessary."""
         return fold(self._aliases.base(t), self._values, self._aliases.parents, self._derive)
 
     def write(self, t: Tensor, value: Value, op: Op) -> None:
+        """Give a tensor a new value. For a view, write it back to the tensors that it views."""
         pending, aliases = [(self._aliases.base(t), value)], self._aliases
         while pending:
             base, value = pending.pop()
@@ -225,6 +257,7 @@ class _Frame:
                 self._set(root, self.builder.apply(_write_elements, operands, origin)[0])
 
     def _set(self, root: Tensor, value: Value) -> None:
+        """Set the value of a tensor that owns storage, and forget the values of its views."""
         if not isinstance(root, Constant):
             self._values[root], stale = value, self._views.pop(root, [])
             while stale:
@@ -232,6 +265,7 @@ class _Frame:
                 stale += self._views.pop(view, [])
 
     def _derive(self, base: Tensor, parents: list[Value]) -> Value:
+        """Return the value of a constant, or that of a view given the values of its parents."""
         if isinstance(base, Constant):
             return self._program.value_of(base)
         assert base.producer is not None
@@ -240,6 +274,7 @@ class _Frame:
         return self._program.name_after(self._opened(base.producer, parents)[0], base)
 
     def _evaluate(self, op: Op) -> Sequence[Value]:
+        """Add the nodes of an op, and return a value for each tensor in `targets_of(op)`."""
         operator, builder = op.operator, self.builder
         types = [*map(type_of_tensor, targets_of(op))]
         if isinstance(operator, Exchange):
@@ -264,6 +299,7 @@ class _Frame:
         return self._opened(op, inputs)
 
     def _opened(self, op: Op, inputs: Sequence[Value]) -> list[Value]:
+        """Trace an op's `apply`, add its primitives as nodes, and return the results."""
         operator, origin = op.operator, _origin(op)
         gaps, results = tuple(t is None for t in op.inputs), (*map(type_of_tensor, targets_of(op)),)
 
@@ -277,7 +313,7 @@ class _Frame:
         )
         try:
             hash(key := (operator, gaps, results))
-        except TypeError:  # a user's operator may hold anything
+        except TypeError:  # a user's operator may be unhashable
             key = (op, gaps, results)  # type: ignore[assignment]
         try:
             jaxpr = self._program.traced(key, apply, [v.type for v in inputs], wide)
@@ -290,6 +326,7 @@ class _Frame:
         return self.builder.read(jaxpr, inputs, lambda *_: origin)
 
     def _call(self, op: Op, operator: Call | Repeat, inputs: list[Value]) -> Sequence[Value]:
+        """Add a call or a loop, or inline it. Return its results and then its modified inputs."""
         program, modified = self._program, operator.modified
         if type(operator) is Call and not operator.isolated and operator.graph in program.inlined:
             outputs, finals = program.inline(self.builder, operator.graph, inputs)
@@ -308,7 +345,11 @@ class _Frame:
         return outputs[: len(op.outputs)] + outputs[len(outputs) - len(modified) :]
 
     def _conditional(self, op: Op, operator: Conditional) -> Sequence[Value]:
-        """Both blocks take the storage behind all operands, as those may overlap in any way."""
+        """Add the node of a conditional. Return its results, and then its modified inputs.
+
+        The operands of the two branches may be views that overlap in any way. So both blocks take
+        the tensors that own the storage of all operands, and compute the views themselves.
+        """
         program, origin = self._program, _origin(op)
         roots = self._roots(op.operands[1:])
         written = self._roots(map(op.operand, operator.modified))
@@ -333,6 +374,7 @@ class _Frame:
         return [*results[: len(op.outputs)], *(self.read(op.operand(i)) for i in operator.modified)]
 
     def _roots(self, tensors: Iterable[Tensor]) -> dict[Tensor, int]:
+        """Number the tensors that own the storage of `tensors`, apart from constants."""
         roots: Collection[Tensor] = dict.fromkeys(
             root for t in tensors for root in self._aliases.roots(t)
         )
@@ -344,4 +386,5 @@ def _write_back(view: View, new: Array, *old: Array) -> Sequence[Array]:
 
 
 def _write_elements(root: Array, new: Array, pairs: Array) -> Array:
+    """Return `root` with its flat elements `pairs[0]` set to the elements `pairs[1]` of `new`."""
     return root.ravel().at[pairs[0]].set(new.ravel()[pairs[1]]).reshape(root.shape)

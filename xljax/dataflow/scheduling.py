@@ -1,4 +1,4 @@
-"""Orders of nodes that keep few values alive."""
+"""Ordering nodes so that few values are alive at a time."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from xljax.ops.exchange import RemoteExchange, RemoteLoad
 def needs_first(
     roots: Iterable[Node], needs: Callable[[Node], Iterable[Node | None]], done: set[Node]
 ) -> Iterator[Node]:
-    """Yield each root that is not `done` right after what it needs, and mark them all as done."""
+    """Yield the roots and all that they need, depth first, with each node after its `needs`.
+
+    Nodes that are in `done` are skipped, and each node that is yielded is added to it.
+    """
     for root in roots:
         path = [] if root in done else [(root, iter(needs(root)))]
         while path:
@@ -31,7 +34,10 @@ def producers(nodes: Iterable[Node]) -> dict[Value, Node]:
 
 
 def one_result_at_a_time(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:
-    """Return nodes in the order that finishes each store or output before it starts the next."""
+    """Return the nodes in an order that finishes each store or output before it starts the next.
+
+    The transfers of each remote buffer keep their order, and so do all other nodes with effects.
+    """
     made_by, earlier = producers(nodes), dict[Node, list[Node]]()
     last: dict[Any, list[Node]] = defaultdict(list)
     for node in filter(lambda node: node.has_effects, nodes):
@@ -53,5 +59,5 @@ def is_remote(node: Node) -> bool:
 
 
 def buffer_of(node: Node) -> Any:
-    """Return the buffer of such a node."""
+    """Return the remote buffer that a node loads from or stores to."""
     return node.action.resources[0]  # type: ignore[union-attr]

@@ -1,4 +1,12 @@
-"""Keeping the entries of remote buffers on an IPU only while they are used."""
+"""Moving remote loads and stores, so that an entry is on an IPU only while it is used.
+
+A Trainer with `offload` is first built to load all weights at the start and store them at the end,
+which saves no memory. `stream_remote_entries` then makes three changes:
+
+1. It moves the transfers around a call or a loop into the called block (`_move_inside`).
+2. It repeats each load just before each use, and runs each store as early as it can (`_Region`).
+3. It merges neighbouring transfers into exchanges of a limited size (`_merged`).
+"""
 
 from __future__ import annotations
 
@@ -14,15 +22,21 @@ from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.exchange import MultiExchange, RemoteLoad, RemoteStore, Transfer
 
 _MOST_KEPT = 6
-"""How many loaded entries are reused: enough for a weight, its gradient and their state."""
+"""How many recently loaded entries are reused: enough for a weight, its gradient and state."""
 _EXCHANGE_SIZE = 1.5
 """The most that a merged exchange loads, or stores, as a multiple of the largest entry."""
 
 
 def spill(block: Block, buffer_for: Callable[[Value], Any], offset: Value) -> None:
-    """Pass some values that loops update through remote buffers, for `stream_remote_entries`.
+    """Keep values that loops update, such as sums of gradients, in remote buffers.
 
-    `buffer_for` gives a new buffer for each such value, or None to leave it alone.
+    This adds a store and a load both before and after the loop. `stream_remote_entries` then moves
+    the inner load and store into the loop's body.
+
+    Args:
+        block: The block with the loops, which is edited in place.
+        buffer_for: Returns a new buffer for an operand that a loop updates, or None to skip it.
+        offset: The offset of the entry in each buffer.
     """
     nodes: list[Node] = []
     for node in block.nodes:
@@ -46,9 +60,9 @@ def spill(block: Block, buffer_for: Callable[[Value], Any], offset: Value) -> No
 
 
 def stream_remote_entries(root: Block) -> None:
-    """Load each entry anew just before its uses, store results at once, and merge the transfers.
+    """Edit a block and those that it calls, to load entries late and to store them early.
 
-    Each remote buffer must have one entry.
+    Each remote buffer must have exactly one entry, since offsets are not compared.
     """
     callers = Counter(inner for node in nodes_in([root]) for inner in node.blocks)
     for block in (pending := [root]):
@@ -63,7 +77,10 @@ def stream_remote_entries(root: Block) -> None:
 
 
 def _move_inside(block: Block, callers: Mapping[Block, int]) -> list[Block]:
-    """Let called blocks load their operands themselves, and store what they update. Return them."""
+    """Move the loads of calls' operands, and the stores of their updates, into the called blocks.
+
+    Only blocks with a single caller are changed. They are returned, to be treated in the same way.
+    """
     made_by, called, moved = producers(block.nodes), list[Block](), set[Node]()
     stores = {n.inputs[0]: n for n in block.nodes if isinstance(n.action, RemoteStore)}
     for node in (n for n in block.nodes if n.blocks and all(callers[b] == 1 for b in n.blocks)):
@@ -103,7 +120,11 @@ def _without(values: Sequence[Value], indices: Mapping[int, Any]) -> list[Value]
 
 
 def _regions(nodes: Sequence[Node]) -> Iterator[list[Node]]:
-    """Yield runs of nodes in which no buffer is used after it is stored, and no call stores."""
+    """Yield the runs of nodes within which transfers can be reordered safely.
+
+    A run ends before a node that uses a buffer which the run has stored to. A call that contains a
+    store is a run by itself.
+    """
     region, stored = list[Node](), set[Any]()
     for node in nodes:
         is_barrier = any(isinstance(n.action, RemoteStore) for n in nodes_in(node.blocks))
@@ -124,22 +145,28 @@ def _buffers_used_by(node: Node) -> Iterator[Any]:
 
 
 def _is_cheap(node: Node) -> bool:
+    """Return whether a node may be repeated or moved: a collective, or a step but no product."""
     is_step = isinstance(step := node.action, Step) and not (step.is_product or step.has_effects)
     return len(node.outputs) == 1 and (is_step or isinstance(node.action, ReplicaCollective))
 
 
 class _Region:
-    """Nodes among which loads and stores may move.
+    """Reorders one run of nodes from `_regions`. The nodes are of three kinds:
 
-    A load, and what cheaply follows from it alone, is repeated where it is used. What leads only
-    to a store runs with that store, as soon as it can.
+    - Loads, and cheap nodes such as casts and all-gathers whose only array comes from a load, are
+      repeated where their results are used.
+    - A store and the cheap nodes that lead only to it form a tail. It runs as soon as its operands
+      exist and the buffer's old value has been read for the last time.
+    - All other nodes are fixed, and keep their order.
+
+    `uses` counts the uses of each value in the whole block.
     """
 
     def __init__(self, nodes: Sequence[Node], uses: Mapping[Value, int]) -> None:
         self._nodes, self._made_by = nodes, producers(nodes)
         inside = Counter(v for node in nodes for v in node.inputs)
         self._loaded: dict[Value, Any] = {}
-        """The buffer behind each value that is repeated."""
+        """For each value that is recomputed where it is used, the buffer that it comes from."""
         for node in nodes:
             arrays = [v for v in node.inputs if v.type.shape or v in self._loaded]
             if any(inside[v] < uses.get(v, 0) or v.is_wanted for v in node.outputs):
@@ -150,7 +177,7 @@ class _Region:
                 is_reduced = node.outputs[0].type.size < arrays[0].type.size
                 self._loaded |= {} if is_reduced else {node.outputs[0]: self._loaded[arrays[0]]}
         self._tails: dict[Node, list[Node]] = {}
-        """For each store, the nodes that lead only to it, and then itself."""
+        """For each store that has yet to run, the nodes that lead only to it, and then itself."""
 
         def serving_only(node: Node) -> Iterable[Node]:
             own = (v for v in node.inputs if uses[v] == 1 and v not in self._loaded)
@@ -159,9 +186,11 @@ class _Region:
         for store in (node for node in nodes if isinstance(node.action, RemoteStore)):
             self._tails[store] = [*needs_first([store], serving_only, set())]
         self._kept: dict[Any, dict[Value, Value]] = {}
+        """The recently used buffers, oldest first, each with the live copies of its values."""
         self._result: list[Node] = []
 
     def streamed(self) -> list[Node]:
+        """Return the nodes in their new order."""
         deferred = {node for tail in self._tails.values() for node in tail}
         fixed = [
             node
@@ -180,18 +209,19 @@ class _Region:
                 for store in waiting[node]:
                     waits_for[store].remove(node)
                     ready += [store] * (not waits_for[store])
-        # Stores that wait for each other's loads come after all of those.
+        # The remaining stores each wait for another's loads, so all those loads go first.
         stores = [self._with_operands(store) for *_, store in self._run_tails()]
         return self._result + stores
 
     def _run_tails(self) -> Iterator[list[Node]]:
+        """Add each remaining tail apart from its store, and yield it."""
         for tail in self._tails.values():
             for node in tail[:-1]:
                 self._add(node)
             yield tail
 
     def _waits(self, fixed: Sequence[Node]) -> dict[Node, set[Node]]:
-        """Return what each store follows: the makers of its operands, and the entry's readers."""
+        """Return the nodes that each store waits for: its producers, and its buffer's readers."""
         readers, is_fixed = defaultdict(set), set(fixed)
         for owner, nodes in (*((node, [node]) for node in fixed), *self._tails.items()):
             for v in (v for node in nodes for v in node.inputs if v in self._loaded):
@@ -209,6 +239,7 @@ class _Region:
         }
 
     def _add(self, node: Node) -> None:
+        """Append a node. After a product or a call, loaded values are not reused, to free them."""
         self._result.append(self._with_operands(node))
         if node.blocks or (isinstance(node.action, Step) and node.action.is_product):
             self._kept.clear()
@@ -218,6 +249,7 @@ class _Region:
         return node
 
     def _fetch(self, v: Value) -> Value:
+        """Return a recent copy of a loaded value, or add nodes that load and compute it anew."""
         buffer = self._loaded[v]
         kept = self._kept[buffer] = self._kept.pop(buffer, {})
         for old in [*self._kept][:-_MOST_KEPT]:
@@ -234,7 +266,11 @@ class _Region:
 
 
 def _merged(nodes: Sequence[Node], budget: float) -> Iterator[Node]:
-    """Let loads join the last exchange while there is room, and stores wait for the next."""
+    """Yield the nodes, with their remote transfers merged into exchanges.
+
+    A load moves up into the previous exchange if that then loads at most `budget` bytes. Stores are
+    delayed until the next exchange, or until together they exceed the budget.
+    """
     order: list[Node | list[Node]] = []
     exchange: list[Node] = []
     stores: list[Node] = []

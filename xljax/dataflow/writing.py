@@ -1,4 +1,12 @@
-"""Writing blocks as graphs. An update overwrites its tensor as soon as the old value is dead."""
+"""Writing blocks as graphs.
+
+Consecutive steps with one origin become one op, a `Part`, and any other node becomes its own op.
+
+A block never overwrites anything, so the writer has to restore the in-place writes. The tensor of a
+block's input is called a home, and the value that it holds at the moment is its occupant. An update
+is written to its home as soon as the occupant has had its last use. If the op that computes the
+update is that last use, it writes in place. Otherwise a copy is added.
+"""
 
 from __future__ import annotations
 
@@ -29,14 +37,16 @@ from xljax.ops.exchange import Exchange, MultiExchange, RemoteExchange
 from xljax.ops.var_updates.copy import CopyVarUpdate
 
 _MOVES = ReplicaCollective, Move
+"""The operators that move a value between replicas or IPUs."""
 
 
 class ProgramWriter:
     """Adds graphs to an Ir, one for each block.
 
     Args:
-        ir: The program that gets them.
-        resources: Its stream or remote buffer for each that the nodes name, if they differ.
+        ir: The program to add the graphs to.
+        resources: If the blocks were read from another program, a map from its streams and remote
+            buffers to those of `ir`.
     """
 
     def __init__(self, ir: Ir, resources: Mapping[Any, Any] | None = None) -> None:
@@ -50,9 +60,14 @@ class ProgramWriter:
         is_loop: bool = False,
         specs: Sequence[Sequence[TensorSpec]] = (),
     ) -> Graph:
-        """Return the graph of a block, whose updates it makes by reference.
+        """Return the graph of a block. An input that the block updates is passed by reference.
 
-        `specs` gives those of the inputs and the outputs, if the types are not to decide them.
+        Args:
+            block: The block, which is written only the first time.
+            settings: The settings of ops that come from no node, such as copies.
+            is_loop: Whether the block is a loop's body, whose last input is the iteration number.
+            specs: The specs of the inputs and those of the outputs. By default they follow from the
+                values' types.
         """
         if block not in self._graphs:
             names = itertools.chain([block.name], (f"{block.name}_{n}" for n in itertools.count(2)))
@@ -72,14 +87,14 @@ class ProgramWriter:
 
 
 class GraphWriter:
-    """Adds the ops of one block to a graph, in sequence.
+    """Adds the ops of one block to a graph, ordered so that they run in sequence.
 
     Args:
-        program: What the graphs of the Ir share.
-        graph: The graph.
-        settings: Those of the ops that no node gives any.
+        program: The writer of the whole Ir.
+        graph: The graph to add the ops to.
+        settings: The settings of ops that come from no node, such as copies.
         tensors: The tensor for each of the block's inputs.
-        results: Tensors without a producer that are to hold some values.
+        results: For some values, an existing tensor without a producer that is to hold them.
     """
 
     def __init__(
@@ -94,13 +109,16 @@ class GraphWriter:
         self._tensors, self._results = dict(tensors), dict(results or {})
         self.ops: list[Op] = []
         self._now = 0
+        """The index of the unit that is being written. A unit is the nodes of one op."""
         self._last_use: dict[Value, int] = {}
         self._homes: dict[Value, Tensor] = {}
-        """The input of the block that each value is held in, if any."""
+        """For each value that is held in the tensor of an input, that tensor."""
         self._occupants: dict[Tensor, Value] = {}
+        """The value that each home holds now."""
         self._finals: dict[Tensor, Value] = {}
-        """The updates that are still to be made."""
+        """The value that each home must end up with. It is removed once it has been written."""
         self._waiting: dict[Value, list[Tensor]] = {}
+        """For each update, the homes that it is to be written to."""
 
     def write(self, block: Block, specs: Sequence[TensorSpec] = ()) -> list[Tensor]:
         """Add the ops, and return the tensors of those outputs that are not updates."""
@@ -124,6 +142,7 @@ class GraphWriter:
             for home in (*freed, *ready):
                 if self._finals.get(home) in self._tensors and self._is_dead(self._occupants[home]):
                     self._update(home)
+        # The remaining updates may overwrite values that are still needed, as in a swap.
         for v in dict.fromkeys((*outputs, *self._finals.values())):
             if self._finals.get(self._homes.get(v), v) is not v:  # type: ignore[arg-type]
                 self._tensors[v] = self.copy(v)
@@ -133,7 +152,10 @@ class GraphWriter:
         return [*map(self._tensor, outputs, specs or (spec_of(v.type) for v in outputs))]
 
     def copy(self, v: Value, spec: TensorSpec | None = None, into: Tensor | None = None) -> Tensor:
-        """Return a new tensor with a value, of any spec that has the same type on the device."""
+        """Add an op that copies a value, and return its result, which is `into` if that is given.
+
+        The result may have any `spec` whose type on the device is that of the value.
+        """
         inputs = [v] * (not _is_literal(v))
         part = self._program.parts.get("identity", [], inputs, [v])
         part = dataclasses.replace(part, output_specs=(spec or spec_of(v.type),))
@@ -144,14 +166,17 @@ class GraphWriter:
         return self._settings._replace(placement=v.placement or self._settings.placement)
 
     def _hold(self, v: Value, home: Tensor) -> None:
+        """Record that `home` now holds `v`."""
         self._homes[v], self._occupants[home] = home, v
         if self._finals.get(home) is v:
             del self._finals[home]
 
     def _is_dead(self, v: Value) -> bool:
+        """Return whether no unit after the current one uses a value."""
         return self._last_use.get(v, -1) <= self._now
 
     def _update(self, home: Tensor) -> None:
+        """Add an op that copies a home's final value into it."""
         v = self._finals[home]
         settings = self._settings_for(self._occupants[home])
         op = self._add(CopyVarUpdate(in_place=True), [home, self._tensor(v, home.spec)], settings)
@@ -159,10 +184,11 @@ class GraphWriter:
         if v in self._homes or v.data is not None:
             del self._finals[home]
         else:
-            self._tensors[v] = home  # so that the copy that was just made dies
+            self._tensors[v] = home  # later uses read the home, so the source can be freed
             self._hold(v, home)
 
     def _tensor(self, v: Value, spec: TensorSpec | None = None) -> Tensor:
+        """Return the tensor of a value, in `spec` if given. Constants are made at first use."""
         if v not in self._tensors:
             assert v.data is not None
             if is_held_as_is(v.type.dtype):
@@ -194,9 +220,10 @@ class GraphWriter:
     def _result(
         self, op: Op, name: str | None, spec: TensorSpec, into: Tensor | None = None
     ) -> Tensor:
+        """Connect the next output of an op to `into` or to a new tensor, and return the tensor."""
         graph = self._graph
         if into is None:
-            # A call's results would take the names of values inside, which a user may watch.
+            # A call would name its results after tensors inside it, which a user may watch by name.
             default = Operator.output_name if op.operator.callees else type(op.operator).output_name
             own = name or default(op.operator, len(op.outputs), op.inputs)
             tensor_id = graph.fresh_tensor_id(own, () if name else op.scope)
@@ -205,6 +232,7 @@ class GraphWriter:
         return into
 
     def _give(self, op: Op, values: Iterable[Value], specs: Iterable[TensorSpec]) -> None:
+        """Give an op an output for each of some values."""
         for v, spec in zip(values, specs):
             self._tensors[v] = self._result(op, v.name, spec, self._results.pop(v, None))
 
@@ -221,6 +249,7 @@ class GraphWriter:
             self._give(op, node.outputs, (spec_of(v.type) for v in node.outputs))
 
     def _add_part(self, unit: Sequence[Node]) -> None:
+        """Add one op for a run of steps. It writes an update in place if the old value is dead."""
         made, origin = dict.fromkeys(v for node in unit for v in node.outputs), unit[0].origin
         operands = (v for node in unit for v in node.inputs if v not in made and not _is_literal(v))
         inputs = [*dict.fromkeys(operands)]
@@ -244,12 +273,13 @@ class GraphWriter:
             self._hold(outputs[k], self._homes[inputs[index]])
 
     def _add_exchange(self, node: Node, exchange: Exchange) -> None:
+        """Add a transfer or a merged exchange, with a new tensor for each load to write into."""
         is_merged, operands = isinstance(exchange, MultiExchange), iter(node.inputs)
         members = exchange.members if isinstance(exchange, MultiExchange) else ()
         operators, inputs, loaded = [], list[Tensor](), []
         for index, old in enumerate([m.operator for m in members] if is_merged else [exchange]):
             if not old.resources:
-                return  # a hint about code, which may be that of a graph that is gone
+                return  # a hint to load code, whose graph may no longer exist
             resource = self._program.resources.get(old.resources[0], old.resources[0])
             operators.append(type(old)(resource))  # type: ignore[call-arg]
             if old.loads:
@@ -268,6 +298,7 @@ class GraphWriter:
         self._give(op, node.outputs, loaded)
 
     def _add_call(self, node: Node) -> None:
+        """Add a call, loop or conditional. An operand that it updates is copied if necessary."""
         action, updates = node.action, node.blocks[0].updates
         is_loop, count = isinstance(action, Repeat), len(node.inputs)
         graphs = [self._program.graph_of(b, self._settings, is_loop) for b in node.blocks]
@@ -287,7 +318,7 @@ class GraphWriter:
             operator = Conditional(graphs[0], graphs[1], count - 1, modified=modified)
             inputs = [inputs[-1], *inputs[:-1], *inputs[:-1]]
         elif isinstance(action, Repeat):
-            # A pipeline's loop holds only its passes. With anything else, they just run in turn.
+            # A pipeline's loop may hold only calls. With any other op, it becomes a plain loop.
             is_of_calls = all(isinstance(op.operator, Call) for op in graphs[0].ops)
             kind = type(action) if is_of_calls else Repeat
             modified = tuple(LOOP_HEADER + index for index in modified)
@@ -299,19 +330,22 @@ class GraphWriter:
         self._give(self._add(operator, inputs), results, (spec_of(v.type) for v in results))
 
     def _may_overwrite(self, v: Value, operands: Collection[Value]) -> bool:
+        """Return whether a call with these `operands` may modify the tensor of `v` in place."""
         is_free = v not in self._homes or self._homes[v] in self._finals
         is_own = v.data is None and sum(other is v for other in operands) == 1
         return is_free and is_own and self._is_dead(v)
 
 
 def _is_literal(v: Value) -> bool:
+    """Return whether a value is a scalar constant, which a `Part` embeds in its jaxpr."""
     return v.data is not None and not v.type.shape
 
 
 def _units(nodes: Sequence[Node]) -> Iterator[Sequence[Node]]:
     """Yield the nodes of each op: a run of steps of one origin, or any other node by itself.
 
-    A move of one of the run's operands does not end it, but goes first.
+    A collective or a copy between IPUs does not end a run unless it uses one of the run's results.
+    It is yielded ahead of the run, so that the op stays in one piece.
     """
     run: list[Node] = []
     made: set[Value] = set()

@@ -16,31 +16,38 @@ from xljax.parallel.plan import misfit
 from xljax.report.jaxpr_flops import count_flops
 
 _WIDTH_PENALTY = 0.15
-"""A cut that is as wide as most counts as much as one that is this part of a stage off balance."""
+"""How the bytes that cross a cut weigh against balance.
+
+A cut of the median width is as bad as one that misses its ideal place by this fraction of a stage.
+"""
 _PRODUCTS_RECOMPUTED = range(2, 9)
-"""How many a recomputed segment has: enough to save memory, and no more than a layer."""
+"""How many products a recomputed segment has: enough to save memory, and at most about a layer."""
 
 
 class Segment(NamedTuple):
-    """A part of the loss. Its block's inputs and outputs are values of the whole."""
+    """A consecutive part of the loss. Its block shares its `Value`s with the whole loss."""
 
     block: Block
     received: Sequence[Value]
-    """What earlier segments have made, and this one or a later one needs."""
+    """The activations that enter it: those from earlier segments that it or a later one needs."""
     updated: Mapping[Value, Value]
-    """The new value of each array of the state that it changes."""
+    """For each array of the state that it keeps up to date, the new value."""
 
 
 class Cutter:
-    """Finds the places at which a loss can be cut.
+    """Finds the places at which a loss can be cut, and cuts it.
 
-    Only activations cross a cut. What follows from the batch alone, or cheaply from weights alone,
-    is computed again by each segment that needs it.
+    Only activations cross a cut. A value that is computed cheaply from the batch alone or from
+    weights alone, such as a mask or a cast weight, is computed again by each segment that needs it.
+    The remaining nodes are kept in order, and place `i` is the gap just before the `i`th of them.
+
+    A stage cannot be cut between two uses of an array in `updates`, because the next micro-batch
+    would enter the first stage before the second had updated the array.
 
     Args:
-        whole: The loss.
+        whole: The loss. Its last outputs are the new values in `updates`.
         weights: Its inputs from the model and the state.
-        updates: For the state's inputs that change, the outputs with their new values.
+        updates: The new value of each input that the segments have to update themselves.
     """
 
     def __init__(
@@ -48,8 +55,9 @@ class Cutter:
     ) -> None:
         self._whole, self._updates, self._made_by = whole, updates, producers(whole.nodes)
         self._roots: dict[Value, frozenset[Value]] = {v: frozenset([v]) for v in whole.inputs}
-        """The inputs behind each value that is no activation."""
+        """For each value that is not an activation, the inputs that it is computed from."""
         self._nodes: list[Node] = []
+        """The nodes that compute activations."""
         for node in whole.nodes:
             roots = frozenset().union(*(self._roots.get(v, ()) for v in node.inputs))
             is_mixed = len({v in weights for v in roots}) > 1
@@ -66,9 +74,9 @@ class Cutter:
             for old, new in updates.items()
             if new not in self._made and updates.keys() & self._roots.get(new, ()) <= {old}
         }
-        """State that follows from its own last value, so that each stage can keep a copy."""
+        """State that depends on no activation or other state, so each stage can keep a copy."""
         self._uses: dict[Value, list[int]] = {v: [] for v in updates}
-        """Where each array of the state is read or made anew."""
+        """For each array in `updates`, the indices of the nodes that read it or update it."""
         for index, inputs in enumerate([*(node.inputs for node in self._nodes), self._results]):
             for v in inputs:
                 self._last_use[v] = index
@@ -76,13 +84,17 @@ class Cutter:
                     self._uses[root].append(min(index, len(self._nodes) - 1))
         for old, new in updates.items():
             self._uses[old] += [self._made[new]] if new in self._made else []
-        for old, new in updates.items():  # one that is made from others shares their segment
+        for old, new in updates.items():  # state made from other state shares its segment
             for root in (self._uses.keys() & self._roots.get(new, ())) - {old}:
                 self._counters.discard(root)
                 self._uses[old] = self._uses[root] = self._uses[old] + self._uses[root] or [0]
 
     def into_stages(self, count: int) -> list[Segment]:
-        """Cut where the stages cost about the same, and little travels between them."""
+        """Cut into `count` stages with about equal arithmetic and few bytes between them.
+
+        If the loss calls `stage_boundary`, only those places are used. The cuts are chosen
+        greedily, from first to last.
+        """
         widths, free = self._widths(), self._free_places()
         marks = [i + 1 for i, node in enumerate(self._nodes) if _is_mark(node)]
         places = [place for place in marks if place in free] if marks else [*free]
@@ -109,7 +121,7 @@ class Cutter:
         return self.at(cuts)
 
     def into_layers(self) -> list[Segment]:
-        """Cut after every few products, where the fewest bytes are alive."""
+        """Cut into segments to recompute: after every few products, where fewest bytes cross."""
         widths, cuts = self._widths(), [0]
         heavy = [index for index, node in enumerate(self._nodes) if _is_heavy(node)]
         while (
@@ -123,7 +135,7 @@ class Cutter:
         return self.at(cuts[1:])
 
     def at(self, cuts: Sequence[int]) -> list[Segment]:
-        """Return the segments between some cuts, each of which is before the node of its index."""
+        """Return the segments that result from cutting at some places, given in rising order."""
         segments, alive = list[Segment](), list[Value]()
         for start, end in itertools.pairwise([0, *cuts, len(self._nodes) + 1]):
             own, is_last = self._nodes[start:end], end > len(self._nodes)
@@ -145,6 +157,7 @@ class Cutter:
         return segments
 
     def _is_repeated(self, v: Value) -> bool:
+        """Return whether a value is computed again by each segment that needs it."""
         return v in self._roots and v in self._made_by
 
     def _repeated_for(self, node: Node) -> list[Node]:
@@ -159,6 +172,7 @@ class Cutter:
         return [*itertools.accumulate(changes)]
 
     def _pinned(self) -> dict[Value, list[int]]:
+        """Return the uses of those arrays of the state that must stay within one stage."""
         return {v: uses for v, uses in self._uses.items() if uses and v not in self._counters}
 
     def _free_places(self) -> dict[int, None]:
@@ -174,12 +188,13 @@ def _is_mark(node: Node) -> bool:
 
 
 def _is_heavy(node: Node) -> bool:
+    """Return whether a node is too costly to repeat: a product, a loop or a `jax.checkpoint`."""
     step = node.action
     return isinstance(step, Step) and (step.is_product or step.name in ("scan", "while", "remat2"))
 
 
 def _cost(node: Node) -> int:
-    """Return about as much as a node's arithmetic."""
+    """Return a rough count of a node's arithmetic operations."""
     if not isinstance(step := node.action, Step):
         return 0
     if step.name == "dot_general":

@@ -1,4 +1,4 @@
-"""A user's loss function, traced once for one micro-batch."""
+"""A user's loss function with its checked arguments, and its trace for one micro-batch."""
 
 from __future__ import annotations
 
@@ -25,19 +25,24 @@ from xljax.parallel.plan import Loss, Plan, misfit
 
 
 class Traced(NamedTuple):
-    """The loss, from the arrays of the model, the batch, the state and the key, in that order.
+    """The loss of one micro-batch as a jaxpr.
 
-    It gives the value, the weight, the arrays of the new state, and those of the metrics.
+    It takes the arrays of the model, the batch, the state and the key, in that order. It returns
+    the value, the weight, the arrays of the new state, and those of the metrics.
     """
 
     jaxpr: ClosedJaxpr
     metrics: Any
-    """Their pytree."""
+    """The pytree of the metrics, with a placeholder for each array."""
 
 
 @dataclass
 class Objective:
-    """What is to be trained, whatever the plan. Its pytrees hold NumPy arrays, and keys as such."""
+    """The loss and its arguments: all that describes training apart from the optimiser and plan.
+
+    The pytrees hold NumPy arrays, or placeholders where only the types matter, as for the batch. A
+    random key is held as a `RandomKey` around its raw data.
+    """
 
     loss: Callable[..., Any]
     model: Any
@@ -45,11 +50,11 @@ class Objective:
     state: Any
     key: Any
     is_trained: list[bool]
-    """For each array of the model."""
+    """Whether each array of the model is trained."""
     batch_ranks: list[int]
-    """For each array of the batch, how many of its dimensions may be split. The first is rows."""
+    """The rank of each array of the batch, not counting the last axis of a key's raw data."""
     is_weak: list[bool]
-    """For each array of the model, the batch, the state and the key, whether it was a number."""
+    """Whether each argument of the jaxpr was a Python number, which JAX gives a weak type."""
     reader: Reader = field(default_factory=lambda: Reader(keeps_rules=True))
     _traced: dict[Any, Traced] = field(default_factory=dict)
 
@@ -64,7 +69,10 @@ class Objective:
         trainable: Any,
         is_abstract: bool,
     ) -> Objective:
-        """Check a user's arguments. If `is_abstract`, keep only the types of their arrays."""
+        """Check a user's arguments, and return their objective.
+
+        If `is_abstract` is true, only the shapes and dtypes of the arrays are kept.
+        """
         if not callable(loss):
             raise TypeError(f"`loss` ({user_source()}) must be a function, not {loss!r:.60}.")
         if not is_abstract and pytrees.leaves_of((model, state, key), _is_struct):
@@ -84,11 +92,11 @@ class Objective:
         flags, batch = _trained(converted, trainable), on_host(with_arrays(batch), True)
         model, state, key = on_host((converted, with_arrays(state), key), is_abstract)
         self = cls(loss, model, batch, state, key, flags, _ranks(batch), is_weak)
-        self.reader.opens_control_flow = False  # JAX's gradient of `scan` is the cheaper
+        self.reader.opens_control_flow = False  # JAX differentiates `scan` more cheaply than we do
         return self
 
     def forget_values(self) -> None:
-        """Keep only the types of the arrays."""
+        """Replace the arrays with placeholders, to free their memory."""
         self.model, self.state, self.key = on_host((self.model, self.state, self.key), True)
 
     def rows(self, plan: Plan) -> list[Type]:
@@ -113,7 +121,7 @@ class Objective:
         return types
 
     def trace(self, plan: Plan) -> Traced:
-        """Return the loss for a plan's micro-batches, with the model and those in its dtype."""
+        """Trace the loss for a plan's size of micro-batch and its `dtype`. Traces are cached."""
         model = [Type(x.shape, x.dtype) for x in arrays_of(self.model)]
         types = [Type(t.shape, computed_in(plan, t.dtype)) for t in (*model, *self.rows(plan))]
         types += (Type(x.shape, x.dtype) for x in arrays_of((self.state, self.key)))
@@ -130,6 +138,10 @@ class Objective:
         return self._traced[key]
 
     def _flat(self, where: str, found: list[Any], *arrays: Array) -> list[Array]:
+        """Call the loss on flat arrays, check its result, and flatten that as `Traced` describes.
+
+        The pytree of the metrics is appended to `found`. `where` names the loss in errors.
+        """
         trees = self.model, self.batch, self.state, self.key
         model, batch, state, key = pytrees.wrap_keys(
             pytrees.with_leaves(trees, arrays, pytrees.is_array)
@@ -179,7 +191,10 @@ def with_arrays(tree: Any) -> Any:
 
 
 def on_host(tree: Any, is_abstract: bool) -> Any:
-    """Return a pytree with NumPy arrays of JAX's dtypes, or with only placeholders for them."""
+    """Return a pytree with NumPy arrays of the dtypes that JAX would use.
+
+    If `is_abstract` is true, it has placeholders instead, which take no memory.
+    """
 
     def converted(x: Any) -> Any:
         if not (pytrees.is_array(x) or _is_struct(x)):
@@ -194,7 +209,10 @@ def on_host(tree: Any, is_abstract: bool) -> Any:
 
 
 def _as_parameter(path: Any, leaf: Any) -> Any:
-    """A float in plain dicts and lists is a parameter, as for JAX. A module's is a setting."""
+    """Turn a Python float into an array if only dicts, lists and tuples contain it.
+
+    JAX would train such a float. One in a module, such as a dropout rate, is a fixed setting.
+    """
     is_plain = all(isinstance(step, DictKey | SequenceKey) for step in path)
     return (
         np.asarray(leaf)
@@ -204,7 +222,7 @@ def _as_parameter(path: Any, leaf: Any) -> Any:
 
 
 def _ranks(batch: Any) -> list[int]:
-    """Return the rank of each array, or that of the keys which it holds."""
+    """Return the rank of each array of a batch, or of the array of keys that it encodes."""
     nodes = jax.tree.leaves(batch, is_leaf=lambda x: isinstance(x, pytrees.RandomKey))
     held = ((x.data, 1) if isinstance(x, pytrees.RandomKey) else (x, 0) for x in nodes)
     return [x.ndim - hidden for x, hidden in held if pytrees.is_array(x)]
@@ -230,7 +248,7 @@ def _trained(model: Any, trainable: Any) -> list[bool]:
     where = f"`trainable` ({user_source()})"
 
     def note(choice: Any, subtree: Any) -> None:
-        if isinstance(choice, type):  # such as `nnx.Param`, of which the chosen nodes are instances
+        if isinstance(choice, type):  # a class of nodes to train, such as `nnx.Param`
             for node in jax.tree.leaves(subtree, is_leaf=lambda x: isinstance(x, choice)):
                 note(isinstance(node, choice), node)
             return

@@ -1,4 +1,4 @@
-"""Running all micro-batches of a step: in a pipeline, in a loop, or just the one."""
+"""The forward and backward passes of all micro-batches: in a pipeline, in a loop, or just once."""
 
 from __future__ import annotations
 
@@ -27,24 +27,24 @@ from xljax.trees.homes import Home
 
 
 class Outcome(NamedTuple):
-    """What all micro-batches give together."""
+    """The results of all micro-batches of a step."""
 
     rows: Sequence[Tensor]
     """The value, the weight and then each metric, with a row for each micro-batch."""
     grads: Tensors
-    """For the trained inputs that get one, the sum of the gradients, each times its weight."""
+    """The gradient of each trained input that has one, as a weighted sum over the micro-batches."""
     scale: Tensor | None = None
-    """What the gradients are still multiplied by."""
+    """The loss scale, if the gradients have yet to be divided by it."""
 
 
 class Passes:
-    """Adds the passes through the model to the current graph.
+    """Adds the forward and backward passes through the model to the current graph.
 
     Args:
-        loss: That of one micro-batch.
-        plan: How it is run.
-        model: The variable for each of its inputs from the model.
-        trains: Whether there are gradients.
+        loss: The loss of one micro-batch.
+        plan: The user's plan.
+        model: The variable for each of the loss's inputs from the model.
+        trains: Whether to add the backward passes, which an evaluation does not have.
     """
 
     def __init__(
@@ -53,10 +53,16 @@ class Passes:
         self._loss, self._plan, self._model = loss, plan, model
         self._trained = [v for v in loss.trained if trains and v in loss.ipus]
         self.buffers: dict[Value, RemoteBuffer] = {}
-        """Where the gradients wait, if they are offloaded."""
+        """With `offload`, the remote buffer that holds each gradient until the update."""
 
     def run(self, state: Tensors, rows: Tensors, scale: Tensor | None) -> Outcome:
-        """Run all micro-batches, which overwrite the `state`. Each has its own of the `rows`."""
+        """Add the passes of all micro-batches.
+
+        Args:
+            state: The tensors of the state, which each micro-batch overwrites.
+            rows: The tensors of the batch and the key, each with a row for each micro-batch.
+            scale: What to multiply the loss by for the backward pass, if anything.
+        """
         fixed = {**self._weights(), **state}
         if self._plan.stages > 1:
             outcome = self._in_pipeline(fixed, rows, scale)
@@ -108,9 +114,10 @@ class Passes:
         return Outcome(outputs[:count], {v: grads[index] for index, v in enumerate(self._trained)})
 
     def _stage(self, number: int, given: Tensors, sent: Sequence[Value]) -> Stage:
+        """Return a pipeline's stage, which runs one segment and outputs the values in `sent`."""
         segment, ipus = self._loss.segments[number], self._loss.ipus
         own = {v: given[v] for v in (*segment.block.inputs, *segment.updated) if v in given}
-        own |= {v: move(own[v], ipus[v], number) for v in segment.updated}  # a later stage's copy
+        own |= {v: move(own[v], ipus[v], number) for v in segment.updated}  # a counter is copied
         inputs = [*segment.received, *own]
 
         def stage(*tensors: Tensor) -> list[Tensor]:
@@ -125,6 +132,7 @@ class Passes:
         return Stage(graph, *own.values(), recompute=self._plan.recompute)
 
     def _in_loop(self, fixed: Tensors, rows: Tensors, scale: Tensor | None) -> Outcome:
+        """Run the micro-batches in a loop, and accumulate their gradients in at least float32."""
         count, sums = self._plan.micro_batches, {}
         for v in self._trained:
             dtype: Any = jnp.promote_types(v.type.dtype, jnp.float32)
@@ -154,7 +162,10 @@ class Passes:
     def _micro_batch(
         self, known: Tensors, scale: Tensor | None
     ) -> tuple[Sequence[Tensor], dict[Value, Tensor]]:
-        """Return the value, weight and metrics, and the gradients. Overwrite the state."""
+        """Add the passes of one micro-batch, and overwrite the state's tensors in `known`.
+
+        Return a list of the value, the weight and the metrics, and a dict of the gradients.
+        """
         own, count = self._loss, len(self._loss.means)
         inputs = [v for v in known if v in own.ipus]
 
@@ -178,6 +189,7 @@ class Passes:
         return site.outputs[:count], grads
 
     def _gradient(self, graph: Graph, varied: Sequence[Tensor]) -> GradGraphInfo:
+        """Differentiate the loss by `varied`. With `recompute`, each segment is run again."""
         loss, supplied = self._loss, {}
         fixed = {*loss.model, *loss.batch, *loss.state, *loss.key} - {*loss.trained}
         for segment in loss.segments if self._plan.recompute else ():
@@ -190,5 +202,6 @@ class Passes:
 
 
 def _copies(values: Iterable[Value], known: Tensors) -> list[Tensor]:
+    """Return a new tensor for each value, which is either in `known` or a constant."""
     tensors = (known[v] if v in known else constant(v.data, v.type.dtype) for v in values)
     return [*map(ops.identity, tensors)]

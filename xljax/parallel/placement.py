@@ -19,7 +19,7 @@ from xljax.trees.storage import first_matches
 
 
 class Placement:
-    """The specs of each array of a model, in order."""
+    """The specs that a plan gives to a model, in lists with an entry for each of its arrays."""
 
     def __init__(self, objective: Objective, plan: Plan) -> None:
         arrays = pytrees.by_place(objective.model, pytrees.is_array)
@@ -34,27 +34,31 @@ class Placement:
             )
             sharded.append(_sharded(split[-1], array.shape, plan) if plan.shard else split[-1])
         self.stored = [*map(_as_given, sharded if plan.shard == "parameters" else split)]
+        """The spec of the parameter's variable."""
         self.sharded = [*map(_as_given, sharded)]
-        """Those of its gradient and its optimiser's state."""
+        """The spec of its gradient, and of the optimiser's state for it."""
         self.of_gradients = [
             tuple(names if DATA in (names or ()) else None for names in spec)
             if is_trained and spec != other
             else None
             for spec, other, is_trained in zip(sharded, split, objective.is_trained)
         ]
-        """Where a gradient is sharded, if it would not come out like that by itself."""
+        """The constraint that shards its gradient along `"data"`, or None if none is needed."""
 
     def of_state(
         self, optimizer: trees.Optimizer, model: Sequence[Tensor]
     ) -> dict[Tensor, PartitionSpec]:
-        """Return the specs of the state that has the shape of its parameter."""
+        """Return the specs of the optimiser's variables that have the shape of their parameter."""
         specs, owners = dict(zip(model, self.sharded)), optimizer._owners(optimizer._rule.homes)
         pairs = ((home.variable, owner.variable) for home, owner in owners.items())
         return {t: specs[owner] for t, owner in pairs if t.shape == owner.shape}
 
 
 def batch_spec(plan: Plan, shape: Shape, name: str) -> PartitionSpec:
-    """Return the spec of a stream that has a row for each micro-batch, of this shape or longer."""
+    """Return the spec of the stream for an array of the batch, given its shape in a micro-batch.
+
+    The stream's first dimension counts the micro-batches, and is never split.
+    """
     given = PartitionSpec(*[*plan._batch][: len(shape)])
     several = plan.micro_batches > 1
     what = f"Each of the {plan.micro_batches} `micro_batches` of " * several + f"`{name}`"
@@ -64,6 +68,7 @@ def batch_spec(plan: Plan, shape: Shape, name: str) -> PartitionSpec:
 def _fitted(
     given: PartitionSpec, shape: Shape, plan: Plan, what: str, name: str, entry: str = ""
 ) -> Spec:
+    """Parse a spec and check it against a shape. An error blames the plan's field `name`."""
     try:
         spec = parsed(given, shape, what)
         check_fit(spec, shape, plan.mesh, what)
@@ -73,7 +78,10 @@ def _fitted(
 
 
 def _sharded(spec: Spec, shape: Shape, plan: Plan) -> Spec:
-    """Also split the longest dimension that allows it along the data, if there is one."""
+    """Return `spec` with one dimension also split along `"data"`, if any divides evenly.
+
+    A dimension that is not split yet is preferred, and then the longest.
+    """
     lengths = [
         size // math.prod(plan.mesh[n] for n in names or ()) for size, names in zip(shape, spec)
     ]
@@ -85,4 +93,5 @@ def _sharded(spec: Spec, shape: Shape, plan: Plan) -> Spec:
 
 
 def _as_given(spec: Spec) -> PartitionSpec:
+    """Return a parsed spec as a `PartitionSpec`."""
     return PartitionSpec(*(names or None for names in spec))

@@ -22,11 +22,11 @@ from xljax.parallel.plan import Plan
 from xljax.transforms.pipelining.cycles import move
 
 NAMES = ("loss_scale.value", "loss_scale.good_steps")
-"""Those of a dynamic scale's variables."""
+"""The names of a dynamic scale's variables."""
 FIRST = (2.0**15, 0)
-"""Their first values. The scale is the largest power of two that float16 has."""
+"""The initial values of those variables. The scale is the largest power of two in float16."""
 _PATIENCE = 2000
-"""After so many steps without an overflow, the scale doubles."""
+"""The scale doubles after this many consecutive steps without an overflow."""
 
 
 def variables(plan: Plan) -> list[Variable]:
@@ -36,14 +36,17 @@ def variables(plan: Plan) -> list[Variable]:
 
 
 def current(plan: Plan, scale: Sequence[Variable]) -> Tensor | None:
-    """Return the scale for this step, if there is any."""
+    """Return the scale for this step, or None without loss scaling. `scale` is from `variables`."""
     if plan.loss_scale is None:
         return None
     return ops.identity(scale[0] if scale else constant(float(plan.loss_scale), dtypes.float32))
 
 
 def adjust(scale: Sequence[Variable], grads: Mapping[int, Sequence[Tensor]]) -> Tensor:
-    """Return whether the gradients on all IPUs are finite, and move a dynamic scale to suit."""
+    """Update a dynamic scale, and return whether all gradients are finite.
+
+    `grads` lists the gradients on each IPU. The result is on IPU 0.
+    """
     verdicts = []
     for number, own in grads.items():
         with ipu(number):
@@ -54,7 +57,7 @@ def adjust(scale: Sequence[Variable], grads: Mapping[int, Sequence[Tensor]]) -> 
 
 
 def _are_finite(grads: Sequence[Array]) -> Array:
-    # Sums, unlike verdicts, are added up on each replica before they are exchanged.
+    # Counts can stay partial sums and share one all-reduce. Booleans would need one each.
     return jnp.asarray(sum((~jnp.isfinite(grad)).sum(dtype=jnp.float32) for grad in grads)) == 0
 
 
@@ -65,12 +68,15 @@ def _next_scale(scale: Array, good_steps: Array, is_finite: Array) -> list[Array
 
 
 def varied(params: Any) -> Any:
-    """Return the part of a pytree like the parameters that optax wants the gradients of."""
+    """Return the part of a pytree like the parameters for which optax takes gradients.
+
+    That is all of it, except that `optax.lookahead` takes only those of its fast parameters.
+    """
     return params.fast if type(params).__name__ == "LookaheadParams" else params
 
 
 class Guarded:
-    """An optax transformation that first divides the gradients, and whose step can be skipped."""
+    """An optax transformation that unscales the gradients first, and can skip a step."""
 
     def __init__(self, inner: Any) -> None:
         self._inner = inner
@@ -79,13 +85,22 @@ class Guarded:
         self._takes_value = any(p.name == "value" or p.kind is p.VAR_KEYWORD for p in parameters)
 
     def init(self, params: Any) -> Any:
-        """Return the first state, which is just that of the transformation."""
+        """Return the initial state of the wrapped transformation."""
         return self._inner.init(params)
 
     def update(
         self, grads: Any, state: Any, params: Any, *, divisor: Any, is_taken: Any, value: Array
     ) -> Any:
-        """Return the updates and the new state. Optax may be told the `value` of the loss."""
+        """Return the updates and the new state, as optax's `update` does.
+
+        Args:
+            grads: The gradients.
+            state: The state of the wrapped transformation.
+            params: The parameters.
+            divisor: What the gradients are divided by first, or None.
+            is_taken: A boolean scalar, or None. If false, the updates are zero and the state stays.
+            value: The loss, which is passed on if the transformation accepts it.
+        """
         if divisor is not None:
             grads = jax.tree.map(lambda grad: grad / divisor, grads)
         grads = jax.tree.map(lambda grad, param: grad.astype(param.dtype), grads, varied(params))

@@ -29,16 +29,17 @@ Tensors: TypeAlias = Mapping[Value, Tensor]
 
 
 class SegmentedLoss:
-    """The loss for one micro-batch, cut into stages, into what is recomputed, or not at all.
+    """The loss of one micro-batch, cut into pipeline stages, into recomputed layers, or not cut.
 
-    Its inputs are known by their values: `model`, `batch`, `state` and `key`.
+    The attributes `model`, `batch`, `state` and `key` list the `Value`s of the loss's inputs. Other
+    modules use those as keys, to say which tensor goes with which input.
 
     Args:
-        objective: What is trained.
-        plan: How.
-        inputs: The model's variables, the batch's arrays with a row for each micro-batch, the
-            state's variables and any key.
-        gradient_specs: For each array of the model, how its gradient is to be split, if at all.
+        objective: The loss and its arguments.
+        plan: The user's plan.
+        inputs: Four lists of tensors: the model's variables, the batch's arrays with a row for each
+            micro-batch, the state's variables, and the key if there is one.
+        gradient_specs: For each array of the model, a constraint on its gradient, or None.
     """
 
     def __init__(
@@ -75,11 +76,11 @@ class SegmentedLoss:
         self.is_weighted = plan.micro_batches > 1 and weight.data is None
         weight = weight if self.is_weighted else objective.reader.constant(1, np.float32)
         self.means = [value, weight, *rest[len(self.state) :]]
-        """The value, the weight and each metric."""
-        # The next micro-batch enters a stage before the last has left the pipeline.
+        """The outputs that are averaged over micro-batches: the value, weight and metrics."""
+        # Micro-batches overlap in a pipeline, so each stage has to update its own state at once.
         in_stages = updates if plan.stages > 1 and plan.micro_batches > 1 else {}
         self.returned = {old: new for old, new in updates.items() if old not in in_stages}
-        """The new state that the last segment gives, unless each stage updates its own."""
+        """The new value of each array of the state that is returned by the last segment."""
         self.results = [*self.means, *self.returned.values()]
         given = [*self.model, *self.batch, *self.state, *self.key]
         whole = Block(title, given, builder.nodes, [*self.results, *in_stages.values()])
@@ -93,24 +94,26 @@ class SegmentedLoss:
             for number, segment in reversed([*enumerate(self.segments)])
             for v in (*segment.block.inputs, *segment.updated)
         }
-        """The first IPU that uses each input which is used at all."""
+        """The first IPU that uses each input. Unused inputs are left out."""
 
     def graph_of(self, segment: Segment) -> Graph:
         """Return the graph of a segment."""
         return self._writer.graph_of(segment.block, self._settings)
 
     def call(self, segment: Segment, known: dict[Value, Tensor]) -> None:
-        """Add a call of a segment, and its results to the tensors that are known."""
+        """Call a segment on the tensors in `known`, and add its results to `known`."""
         arguments = (known[v] for v in segment.block.inputs)
         known.update(zip(segment.block.outputs, ops.call(self.graph_of(segment), *arguments)))
 
 
 def _prepare(dtype: Any, spec: Spec | None, x: Array) -> Array:
+    """Cast an input of the loss to `dtype`, and constrain its gradient to `spec`, if given."""
     return (x if spec is None else _with_split_gradient(spec, x)).astype(dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _with_split_gradient(spec: Spec, x: Array) -> Array:
+    """Return `x`. Unlike `constrain`, this constrains only the gradient."""
     return x
 
 

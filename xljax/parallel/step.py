@@ -1,4 +1,14 @@
-"""The program of one training step, or one evaluation: written for one replica, then divided."""
+"""Building the program of a Trainer's step, or of its evaluation.
+
+The program is first written for one replica, with whole arrays, and then partitioned:
+
+1. `objective` traces the user's loss for one micro-batch.
+2. `segments` cuts it into pipeline stages or recomputed layers, at places that `cutting` finds.
+3. `passes` adds the forward and backward passes of all micro-batches.
+4. `_Step` adds the variables, the streams and the optimiser's update, with loss scaling from
+   `scaling`. It collects their specs, which `placement` derives from the plan.
+5. `build` partitions the program by those specs and, with `offload`, moves the remote transfers.
+"""
 
 from __future__ import annotations
 
@@ -39,27 +49,31 @@ from xljax.parallel.segments import SegmentedLoss, Tensors
 from xljax.transforms.pipelining.cycles import move
 
 _UPDATE = "update"
-"""The name scope of all that follows the gradients."""
+"""The name scope of the ops that apply the gradients."""
 
 
 class Program(NamedTuple):
-    """A partitioned program, with its own variables and streams."""
+    """A partitioned program, and the variables and streams through which a Trainer uses it.
+
+    `model`, `state` and `optimizer_state` are pytrees with a variable in the place of each array.
+    """
 
     ir: Ir
     model: Any
     state: Any
     optimizer_state: Any
     scale: Sequence[Variable]
-    """The variables of a dynamic loss scale, which is the first."""
+    """The variables of a dynamic loss scale, if any: the scale, and the count of good steps."""
     batch: Sequence[Any]
+    """The input stream for each array of the batch."""
     results: Sequence[Stream]
-    """The value, and then each metric."""
+    """The output streams: that of the loss, and then one for each metric."""
     metrics: Any
-    """Their pytree."""
+    """The pytree of the metrics, with a placeholder for each array."""
 
 
 def build(objective: Objective, plan: Plan, transformation: scaling.Guarded | None) -> Program:
-    """Return the program of a step or, without a transformation, that of an evaluation."""
+    """Return the program of a training step or, if `transformation` is None, of an evaluation."""
     defaults = {"ipu_id": 0, "io_tile_set": False, "phase": ExecutionContext.Normal, "chains": {}}
     outside = get_current_context().override(graphs=[], scope=(), sequence_mode=None, **defaults)
     with without_collecting(), outside:
@@ -69,7 +83,7 @@ def build(objective: Objective, plan: Plan, transformation: scaling.Guarded | No
             graph.ir, plan.mesh, step.specs, ProgramReader(graph.ir, objective.reader)
         )
         (block,), partitioner.copies_values = partitioner.blocks, False
-        # A model may say how to use an axis that this plan does not have.
+        # A `constrain` in the model may name an axis that this plan lacks. Give it size 1.
         partitioner.mesh |= dict.fromkeys(_constrained_axes(block) - plan.mesh.keys(), 1)
         _order_update(block)
         try:
@@ -93,7 +107,7 @@ def _constrained_axes(block: Block) -> set[str]:
 
 
 def _offload(partitioner: Partitioner) -> None:
-    """Keep the sums of gradients remote too, and move each entry only when it is needed."""
+    """Keep the gradient accumulators in remote buffers too, and load entries only when needed."""
 
     def buffer_for(v: Value) -> RemoteBuffer | None:
         return remote_buffer(*v.type) if (v.name or "").endswith("_grad") else None
@@ -105,14 +119,22 @@ def _offload(partitioner: Partitioner) -> None:
 
 
 def _order_update(block: Block) -> None:
-    """Finish one parameter after another, where optax would hold a temporary for each."""
+    """Reorder the optimiser's nodes to finish one parameter before they start the next.
+
+    Optax applies each transformation to all parameters in turn, which keeps a temporary for each.
+    """
     is_before = (node.origin.settings.scope[:1] != (_UPDATE,) for node in block.nodes)
     first = len([*itertools.takewhile(bool, is_before)])
     block.nodes = [*block.nodes[:first], *one_result_at_a_time(block.nodes[first:], block.outputs)]
 
 
 class _Step:
-    """Adds the program for one replica to the current graph, and notes how to split it."""
+    """Adds a step for one replica to the current graph.
+
+    Attributes:
+        specs: How each variable, stream and remote buffer is to be split.
+        program: The variables and streams, before partitioning.
+    """
 
     def __init__(
         self, objective: Objective, plan: Plan, transformation: scaling.Guarded | None
@@ -162,6 +184,7 @@ class _Step:
     def _variables(
         self, tree: Any, name: str, specs: Sequence[PartitionSpec] = (), is_remote: bool = False
     ) -> Any:
+        """Return a pytree with a new variable for each array. They are whole without `specs`."""
         made = []
         for index, (place, array) in enumerate(pytrees.by_place(tree, pytrees.is_array).items()):
             options: Any = {"dtype": array.dtype, "name": place.name(name), "downcast": False}
@@ -187,7 +210,7 @@ class _Step:
         return stream
 
     def _on_their_ipus(self, values: Iterable[Value], add: Callable[[Value], Any]) -> Tensors:
-        """Add ops for each of the loss's inputs, on the first IPU that uses it."""
+        """Call `add` for some inputs of the loss, each on the first IPU that uses it."""
         results = {}
         for v in values:
             with ipu(self._loss.ipus.get(v, 0)):
@@ -202,7 +225,10 @@ class _Step:
         total: Tensor,
         value: Tensor,
     ) -> Tensor | None:
-        """Add the optimiser's step. If that may be skipped, return whether it is taken."""
+        """Add the optimiser's step. With a dynamic loss scale, return whether it is taken.
+
+        `total` is the sum of the micro-batches' weights, and `value` is the mean loss.
+        """
         found, last = outcome.grads, self._plan.stages - 1
         grads = self._on_their_ipus(
             self._loss.trained, lambda v: found[v] if v in found else ops.init(*v.type)
@@ -243,7 +269,10 @@ def _keys(key: Array, steps: Array, count: int) -> Array:
 
 @custom_op
 def _means(values: Array, weights: Array, *metrics: Array) -> list[Array]:
-    """Return the sum of the weights, or else one, and each weighted mean over the micro-batches."""
+    """Return the total weight, and the weighted means of the loss and metrics over micro-batches.
+
+    A total of zero is replaced by one. A micro-batch of weight zero is ignored, even if it is NaN.
+    """
     total, rows = jnp.where(weights.sum() == 0, 1, weights.sum()), (values, *metrics)
     shares = ((weights / total).reshape(-1, *[1] * (x.ndim - 1)) for x in rows)
     return [total, *(jnp.where(share != 0, share * x, 0).sum(0) for share, x in zip(shares, rows))]

@@ -1,4 +1,4 @@
-"""How a value lies along one axis of a mesh, and what it costs to change that."""
+"""How a value is distributed along one axis of a mesh, and what it costs to change that."""
 
 from __future__ import annotations
 
@@ -15,21 +15,27 @@ from xljax.ops.marks import Spec
 
 
 class Layout(NamedTuple):
-    """`SAME`, `PARTIAL`, or split along a dimension, which may be `outer` stretches as in a Cut."""
+    """How a value is distributed along an axis: `SAME`, `PARTIAL`, or split along `dim`.
+
+    A split dimension is first divided into `outer` equal stretches, and each replica gets one piece
+    of every stretch. With 8 elements and 2 replicas, the first replica holds elements 0, 1, 2 and 3
+    if `outer` is 1, and elements 0, 1, 4 and 5 if it is 2. Stretches let a split survive a reshape
+    or a concatenation, as when one matrix holds attention's queries, keys and values.
+    """
 
     dim: int
     outer: int = 1
 
     @property
     def is_split(self) -> bool:
-        """Whether each replica has one block."""
+        """Whether each replica holds one shard of the value."""
         return self.dim >= 0
 
 
 SAME = Layout(-1)
 """Each replica along the axis has the whole value."""
 PARTIAL = Layout(-2)
-"""The value is the sum of what the replicas have."""
+"""Each replica has an array of the whole shape, and the value is the sum of those arrays."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,14 +43,15 @@ class Axis:
     """One axis of a mesh."""
 
     names: tuple[str, ...]
-    """Several, if neighbouring axes always split the same dimension and so act as one."""
+    """Its name. Neighbouring axes that always split a dimension together are merged into one."""
     group: Groups
+    """The groups of replicas whose places in the mesh differ only along this axis."""
     later: Mapping[str, int]
-    """The sizes of the axes that the program is still to be divided along."""
+    """The sizes of the axes that are partitioned after this one."""
 
     @property
     def title(self) -> str:
-        """What messages call it."""
+        """The name of the axis in messages."""
         return " and ".join(f"`{name}`" for name in self.names)
 
     @property
@@ -53,7 +60,7 @@ class Axis:
         return self.group.size
 
     def cut(self, layout: Layout) -> Cut:
-        """Return the cut of a split layout."""
+        """Return a split layout as a `Cut`, the form in which variables and streams record it."""
         return Cut(layout.dim, self.size, layout.outer)
 
     def local(self, t: Type, layout: Layout) -> Type:
@@ -61,7 +68,10 @@ class Axis:
         return Type(self.cut(layout).local(t.shape), t.dtype) if layout.is_split else t
 
     def layout_of(self, spec: Spec) -> Layout:
-        """Return the layout that a spec gives along this axis."""
+        """Return the layout that a spec gives along this axis.
+
+        If the spec splits the dimension along a later axis first, that axis makes the stretches.
+        """
         for dim, names in enumerate(spec):
             if names and self.names[0] in names:
                 major = names[: names.index(self.names[0])]
@@ -69,7 +79,11 @@ class Axis:
         return SAME
 
     def cost(self, t: Type, layout: Layout, needs: Collection[Layout]) -> int:
-        """Return the bytes that it takes to give a value in all the needed layouts."""
+        """Return the bytes that move to convert a value from `layout` to each layout in `needs`.
+
+        A replicated value is sliced for free. An all-gather or a reduce-scatter costs the size of
+        the value, an all-reduce twice that, and an all-to-all the size of one shard.
+        """
         if layout == SAME or not (others := [need for need in needs if need != layout]):
             return 0
         if needs_whole(layout, others):
@@ -78,7 +92,10 @@ class Axis:
 
 
 def needs_whole(layout: Layout, needs: Iterable[Layout]) -> bool:
-    """Return whether the way from a layout to some others leads through the whole value."""
+    """Return whether converting from `layout` to `needs` has to produce the whole value first.
+
+    Otherwise one reduce-scatter, or an all-to-all for each need, is enough.
+    """
     others = [need for need in needs if need != layout]
     if layout == PARTIAL and len(others) > 1:
         return True
@@ -86,12 +103,16 @@ def needs_whole(layout: Layout, needs: Iterable[Layout]) -> bool:
 
 
 def stretched(layout: Layout, needs: Iterable[Layout]) -> Layout:
-    """Return the need that splits the same dimension in the most stretches, or else the layout."""
+    """Return the layout with the most stretches among `layout` and `needs` on its dimension."""
     return max([layout, *(need for need in needs if layout.is_split and need.dim == layout.dim)])
 
 
 def axes_of(mesh: Mapping[str, int], specs: Iterable[Spec]) -> list[Axis]:
-    """Return those axes of a mesh that have several places. The last changes fastest."""
+    """Return the axes to partition along, in order. Axes of size 1 are left out.
+
+    Neighbouring axes are merged if `specs` only ever use them together and in that order. Replicas
+    are numbered with the last axis changing fastest.
+    """
     sizes = {name: size for name, size in mesh.items() if size > 1}
     uses = {tuple(filter(sizes.get, names or ())) for spec in specs for names in spec}
     runs: list[tuple[str, ...]] = []

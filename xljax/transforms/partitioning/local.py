@@ -1,4 +1,9 @@
-"""What one replica computes for a step whose arrays are split."""
+"""What one replica computes for a step whose arrays are split.
+
+Most primitives apply to shards unchanged. Some have parameters that hold sizes, which
+`local_params` adjusts. A few depend on where a shard lies in the whole array, and `by_rank`
+replaces those.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +53,11 @@ _SIZES: dict[str, Callable[[Any, Sequence[Shape], Shape], dict[str, Any]]] = {
     "pad": _pad,
     "conv_general_dilated": _conv,
 }
-"""The parameters that hold sizes, given the local shapes and the first operand's whole one."""
+"""For each primitive with sizes in its parameters, a function that gives their local values.
+
+It takes the parameters, the local shapes of the operands and results, and the whole shape of the
+first operand.
+"""
 
 
 def local_params(step: Step, shapes: Sequence[Shape]) -> dict[str, Any]:
@@ -58,9 +67,11 @@ def local_params(step: Step, shapes: Sequence[Shape]) -> dict[str, Any]:
 
 
 def by_rank(step: Step, way: Way, axis: Axis) -> tuple[Callable[..., Any], Cut] | None:
-    """If positions along a split dimension matter, return the function to apply, and the cut.
+    """Return a replacement for a step that depends on which shard a replica holds, or else None.
 
-    The function takes the step at its local sizes, the cut, the replica's rank and the operands.
+    Those steps are an `iota` that counts along the split dimension, and a gather or scatter that
+    indexes it. The result is `(function, cut)`, to be called as `function(local_step, cut, rank,
+    *operands)`, where `rank` is the replica's index on the axis.
     """
     if step.name == "iota" and way.outputs[0].dim == step.params["dimension"]:
         return _iota, axis.cut(way.outputs[0])
@@ -71,6 +82,7 @@ def by_rank(step: Step, way: Way, axis: Axis) -> tuple[Callable[..., Any], Cut] 
 
 
 def _iota(step: Step, cut: Cut, rank: Array) -> Array:
+    """Return the positions that this replica's elements have in the whole dimension."""
     (shape, dtype), length = step.outputs[0], step.outputs[0].shape[cut.axis] // cut.outer
     own = lax.iota(jnp.int32, shape[cut.axis])
     stretch = 0 if cut.outer == 1 else own // length * (length * (cut.blocks - 1))
@@ -78,7 +90,11 @@ def _iota(step: Step, cut: Cut, rank: Array) -> Array:
 
 
 def _own_indices(step: Step, cut: Cut, rank: Array, indices: Array) -> tuple[Array, Array]:
-    """Return indices into this replica's block, or else -1, and where they are in the whole."""
+    """Translate indices into the whole array to indices into this replica's shard.
+
+    An index that belongs to another replica becomes -1, which is out of bounds. The second result
+    says which indices are within the bounds of the whole array.
+    """
     numbers, shape = step.params["dimension_numbers"], step.inputs[0].shape
     windows = step.params.get("slice_sizes") or _windows(step)
     last = jnp.array([cut.whole(shape)[d] - windows[d] for d in numbers[2]], jnp.int32)
@@ -96,6 +112,7 @@ def _own_indices(step: Step, cut: Cut, rank: Array, indices: Array) -> tuple[Arr
 
 
 def _windows(scatter: Step) -> list[int]:
+    """Return the size of a scatter's window in each dimension, like a gather's `slice_sizes`."""
     window_dims, inserted, _, batch, _ = scatter.params["dimension_numbers"]
     sizes = (scatter.inputs[2].shape[d] for d in window_dims)
     return [
@@ -111,7 +128,10 @@ _DROPPING = {
 
 
 def _gather(step: Step, cut: Cut, rank: Array, rows: Array, indices: Array) -> Array:
-    """Give zeros for other replicas' rows, so that the sum is the whole result."""
+    """Gather from a shard, with zeros for other replicas' rows, so the result is a partial sum.
+
+    Only the first replica gives the fill value for an index that is out of bounds.
+    """
     own, is_inside = _own_indices(step, cut, rank, indices)
     (found,) = evaluate(step, rows, own, **_DROPPING, fill_value=0)
     if step.params["mode"] is not lax.GatherScatterMode.FILL_OR_DROP:
@@ -122,11 +142,12 @@ def _gather(step: Step, cut: Cut, rank: Array, rows: Array, indices: Array) -> A
 
 
 def _scatter(step: Step, cut: Cut, rank: Array, rows: Array, indices: Array, new: Array) -> Array:
+    """Scatter into a shard, and drop the updates of other replicas' rows."""
     return evaluate(step, rows, _own_indices(step, cut, rank, indices)[0], new, **_DROPPING)[0]
 
 
 def once(rank: Array, x: Array) -> Array:
-    """Return a whole value as a partial sum."""
+    """Turn a replicated value into a partial sum, by zeroing it on all replicas but the first."""
     return jnp.where(rank == 0, x, jnp.zeros((), x.dtype))
 
 
@@ -136,5 +157,5 @@ def is_first(rank: Array) -> Array:
 
 
 def zeros(types: Sequence[Type]) -> list[Array]:
-    """Return the terms that add nothing to sums of these types."""
+    """Return an array of zeros for each type."""
     return [jnp.zeros(*t) for t in types]

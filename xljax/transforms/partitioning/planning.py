@@ -1,8 +1,17 @@
-"""Choosing a way for each node, so that few bytes travel along one axis of the mesh.
+"""Choosing a way for each node, so that few bytes move along one axis of the mesh.
 
-A pass forwards gives each node the way that suits its operands, and keeps sums partial. A pass
-backwards then moves each collective to where it is cheapest, and divides whatever was computed
-whole although only blocks of it are used. Both take time linear in the program.
+The search is greedy. It makes two passes over a block, each in linear time:
+
+1. The forward pass gives each node the way that best suits the layouts of its operands. Splits thus
+   spread from the inputs, and a partial sum stays partial through linear nodes.
+2. The backward pass knows the needs of each value, which are the layouts that its users want. If a
+   node's results are needed in other layouts, it switches to a way that gives those, unless that
+   moves more bytes. Collectives thus move up to where they are cheapest, and a value of which only
+   shards are used, such as a mask, is computed in shards.
+
+A plan holds no collectives. They are implied wherever a value's layout differs from a need. Calls,
+loops and conditionals are planned recursively. A `Planner` makes and caches the choices for single
+nodes and blocks, and a `_Draft` makes the two passes.
 """
 
 from __future__ import annotations
@@ -29,16 +38,23 @@ from xljax.transforms.partitioning.ways import Way, Ways
 
 Layouts: TypeAlias = tuple[Layout, ...]
 Wanted: TypeAlias = tuple[Layout | None, ...]
-"""For each output of a block, the layout that it must have, if any."""
+"""For each output of a block, the layout that it must have, or None to let the planner choose."""
 Needs: TypeAlias = dict[Layout, list[Node | None]]
-"""The layouts in which a value is used, with the nodes that do. None is the block's caller."""
+"""The layouts in which a value is needed, each with the nodes that need it.
+
+None in place of a node stands for the block's caller, or for a user who watches the value.
+"""
 
 _MOST_TRIES = 4
-"""How often a loop is planned in search of layouts that each iteration leaves as it finds them."""
+"""How often a loop's body is planned in search of a fixed point for the layouts that it carries."""
 
 
 class Kind(enum.IntEnum):
-    """What a value follows from. A result is of the last kind that its operands have."""
+    """What a value is computed from, which decides what moves when two splits conflict.
+
+    A node's result has the greatest kind among its operands, but a product's is always `DATA`. So a
+    weight that has been cast or transposed is still a `WEIGHT`, and activations are `DATA`.
+    """
 
     CONSTANT = 0
     WEIGHT = 1
@@ -47,22 +63,27 @@ class Kind(enum.IntEnum):
 
 @dataclass(eq=False)
 class Plan:
-    """How a block is divided."""
+    """How a block is divided along one axis. This is not the user's `parallel.Plan`."""
 
     block: Block
     ways: list[Way]
+    """The way of each of the block's nodes, in order."""
     layouts: dict[Value, Layout]
     kinds: dict[Value, Kind]
     needs: dict[Value, Needs]
     opaque: Sequence[tuple[Node, Value, Layout]]
-    """Each split operand of a node that is computed whole only for lack of a rule."""
+    """The split operands that are gathered for lack of a rule, each with its node and layout."""
     inputs: Layouts = ()
-    """What it is best given. Its caller makes those changes of layout that all uses need."""
+    """The layouts in which the block asks for its inputs.
+
+    They may differ from the given ones: a conversion that all uses need is left to the caller.
+    """
     outputs: Layouts = ()
     cost: int = 0
+    """The bytes that move, plus a penalty for each product that every replica computes whole."""
 
     def user_of(self, v: Value, layout: Layout) -> Origin | None:
-        """Return what first needs a value in a layout, even if that is in a called block."""
+        """Return the origin of the first node that needs `v` in `layout`, looking inside calls."""
         node = next(filter(None, reversed(self.needs.get(v, {}).get(layout, ()))), None)
         if node is None or not node.blocks:
             return node.origin if node else None
@@ -72,22 +93,23 @@ class Plan:
 
 
 def transfers(exchange: Exchange) -> list[Exchange]:
-    """Return the loads and stores of an exchange."""
+    """Return the loads and stores of an exchange, which may be several merged into one."""
     is_merged = isinstance(exchange, MultiExchange)
     members = [m.operator for m in exchange.members] if is_merged else [exchange]  # type: ignore
     return [member for member in members if member.resources]
 
 
 class Planner:
-    """Plans the blocks of one program.
+    """Plans the blocks of one program along one axis, and caches the results.
 
     Args:
         axis: The axis of the mesh.
-        stored: The layout of each stream and remote buffer for which it is settled.
-        moves_weights: Where a product's weight and data are split in different ways, whether the
-            weight is moved to suit the data, or the other way round.
-        is_wishful: Whether to plan as if a split could get other stretches for nothing. The needs
-            of such a plan show in which stretches the variables are best stored.
+        stored: The layouts of those streams and remote buffers whose layout is already decided.
+        moves_weights: What happens if a product's weight and data are split in conflicting ways. If
+            true, the weight is converted to suit the data, as in FSDP. If false, the data is
+            converted, as in tensor parallelism.
+        is_wishful: Whether to pretend that the number of stretches of a split can change for free.
+            Such a plan is never carried out. Its needs show how the weights are best stored.
     """
 
     def __init__(
@@ -100,23 +122,30 @@ class Planner:
         self.axis, self.stored, self._moves_weights = axis, stored, moves_weights
         self.is_wishful = is_wishful
         self.has_met_conflict = False
-        """Whether `moves_weights` has decided anything."""
+        """Whether `moves_weights` has decided a product's way, so its opposite is worth a try."""
         self.has_missed_stretches = False
-        """Whether a node could have kept a split if that had had other stretches."""
+        """Whether a node could have kept a split with another number of stretches."""
         self._ways: dict[Hashable, Ways] = {}
         self._choices: dict[Hashable, Way] = {}
         self._plans: dict[Hashable, Plan] = {}
 
     def plan(self, block: Block, given: Layouts, kinds: tuple[Kind, ...], wanted: Wanted) -> Plan:
-        """Return the plan for a block whose inputs have these layouts."""
+        """Return the plan for a block.
+
+        Args:
+            block: The block.
+            given: The layout of each input.
+            kinds: The kind of each input.
+            wanted: The layout that each output must have, if any.
+        """
         if (key := (block, given, kinds, wanted)) not in self._plans:
             draft = _Draft(self, block, given, kinds, wanted, {})
-            # If a sum is needed both in blocks and whole, perhaps blocks would do for all its uses.
+            # A sum is needed both split and whole, so see if a reduce-scatter serves all its uses.
             if scattered := draft.scattered():
                 other = _Draft(self, block, given, kinds, wanted, scattered)
                 draft = other if other.plan.cost < draft.plan.cost else draft
             plan = draft.plan
-            # Calls with other operands often come to the same plan, and then share one graph.
+            # Calls with different layouts often reach the same plan. They then share one graph.
             outcome = block, kinds, plan.inputs, plan.outputs, *plan.ways
             self._plans[key] = self._plans.setdefault(outcome, plan)
         return self._plans[key]
@@ -130,17 +159,25 @@ class Planner:
         return ways
 
     def choose(self, ways: Ways, layouts: Layouts, kinds: tuple[Kind, ...]) -> Way:
-        """Return the way that is cheapest for operands of these layouts."""
+        """Return the forward pass's way for a node whose operands have these layouts and kinds."""
         if (way := self._choices.get(key := (ways, layouts, kinds))) is None:
             way = self._choices[key] = self._choose(ways, layouts, kinds)
         return way
 
     def _choose(self, ways: Ways, layouts: Layouts, kinds: tuple[Kind, ...]) -> Way:
+        """Choose a way from the operands alone, without knowing how the results are used.
+
+        If no operand is split, partial sums pass through where they can. If the splits of a weight
+        and of data conflict, `moves_weights` decides a product, and any other node follows the
+        data. Otherwise the way that moves the fewest bytes wins, but a product is divided if it can
+        be.
+        """
         split = [index for index, layout in enumerate(layouts) if layout.is_split]
         if not split:
             return (PARTIAL in layouts and ways.linear(layouts)) or ways.whole
 
         def cost(way: Way) -> tuple[bool, int]:
+            """Rank ways that need no conversion first, and then by bytes, with the later sum."""
             moves = zip(ways.inputs, layouts, way.inputs)
             now = sum(self.axis.cost(t, layout, [need]) for t, layout, need in moves)
             is_reduced = way.reduction or PARTIAL in way.outputs
@@ -159,7 +196,7 @@ class Planner:
         of_data = [way for index, way in keeping.items() if kinds[index] is Kind.DATA]
         of_weights = [way for index, way in keeping.items() if kinds[index] is Kind.WEIGHT]
         if of_data and of_weights and set(of_data).isdisjoint(of_weights):
-            # Where each replica has its own experts, the data goes to them.
+            # A weight that is split along a batch dimension holds experts, so it stays in place.
             is_batch = SAME not in of_weights[0].inputs and PARTIAL not in of_weights[0].outputs
             self.has_met_conflict |= ways.is_product and not is_batch
             stay = ways.is_product and (is_batch or not self._moves_weights)
@@ -172,7 +209,11 @@ class Planner:
         )
 
     def transfer(self, node: Node, exchange: Exchange, layouts: Layouts) -> Way:
-        """Return the way of an exchange. A stream or buffer that is not settled takes any split."""
+        """Return the way of an exchange with streams or remote buffers.
+
+        If the layout of a stream or buffer is not decided yet, a load is replicated and a store
+        keeps the split of its operand. Remote offsets are always replicated.
+        """
         inputs, outputs = list[Layout](), []
         for member in transfers(exchange):
             layout = self.stored.get(member.resources[0])
@@ -185,7 +226,7 @@ class Planner:
         return Way(tuple(inputs), tuple(outputs))
 
     def enter(self, node: Node, given: Layouts, kinds: tuple[Kind, ...], wanted: Wanted) -> Way:
-        """Return the way of a call, a loop or a conditional."""
+        """Plan the blocks of a call, a loop or a conditional, and return the node's way."""
         if isinstance(node.action, Repeat):
             return self._loop(node, given, kinds, wanted)
         if isinstance(node.action, Conditional):
@@ -194,6 +235,7 @@ class Planner:
         return Way(plan.inputs, plan.outputs, plans=(plan,))
 
     def _conditional(self, node: Node, given: Layouts, kinds: Any, wanted: Wanted) -> Way:
+        """Plan each branch alone, and then both again so that their outputs have equal layouts."""
         pairs = zip(*(self.plan(block, given, kinds, wanted).outputs for block in node.blocks))
         outputs = tuple(max(pair, key=lambda x: (x.is_split, x == PARTIAL)) for pair in pairs)
         plans = tuple(self.plan(block, given, kinds, outputs) for block in node.blocks)
@@ -204,6 +246,11 @@ class Planner:
         return Way((*inputs, SAME), outputs, plans=plans)
 
     def _loop(self, node: Node, given: Layouts, kinds: Any, wanted: Wanted) -> Way:
+        """Plan a loop's body until each carried value leaves in the layout in which it enters.
+
+        If no such fixed point is found, the body converts its outputs back. An accumulator can be
+        carried as a partial sum, and is then reduced only once, after the loop.
+        """
         (body,), fed_back = node.blocks, node.fed_back
         entry, kinds = [*given, SAME], [*kinds, Kind.CONSTANT]
         rows = [None if k in fed_back else _row(layout) for k, layout in enumerate(wanted)]
@@ -216,7 +263,7 @@ class Planner:
                     kinds[index] = max(kinds[index], plan.kinds[body.outputs[output]])
                 elif entry[index].is_split or SAME in needs:
                     entry[index] = stretched(entry[index], needs if self.is_wishful else ())
-                    continue  # a weight stays as it waits
+                    continue  # a weight keeps the layout in which it is stored
                 is_summed = left == PARTIAL and needs.keys() - {PARTIAL}
                 entry[index] = _first_step(PARTIAL, needs) if is_summed else left
             if (tuple(entry), tuple(kinds)) == before:
@@ -226,7 +273,7 @@ class Planner:
         plan = self.plan(body, tuple(entry), tuple(kinds), tuple(rows))
         carried = set(fed_back.values())
         inputs = [entry[i] if i in carried else plan.inputs[i] for i in range(len(given))]
-        # A `scan` that uses a whole weight in each step, as a recurrent net does, gathers it once.
+        # If a `scan` needs an operand whole, as a recurrent net does, gather it before the loop.
         for i, v in enumerate(body.inputs[:-1]) if node.origin.op is None else ():
             if i not in carried and plan.needs.get(v, {}).keys() == {SAME}:
                 inputs[i] = SAME
@@ -244,13 +291,17 @@ def stacked(row: Layout) -> Layout:
 
 
 def _row(stack: Layout | None) -> Layout | None:
+    """Return the layout of one row of a stacked output, or None if the rows are what is split."""
     if stack is None or not stack.is_split:
         return stack
     return stack._replace(dim=stack.dim - 1) if stack.dim else None
 
 
 def _first_step(layout: Layout, needs: Needs) -> Layout:
-    """Return the one layout from which a value serves all its uses, which may be its own."""
+    """Return the layout to convert a value to first, from which all its needs are then met.
+
+    It is `layout` itself if some use takes the value as it is, or if the uses share no conversion.
+    """
     if not needs or layout in needs:
         return layout
     if len(needs) == 1:
@@ -259,9 +310,11 @@ def _first_step(layout: Layout, needs: Needs) -> Layout:
 
 
 class _Draft:
-    """One pass forwards over a block, and one backwards.
+    """One forward and one backward pass over a block. The result is in `plan`.
 
-    A partial sum with several uses is reduced, once. Its users see it as whole or as `scattered`.
+    A partial sum with several uses is reduced right away, as otherwise each use might lead to an
+    all-reduce of its own. The forward pass treats it as replicated or, if `scattered` gives it a
+    layout, as reduce-scattered to that. The other arguments are those of `Planner.plan`.
     """
 
     def __init__(
@@ -276,13 +329,17 @@ class _Draft:
         self._planner, self._axis, self._scattered = planner, planner.axis, scattered
         self._uses = Counter([*(v for node in block.nodes for v in node.inputs), *block.outputs])
         self._seen: dict[Value, Layout] = defaultdict(lambda: SAME)
+        """The layout that the forward pass assumes for each value when it plans the users."""
         self._layouts: dict[Value, Layout] = defaultdict(lambda: SAME)
+        """The layout in which each value is produced."""
         self._kinds: dict[Value, Kind] = defaultdict(
             lambda: Kind.CONSTANT, zip(block.inputs, kinds)
         )
         self._needs: dict[Value, Needs] = defaultdict(dict)
         self._reduced: list[Value] = []
+        """The partial sums that are reduced right away because they have several uses."""
         self._of_products: set[Value] = set()
+        """The partial sums that come from a matrix product or a convolution."""
         self._opaque: list[tuple[Node, Value, Layout]] = []
         for v, layout in zip(block.inputs, given):
             self._set(v, layout)
@@ -294,7 +351,7 @@ class _Draft:
         for node, way in zip(block.nodes, ways):
             self._register(node, way)
             for v, layout in zip(node.outputs, way.outputs):
-                if v.is_wanted and layout == PARTIAL:  # whoever watches it is to see the sum
+                if v.is_wanted and layout == PARTIAL:  # a user who watches it expects the total
                     self._needs[v].setdefault(SAME, []).append(None)
         for index in reversed(range(len(ways))):
             ways[index] = self._backwards(block.nodes[index], ways[index])
@@ -313,7 +370,7 @@ class _Draft:
         )
 
     def scattered(self) -> dict[Value, Layout]:
-        """Return a split for each partial sum that is needed in that split and also whole."""
+        """Return the reduced sums that are needed both whole and in one split, with that split."""
         twice = ((v, self._needs[v]) for v in self._reduced if len(self._needs[v]) == 2)
         return {v: max(needs) for v, needs in twice if SAME in needs}
 
@@ -328,6 +385,7 @@ class _Draft:
         return tuple([seen[v] for v in node.inputs]), tuple([kinds[v] for v in node.inputs])
 
     def _forwards(self, node: Node) -> Way:
+        """Choose a node's way from its operands, and record its results' layouts and kinds."""
         planner, action, count = self._planner, node.action, len(node.outputs)
         layouts, kinds = self._operands(node)
         if node.blocks:
@@ -342,8 +400,8 @@ class _Draft:
             results = [Kind.WEIGHT if each else Kind.DATA for each in is_weight]
         else:
             way = planner.choose(ways := planner.ways(node), layouts, kinds)
-            # Terms may overflow a narrow type though their sum fits. A product's are left to risk
-            # that, as they would be by hand.
+            # The terms of a sum may overflow a narrow dtype although the total fits, so reduce them
+            # before the cast. Those of a product are cast first, as in hand-written programs.
             if ways.is_product or not self._of_products.isdisjoint(node.inputs):
                 self._of_products.update(node.outputs if PARTIAL in way.outputs else ())
             elif ways.narrows and PARTIAL in way.outputs:
@@ -357,11 +415,13 @@ class _Draft:
         return way
 
     def _register(self, node: Node, way: Way) -> None:
+        """Add what a way needs of a node's operands to their needs."""
         for v, layout in zip(node.inputs, way.inputs):
             if v.data is None:
                 self._needs[v].setdefault(layout, []).insert(0, node)
 
     def _withdraw(self, node: Node, way: Way) -> None:
+        """Undo `_register`."""
         for v, layout in zip(node.inputs, way.inputs):
             if v.data is None:
                 (users := self._needs[v][layout]).remove(node)
@@ -369,13 +429,15 @@ class _Draft:
                     del self._needs[v][layout]
 
     def _backwards(self, node: Node, way: Way) -> Way:
+        """Return a node's final way, now that the needs of its results are known."""
         needs = [self._needs[v] for v in node.outputs]
         is_served = all(not n or (len(n) == 1 and x in n) for n, x in zip(needs, way.outputs))
         if is_served or isinstance(node.action, Exchange):
             return way
         self._withdraw(node, way)
         if node.blocks:
-            # A sum is reduced, and a block is cut, as early as can be. Anything is gathered late.
+            # Ask the callee to reduce or slice its outputs, which can then happen early. A split
+            # output stays split, so that it is gathered as late as possible.
             steps = [*map(_first_step, way.outputs, needs)]
             wanted = tuple(
                 old if old.is_split or new == PARTIAL else new
@@ -391,6 +453,7 @@ class _Draft:
         return best
 
     def _cheapest(self, node: Node, way: Way) -> Way:
+        """Return the cheapest of `way`, the whole way, and those that give a needed split."""
         ways, axis = self._planner.ways(node), self._axis
         if self._planner.is_wishful and way.is_divided:
             needed = stretched(way.outputs[0], self._needs[node.outputs[0]])
@@ -401,6 +464,7 @@ class _Draft:
             return way  # a table or a matrix is not gathered to save a few bytes
 
         def cost(way: Way) -> int:
+            """Return the bytes to convert the results, plus the extra bytes for the operands."""
             total = 2 * sum(v.type.nbytes for v in node.outputs) if way.reduction else 0
             for v, layout in zip(node.outputs, way.outputs):
                 total += axis.cost(v.type, layout, self._needs[v])
@@ -419,10 +483,14 @@ class _Draft:
         others = [*filter(None, serving), ways.whole]
         if any(SAME in self._needs[v] for v in node.outputs):
             others.reverse()
-        # Of ways that cost the same the first wins, so one that divides the work is kept or taken.
+        # `min` takes the first of equally cheap ways, so this order favours dividing the work.
         return min([way, *others] if way.is_divided else [*others, way], key=cost)
 
     def _asked(self, v: Value) -> Layout:
+        """Return the layout in which the block asks for an input.
+
+        A split weight stays split, so that it is gathered only just before it is used.
+        """
         if self._planner.is_wishful and self._layouts[v].is_split:
             return stretched(self._layouts[v], self._needs[v])
         layout, step = self._layouts[v], _first_step(self._layouts[v], self._needs[v])
@@ -430,11 +498,13 @@ class _Draft:
         return layout if is_gathered_late else step
 
     def _total(self, v: Value) -> int:
+        """Return the bytes to meet all needs of a value. A weight is gathered for each use."""
         layout, needs = self._layouts[v], self._needs[v]
         is_regathered = layout.is_split and self._kinds[v] is Kind.WEIGHT and SAME in needs
         return self._axis.cost(v.type, layout, needs) * (len(needs[SAME]) if is_regathered else 1)
 
     def _own_cost(self, node: Node, way: Way) -> int:
+        """Return a node's cost apart from conversions: its blocks, all-reduce or repeated work."""
         if way.plans:
             times = node.action.count if isinstance(node.action, Repeat) else 1
             return times * max(plan.cost for plan in way.plans)

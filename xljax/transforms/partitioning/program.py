@@ -1,4 +1,17 @@
-"""Partitioning the blocks of a program, and choosing the layouts that its user has left open."""
+"""The partitioner's entry point, which also chooses the layouts that the user has left open.
+
+A few choices affect the whole program, so they are made by planning it in several ways and keeping
+the cheapest. For each axis of the mesh, `partition_blocks` does this:
+
+1. It plans with weights that move to suit the data. If that decided a conflict, it also plans with
+   data that moves to suit the weights.
+2. If a split was lost because it had the wrong number of stretches, it also plans with the weights
+   stored in the stretches that their uses need.
+3. It rewrites the blocks by the cheapest of these plans.
+
+Each attempt is a `_Settled`. A key is whatever identifies something that is stored: an entry of
+`state`, a stream or a remote buffer.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +40,7 @@ from xljax.transforms.partitioning.ways import Way
 
 
 class Partitioned(NamedTuple):
-    """What one replica runs, and how each key is split."""
+    """The blocks that one replica runs and, for each key that is split, its cut along each axis."""
 
     blocks: Sequence[Block]
     cuts: Mapping[Any, dict[Axis, Cut]]
@@ -47,15 +60,17 @@ def partition_blocks(
     """Divide some blocks along each axis of a mesh.
 
     Args:
-        reader: What has read the blocks.
-        blocks: Each takes the values of `state`, and its outputs are updates of those.
-        state: A key for each input.
+        reader: The reader that made the blocks.
+        blocks: The blocks. Each takes the values of `state`, and all its outputs are updates.
+        state: A key, such as a variable, for each input of the blocks.
         mesh: The size of each axis.
-        specs: How some keys, streams and remote buffers are split. Any other is split if all its
-            uses need that, and is otherwise whole.
-        settings: Those of the collectives whose cause has no line.
-        kind: What the inputs are. Weights are whole on the host, so any stretches will do.
-        sharding_axes: Those along which split weights go to the data, even if that costs more.
+        specs: How some entries of `state`, streams and remote buffers are split. Any other is split
+            if all its uses need the same split, and is otherwise replicated.
+        settings: The settings of collectives that cannot be attributed to a line of the user's.
+        kind: The kind of the inputs. For `WEIGHT`, the partitioner may choose the stretches of a
+            given split, as the user sees only the whole array on the host.
+        sharding_axes: The axes along which a split weight is always gathered to suit the data, even
+            if moving the data would cost less.
     """
     cuts: dict[Any, dict[Axis, Cut]] = defaultdict(dict)
     steps = (node.action for node in nodes_in(blocks) if isinstance(node.action, Step))
@@ -87,7 +102,7 @@ def partition_blocks(
 
 
 def split_on_mesh(ir: Ir, cuts: Mapping[Axis, Cut]) -> Split:
-    """Return the split that makes some cuts, each along an axis of a mesh."""
+    """Return the `Split` of a variable or stream that has these cuts along axes of the mesh."""
     blocks = np.zeros(ir.replication_factor, int)
     for axis in cuts:
         blocks = blocks * axis.size + axis.group.rank_of(np.arange(len(blocks)))
@@ -95,7 +110,12 @@ def split_on_mesh(ir: Ir, cuts: Mapping[Axis, Cut]) -> Split:
 
 
 class _Settled:
-    """The plans for one axis, with a layout for all state, streams and buffers."""
+    """One attempt at an axis: a plan for each block, and a layout for each key.
+
+    A first round of planning treats the keys that are not `given` as replicated, and shows in which
+    layouts they are used and written. A key takes a split if all of those agree on it. The blocks
+    are then planned again with these layouts, unless that could change nothing.
+    """
 
     def __init__(
         self,
@@ -124,9 +144,10 @@ class _Settled:
         return sum(plan.cost for plan in self.plans)
 
     def wished_for(self, given: Mapping[Any, Layout]) -> dict[Any, Layout]:
-        """Return the given layouts in the stretches that their uses need.
+        """Return the given layouts, each with the number of stretches that its uses need.
 
-        One matrix for queries, keys and values is best stored with a block of each on a replica.
+        For example, a matrix that holds queries, keys and values is best stored in three stretches,
+        so that every replica has a shard of each of them.
         """
         planner = Planner(self.planner.axis, self.layouts, self.moves_weights, is_wishful=True)
         plans, needs = self._plan(planner), dict[Any, list[Layout]]()
@@ -140,6 +161,7 @@ class _Settled:
         return {key: stretched(layout, needs.get(key, ())) for key, layout in given.items()}
 
     def entry(self) -> tuple[Layout, ...]:
+        """Return the layout of each input of the blocks."""
         return tuple(self.layouts.get(key, SAME) for key in self._state)
 
     def _plan(self, planner: Planner) -> list[Plan]:
@@ -150,13 +172,13 @@ class _Settled:
         ]
 
     def _suggestions(self) -> dict[Any, set[Layout]]:
-        """Return the layouts in which each open key is written, and in which a weight is used."""
+        """Return the layouts in which each undecided key is written or, as a weight, is used."""
         found: dict[Any, set[Layout]] = defaultdict(set)
         for plan in self.plans:
             for key, v in zip(self._state, plan.block.inputs):
                 found[key].update(need for need in plan.needs.get(v, ()) if need != PARTIAL)
             for output, index in plan.block.updates.items():
-                # A whole value can be cut for nothing, but any other must fit or be changed.
+                # A replicated result can be sliced for free, so it suits any layout.
                 if (layout := plan.outputs[output]) != SAME:
                     found[self._state[index]].add(layout)
         for plan, node, way in _transfers_in(self.plans):
@@ -177,6 +199,7 @@ def _holds_weights(resource: Any) -> bool:
 
 
 def _transfers_in(plans: Sequence[Plan]) -> Iterator[tuple[Plan, Node, Way]]:
+    """Yield each exchange with its plan and its way, including those in called blocks."""
     pending, seen = list(plans), set(plans)
     for plan in pending:
         for node, way in zip(plan.block.nodes, plan.ways):

@@ -1,4 +1,12 @@
-"""Carrying out a plan: nodes get their local shapes, and collectives change the layouts."""
+"""Carrying out a plan: nodes get their local shapes, and collectives convert between layouts.
+
+- Split to replicated is an all-gather, and partial to replicated an all-reduce.
+- Partial to split is a reduce-scatter, and replicated to split a local slice.
+- One split dimension to another is an all-to-all.
+- Replicated to partial zeroes the value on all replicas but the first.
+
+Any other conversion goes through the replicated value. Each collective records why it is needed.
+"""
 
 from __future__ import annotations
 
@@ -27,26 +35,29 @@ from xljax.transforms.partitioning.planning import Kind, Layouts, Plan, Planner
 from xljax.transforms.partitioning.ways import Way
 
 _LARGE = 2**18
-"""In bytes. There is a warning if as much is gathered for lack of a rule."""
+"""Gathering at least this many bytes for lack of a rule gives a warning."""
 _LAYER_MATRICES = 8
-"""A recomputed block with no more weights gathers each once, for both ways through it."""
+"""A recomputed block with at most this many split matrices keeps them once they are gathered.
+
+It is then about one layer, whose forward and backward passes can share the gathered weights.
+"""
 
 
 class Rewriter:
-    """Makes the blocks of one replica along an axis, from the plans of the whole ones."""
+    """Turns the plans for one axis into the blocks that each replica runs."""
 
     def __init__(self, reader: Reader, planner: Planner, settings: Settings) -> None:
         self.reader, self.planner, self.axis = reader, planner, planner.axis
         self.settings = settings
-        """For collectives whose cause has no line."""
+        """The settings of collectives that cannot be attributed to a line of the user's."""
         self.warnings: dict[Any, str] = {}
-        """By the line that they are about."""
+        """The messages to warn with, by the source line that they are about."""
         self._blocks: dict[Hashable, Block] = {}
         self.local_type = functools.cache(self.axis.local)
         self.local_step = functools.cache(self._local_step)
 
     def _local_step(self, step: Step, way: Way) -> tuple[Step, Any]:
-        """Return a step at its local sizes, and what `local.by_rank` says of it."""
+        """Return a step with its local sizes, and its replacement from `local.by_rank`, if any."""
         operands = [*map(self.local_type, step.inputs, way.inputs)]
         results = [*map(self.local_type, step.outputs, way.outputs)]
         params = local.local_params(step, [t.shape for t in (*operands, *results)])
@@ -54,23 +65,28 @@ class Rewriter:
         return own, local.by_rank(step, way, self.axis)
 
     def block(self, plan: Plan, given: Layouts, is_recomputed: bool = False) -> Block:
-        """Return the local block of a plan, for inputs of these layouts."""
+        """Return the block that one replica runs for a plan, with inputs in the `given` layouts."""
         if (key := (plan, given, is_recomputed)) not in self._blocks:
             self._blocks[key] = _Local(self, plan, given, is_recomputed).block()
         return self._blocks[key]
 
 
 class _Local:
-    """The local values of one block, in each layout that has been asked for."""
+    """Builds the local version of one block, node by node, converting values when needed."""
 
     def __init__(self, rewriter: Rewriter, plan: Plan, given: Layouts, is_recomputed: bool) -> None:
         self._rewriter, self._plan, self._axis, self._given = rewriter, plan, rewriter.axis, given
         self._builder = Builder(rewriter.reader)
         self._forms: dict[Value, dict[Layout, Value]] = {}
-        """The first of each is the one that the value was made in."""
+        """For each original value, its local value in each layout so far.
+
+        The first is the layout in which it was produced.
+        """
         self._makers: dict[Value, Origin] = {}
         self._ranks: dict[Any, Value] = {}
+        """For each placement, the value that holds the replica's index along the axis."""
         self._zeros: set[Value] = set()
+        """The arrays that are known to be zero, and so are valid partial sums as they are."""
         self._last_weight: Value | None = None
         inputs = zip(plan.block.inputs, given)
         weights = [
@@ -92,6 +108,7 @@ class _Local:
         return Block(old.name, inputs, self._builder.nodes, outputs, updates)
 
     def _add(self, node: Node, way: Way) -> None:
+        """Add the local version of a node, after any conversions of its operands."""
         action, axis, builder = node.action, self._axis, self._builder
         inputs = [self._get(v, layout, node) for v, layout in zip(node.inputs, way.inputs)]
         types = [self._rewriter.local_type(v.type, x) for v, x in zip(node.outputs, way.outputs)]
@@ -116,7 +133,7 @@ class _Local:
                 new.name, new.placement, new.is_wanted = v.name, v.placement, v.is_wanted
             self._forms[v] = {layout: new}
         for v, layout in zip(node.outputs, way.outputs):
-            # A sum is reduced at once, as a block of it takes less room.
+            # Reduce at once if no use takes the partial sum, as a shard needs less memory.
             if layout == PARTIAL and (needs := self._plan.needs.get(v)) and PARTIAL not in needs:
                 total = self._get(v, SAME if len(needs) > 1 else next(iter(needs)), None)
                 if v.name and (terms := self._forms[v][PARTIAL]).name == v.name:
@@ -131,7 +148,7 @@ class _Local:
     ) -> Sequence[Value]:
         builder, axis = self._builder, self._axis
         if step.name == "constrain" and max(axis.later.values(), default=1) == 1:
-            return inputs
+            return inputs  # no later axis needs the constraint
         if step.has_effects and types and all(is_held_as_is(t.dtype) for t in types):
             return self._on_first_replica(step, inputs, origin)
         if way.is_divided:
@@ -145,7 +162,10 @@ class _Local:
         return results
 
     def _on_first_replica(self, step: Step, inputs: list[Value], origin: Origin) -> list[Value]:
-        """Call the host once, as it may answer differently each time, and give all the results."""
+        """Run a step with effects on the first replica only, and send its results to the others.
+
+        A host callback may answer differently each time, and the replicas have to agree.
+        """
         builder, blocks = self._builder, list[Block]()
         for name in ("callback", "skipped"):
             inner, own = Builder(builder.reader), [Value(v.type) for v in inputs]
@@ -174,7 +194,11 @@ class _Local:
         return self._ranks[placement]
 
     def _get(self, v: Value, need: Layout, user: Node | None) -> Value:
-        """Return a value in a layout. Of split weights, only the last to be gathered is kept."""
+        """Return the local value of `v` in the layout `need`, and convert it if necessary.
+
+        Conversions are reused, with one exception that saves memory: only the most recently
+        gathered weight is remembered, so any other is gathered again for its next use.
+        """
         if (forms := self._forms.get(v)) is None:
             forms = self._forms[v] = {SAME: v}
         if need in forms:
@@ -196,6 +220,7 @@ class _Local:
     def _convert(
         self, v: Value, x: Value, layout: Layout, need: Layout, node: Node | None
     ) -> Value:
+        """Add the nodes that take `x`, the local value of `v`, from `layout` to `need`."""
         axis, maker = self._axis, self._makers.get(v)
         is_direct = node is not None and not node.blocks
         user = None if is_direct else self._plan.user_of(v, need)
@@ -211,7 +236,7 @@ class _Local:
             return self._builder.apply(local.once, [self._rank(origin), x], origin)[0]
 
         reason = self._reason(v, layout, need, user)
-        # A layout of several stretches is a plain one, once those have a dimension of their own.
+        # Collectives know only contiguous shards, so reshape any stretches into a new dimension.
         stretched = sorted({x for x in (layout, need) if x.outer > 1})
         dims = [x.dim + sum(other.dim <= x.dim for other in stretched) for x in (layout, need)]
         result = axis.local(v.type, need)
@@ -236,6 +261,7 @@ class _Local:
         return self._builder.add(operator, [x], [result], Origin(operator.name, settings))[0]
 
     def _reason(self, v: Value, layout: Layout, need: Layout, user: Origin | None) -> str:
+        """Return the sentence that tells the user why a collective converts `v`."""
         maker, over, block = self._makers.get(v), f"over {self._axis.title}", self._plan.block
         name = (
             f"`{v.name}`" if v.name else f"a result of {maker.describe()}" if maker else "a value"
@@ -260,7 +286,10 @@ class _Local:
 
 
 def merge_all_reduces(blocks: Sequence[Block]) -> None:
-    """Make one sum of two that follow each other, along neighbouring axes of the mesh."""
+    """Merge back-to-back all-reduces along neighbouring axes of the mesh into one over both.
+
+    Only the partitioner's own all-reduces are merged. They are those that have a `reason`.
+    """
     for block in dict.fromkeys([*blocks, *(b for node in nodes_in(blocks) for b in node.blocks)]):
         uses = Counter([*block.outputs, *(v for node in block.nodes for v in node.inputs)])
         sums: dict[Value, Any] = {}
@@ -284,6 +313,7 @@ _ALL_REDUCE: tuple[Any, dict[str, Any]] = ReplicatedAllReduce, {"op": "add"}
 
 
 def _unfolded(shape: tuple[int, ...], layouts: Sequence[Layout]) -> tuple[int, ...]:
+    """Return a shape in which the stretches of each layout have a dimension of their own."""
     for dim, outer in reversed(layouts):
         shape = (*shape[:dim], outer, shape[dim] // outer, *shape[dim + 1 :])
     return shape

@@ -1,9 +1,12 @@
-"""How each primitive can work on blocks of its arrays, in the notation of an Einstein sum.
+"""The sharding rule of each primitive, in the notation of `einsum`.
 
-A rule labels the dimensions of a node's operands and results. If all dimensions with one label
-are split, each replica can apply the primitive to its own blocks. A result without that label is
-then a partial sum. A dimension whose label is None has to be whole, and one that is a list is the
-product of several factors, each with a label and a size.
+A rule labels the dimensions of a node's operands and results. If all dimensions with one label are
+split, each replica can apply the primitive to its own shards. A result that lacks the label is then
+a partial sum. A dimension whose label is None cannot be split.
+
+A dimension may also be a product of factors, given as a list of `(label, size)` with the slowest
+first. A reshape from `(6,)` to `(2, 3)` labels its operand `[(a, 2), (b, 3)]` and its result `a,
+b`.
 """
 
 from __future__ import annotations
@@ -27,9 +30,10 @@ from xljax.ops.copies import Move
 
 Dim: TypeAlias = Hashable | list[tuple[Hashable, int]]
 Labels: TypeAlias = Sequence[Sequence[Dim]]
-"""Those of each operand, and then of each result."""
+"""The labels of the dimensions of each operand, and then of each result."""
 Params: TypeAlias = Any
 Labelling: TypeAlias = Callable[[Params, Sequence[Shape]], Labels | None]
+"""Gives the labels for a primitive's parameters and shapes, or None if it cannot be split."""
 
 
 def _elementwise(_: Params, shapes: Sequence[Shape]) -> Labels:
@@ -37,7 +41,7 @@ def _elementwise(_: Params, shapes: Sequence[Shape]) -> Labels:
 
 
 def _but(whole: Callable[[Params, Sequence[Shape]], Iterable[int]]) -> Labelling:
-    """Label the dimensions by their positions, apart from some."""
+    """Label each dimension with its position, except for those that `whole` returns."""
 
     def labelling(params: Params, shapes: Sequence[Shape]) -> Labels:
         fixed = set(whole(params, shapes))
@@ -47,15 +51,18 @@ def _but(whole: Callable[[Params, Sequence[Shape]], Iterable[int]]) -> Labelling
 
 
 def _leading(count: Callable[[Params, Sequence[Shape]], int]) -> Labelling:
+    """Label only the first `count` dimensions, which are the primitive's batch dimensions."""
     return _but(lambda p, shapes: range(count(p, shapes), max(map(len, shapes))))
 
 
 def _resized(_: Params, shapes: Sequence[Shape]) -> Iterable[int]:
+    """Return the dimensions whose size differs among the arrays. Scalar indices are ignored."""
     arrays = [shape for shape in shapes if shape]
     return (d for d, sizes in enumerate(zip(*arrays)) if len(set(sizes)) > 1)
 
 
 def _windowed(params: Params, shapes: Sequence[Shape]) -> Iterable[int]:
+    """Return the dimensions along which a pooling has a window, a stride, a dilation or padding."""
     ones = [1] * len(shapes[0])
     keys = ("window_dimensions", "window_strides", "base_dilation", "window_dilation")
     columns = zip(params["padding"], *(params.get(key) or ones for key in keys))
@@ -68,7 +75,7 @@ def _reduce(params: Params, shapes: Sequence[Shape]) -> Labels:
 
 
 def _fold(params: Params, shapes: Sequence[Shape]) -> Labels:
-    """A reduction by any function, of several operands, each with a value to start from."""
+    """Label `lax.reduce`. Its reduced dimensions stay whole, as it may combine in any way."""
     dims, count = range(len(shapes[0])), len(shapes) // 3
     operand = [None if d in params["dimensions"] else d for d in dims]
     return [operand] * count + [[]] * count + [[d for d in operand if d is not None]] * count
@@ -81,7 +88,11 @@ def _broadcast(params: Params, shapes: Sequence[Shape]) -> Labels:
 
 
 def _reshape(params: Params, shapes: Sequence[Shape]) -> Labels | None:
-    """Walk both shapes from the front, and share each factor that they have in the same place."""
+    """Label a reshape by factoring both shapes from the front.
+
+    A factor gets a label if it is in both shapes with the same product of factors before it, as it
+    then selects the same elements in both. That product serves as the label.
+    """
     if ("new_sizes" in params and params["dimensions"] is not None) or 0 in shapes[0]:
         return None
     factors: list[list[list[tuple[Hashable, int]]]] = [[[] for _ in shape] for shape in shapes]
@@ -107,7 +118,10 @@ def _reshape(params: Params, shapes: Sequence[Shape]) -> Labels | None:
 
 
 def _joined(axis_key: str) -> Labelling:
-    """Equal pieces are the stretches of the whole, so that axis can be split too."""
+    """Label `concatenate` or `split`, whose axis is in the parameter `axis_key`.
+
+    If the pieces have equal lengths, the joined axis can be split too, with a stretch for each.
+    """
 
     def labelling(params: Params, shapes: Sequence[Shape]) -> Labels:
         axis, longest = params[axis_key], max(shape[params[axis_key]] for shape in shapes)
@@ -122,7 +136,10 @@ def _joined(axis_key: str) -> Labelling:
 
 
 def _piece(params: Params, shapes: Sequence[Shape]) -> Labels:
-    """A slice or a padding. If the short array is one of equal stretches, both can be split."""
+    """Label `slice` or `pad`, each of which relates a short array to a part of a long one.
+
+    A dimension can be split if the short array is exactly one of equal stretches of the long one.
+    """
     labels: list[list[Dim]] = [[*range(len(shape))] for shape in shapes]
     if "padding_config" in params:
         starts = [
@@ -164,6 +181,7 @@ def _dot(params: Params, shapes: Sequence[Shape]) -> Labels:
 
 
 def _conv(params: Params, shapes: Sequence[Shape]) -> Labels:
+    """Label the batch, the features and the groups of a convolution. The image stays whole."""
     specs = params["dimension_numbers"]
     (batch, _), (outputs, inputs) = ([shapes[i][d] for d in specs[i][:2]] for i in (0, 1))
     by_feature, by_batch = params["feature_group_count"], params["batch_group_count"]
@@ -179,7 +197,11 @@ def _conv(params: Params, shapes: Sequence[Shape]) -> Labels:
 
 
 def _indexed(numbers: Any, shapes: Sequence[Shape]) -> list[list[Dim]]:
-    """Return the labels of a gather's or a scatter's array, its indices and the windows."""
+    """Return the labels of a gather's or scatter's array, of its indices, and of the windows.
+
+    The windows are a gather's result or a scatter's updates. An indexed dimension of the array can
+    be split if each index selects one element of it. `local` then translates the indices.
+    """
     window_dims, dropped, indexed, array_batch, index_batch = numbers
     array, indices, windows = shapes
     rows: list[Dim] = [("row", d) for d in range(len(indices) - 1)]
@@ -202,7 +224,7 @@ def _indexed(numbers: Any, shapes: Sequence[Shape]) -> list[list[Dim]]:
 def _scatter(name: str) -> Labelling:
     def labelling(params: Params, shapes: Sequence[Shape]) -> Labels:
         labels = _indexed(params["dimension_numbers"], shapes[:3])
-        if name not in LINEAR:  # only a sum can be left partial
+        if name not in LINEAR:  # replicas can share the updates only if those are added up
             labels[1:] = ([x if x in labels[0] else None for x in own] for own in labels[1:])
         return [*labels, labels[0]]
 
@@ -210,7 +232,7 @@ def _scatter(name: str) -> Labelling:
 
 
 def _has_threefry_keys(step: Step) -> bool:
-    """Other generators use only the first key of an array."""
+    """Return whether all keys are Threefry's. Other generators use only an array's first key."""
     types = (t.dtype for t in (*step.inputs, *step.outputs))
     return all(str(t) == "key<fry>" for t in types if jnp.issubdtype(t, jax.dtypes.prng_key))
 
@@ -269,7 +291,10 @@ _LINEAR_ROWS: dict[str, tuple[slice, ...]] = {
     "scatter-add scatter-sub": (slice(0, 3, 2),),
 }
 LINEAR = {name: sets for names, sets in _LINEAR_ROWS.items() for name in names.split()}
-"""The sets of operands that a primitive is linear in, so that they may be partial sums."""
+"""For each primitive, the sets of operands in which it is linear, and which may be partial sums.
+
+A product is linear in either operand, but not in both. A sum is linear in all of them together.
+"""
 
 _COMBINED = {"max": "max", "min": "min", "and": "and", "or": "or", "prod": "mul"}
 
@@ -279,10 +304,14 @@ class Rule(NamedTuple):
 
     labels: Labels
     linear: tuple[slice, ...] = ()
+    """The sets of operands that may be partial sums, as in `LINEAR`."""
     reduction: Any = "add"
-    """What combines the replicas' results if a label that they lack is split."""
+    """The all-reduce that combines the replicas' results if a label that they lack is split."""
     addend: int | None = None
-    """An operand that is a term of that sum, and so must not count once for each replica."""
+    """The index of an operand that is added to that sum, such as the array of a `scatter-add`.
+
+    It has to be a partial sum itself, or it would be counted once for each replica.
+    """
 
 
 def rule_of(node: Node) -> Rule | None:
@@ -303,13 +332,14 @@ def rule_of(node: Node) -> Rule | None:
 
 
 def _of_operator(operator: Operator, shapes: Sequence[Shape]) -> Rule | None:
+    """Return the rule of a copy between IPUs, or of a collective along another axis of the mesh."""
     match operator:
         case Move() | ReplicatedAllReduce(op="add"):
             return Rule(_elementwise(None, shapes), (_FIRST,))
         case AllReduce() | ReplicatedAllReduce():
             return Rule(_elementwise(None, shapes))
         case TiledAllGather() | TiledSlice() | TiledReduceScatter() | ReplicatedAllToAll():
-            # Along another axis of the mesh, a block is one stretch of the whole.
+            # The shards along the other axis are the stretches of the whole along this one.
             blocks = [*map(min, *shapes)]
             labels: Any = [
                 [

@@ -1,4 +1,4 @@
-"""The ways in which the replicas along one axis can share a node, read from its rule."""
+"""The ways in which the replicas along one axis can share a node, derived from its rule."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from xljax.transforms.partitioning.rules import rule_of
 
 
 class Way(NamedTuple):
-    """The layouts that a node takes and gives."""
+    """One way to run a node: the layout that each operand must have, and that of each result."""
 
     inputs: tuple[Layout, ...]
     outputs: tuple[Layout, ...]
     reduction: Any = None
-    """If set, the all-reduce that completes the results, as no maximum can be left partial."""
+    """The op of an all-reduce that must follow at once, such as "max". Only sums stay partial."""
     plans: tuple[Any, ...] = ()
-    """For a node with blocks, the plan of each."""
+    """For a call, a loop or a conditional, the `Plan` of each of its blocks."""
 
     @property
     def is_divided(self) -> bool:
@@ -30,6 +30,8 @@ class Way(NamedTuple):
 
 
 class _Factor(NamedTuple):
+    """Where a label occurs in one array: as a factor of `size` in the dimension `dim`."""
+
     dim: int
     before: int
     """The product of the dimension's earlier factors."""
@@ -37,7 +39,17 @@ class _Factor(NamedTuple):
 
 
 class Ways:
-    """All ways for one step or operator."""
+    """The ways to run one step or operator along an axis.
+
+    Arrays are numbered by position: first the operands, and then the results.
+
+    Attributes:
+        whole: The way in which every replica computes everything. For `constrain`, it is instead
+            the way with the layout that the user has asked for.
+        divided: One way for each label that can be split evenly.
+        narrows: Whether the node casts to a smaller dtype.
+        is_opaque: Whether a split operand has to be gathered only because no rule applies.
+    """
 
     def __init__(self, node: Node, axis: Axis) -> None:
         self.inputs, self.outputs = ([v.type for v in vs] for vs in (node.inputs, node.outputs))
@@ -45,6 +57,7 @@ class Ways:
         self.rule, self._size = rule_of(node), axis.size
         self.whole = Way((SAME,) * len(self.inputs), (SAME,) * len(self.outputs))
         self._factors: dict[Hashable, dict[int, _Factor]] = {}
+        """For each label, its factor in the array at each position that has it."""
         types = [*self.inputs, *self.outputs]
         for position, dims in enumerate(self.rule.labels if self.rule else ()):
             for d, dim in enumerate(dims):
@@ -54,14 +67,13 @@ class Ways:
                         self._factors.setdefault(label, {})[position] = _Factor(d, before, size)
                     before *= size
         self.divided = [*filter(None, (self._splitting(label, 1) for label in self._factors))]
-        """One way for each factor that can be split."""
         step = node.action
         self.narrows = step.name == "convert_element_type" and types[0].nbytes > types[1].nbytes
         self.is_opaque = not step.has_effects and (
             not self.rule or (self.is_product and not self.divided)
         )
-        """Whether it could be divided, but no rule says how."""
         self._open: set[int] | None = None
+        """For `constrain`, the dimensions that the user has left free to be split."""
         if isinstance(node.action, Step) and node.action.name == "constrain":
             self._constrain(node.action.params["spec"], axis)
 
@@ -72,7 +84,7 @@ class Ways:
         self.divided = [way for way in self.divided if way.inputs[0].dim in self._open]
 
     def keeping(self, position: int, layout: Layout) -> Way | None:
-        """Return the way in which an operand, or a result counted after those, is split so."""
+        """Return the way that gives the array at `position` this split layout, if there is one."""
         if self._open is None or layout.dim in self._open:
             for label, places in self._factors.items():
                 if (factor := places.get(position)) and factor.dim == layout.dim:
@@ -82,7 +94,10 @@ class Ways:
         return None
 
     def linear(self, layouts: Sequence[Layout]) -> Way | None:
-        """Return the way that passes on the partial sums among some operands, if there is one."""
+        """Return the way that takes the partial operands as they are and gives partial results.
+
+        Return None if the node is not linear in those operands.
+        """
         partial = {index for index, layout in enumerate(layouts) if layout == PARTIAL}
         for chosen in self.rule.linear if self.rule and all(map(_adds_up, self.outputs)) else ():
             if partial <= (terms := set(range(len(layouts))[chosen])):
@@ -91,6 +106,7 @@ class Ways:
         return None
 
     def _splitting(self, label: Hashable, outer: int) -> Way | None:
+        """Return the way that splits a label in `outer` stretches, if that is possible."""
         assert self.rule is not None
         places, count, reduction = self._factors[label], len(self.inputs), self.rule.reduction
         if any(not f.size or f.size % (outer * self._size) for f in places.values()):
@@ -111,7 +127,10 @@ class Ways:
 
 
 def _can_reduce(reduction: str, t: Type) -> bool:
-    """An all-reduce's "and" and "or" are logical, and complex numbers have no order."""
+    """Return whether an all-reduce can apply a reduction to a type.
+
+    Its "and" and "or" are logical and not bitwise, and complex numbers have no order.
+    """
     if reduction in ("and", "or"):
         return t.dtype == bool
     return _adds_up(t) and not (reduction in ("max", "min") and t.dtype.kind == "c")
