@@ -26,7 +26,7 @@ from xljax.ops.copies import Detach
 NO_GRAPH: Any = None
 """The placeholder for the graph in a node's call, loop or conditional, which has blocks instead."""
 
-_CALLS = {"jit", "pjit", "closed_call", "core_call", "call"}
+_CALLS = {"jit", "closed_call", "call"}
 _WITH_RULES = {"custom_jvp_call", "custom_vjp_call", "remat2"}
 _HINTS = {"copy", "copy_p", "device_put", "sharding_constraint", "pvary", "stop_gradient"}
 """Primitives that return their operand's value. They are dropped unless gradients must be kept."""

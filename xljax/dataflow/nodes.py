@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -170,6 +171,10 @@ class Block:
         self.nodes = _needed(self.nodes, self.outputs)
         self.has_effects = any(node.has_effects for node in self.nodes)
 
+    def count_uses(self) -> Counter[Value]:
+        """Return how often each value is an operand of a node or an output of the block."""
+        return Counter([*self.outputs, *(v for node in self.nodes for v in node.inputs)])
+
 
 def _needed(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
     """Return the nodes that have effects, or that lead to an output or a wanted value."""
@@ -192,3 +197,8 @@ def nodes_in(blocks: Iterable[Block]) -> Iterator[Node]:
                 if block not in seen:
                     seen.add(block)
                     pending.append(block)
+
+
+def blocks_in(blocks: Sequence[Block]) -> list[Block]:
+    """Return some blocks and then all that those call, each once."""
+    return [*dict.fromkeys([*blocks, *(b for node in nodes_in(blocks) for b in node.blocks)])]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from xljax.dataflow.nodes import Block, Node, Origin, Value, nodes_in
+from xljax.dataflow.nodes import Block, Node, Origin, Value, blocks_in, nodes_in
 from xljax.ir.settings import Placement, Settings
 from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.copies import IpuCopy
@@ -35,10 +35,9 @@ def place(block: Block, placements: Sequence[Placement | None], settings: Settin
         for v in (arrays := [v for v in values if v.type.shape and v.data is None]):
             leaders[leader(v)] = leader(arrays[0])
 
-    nodes = [*nodes_in([block])]
     for old, new in zip(block.inputs, block.outputs):
         unite(old, new)
-    for node in nodes:
+    for node in nodes_in([block]):
         if not node.blocks:
             unite(*node.inputs, *node.outputs)
         for inner in node.blocks:
@@ -89,5 +88,5 @@ def place(block: Block, placements: Sequence[Placement | None], settings: Settin
         own.outputs = [moved(v, known.get(w) or home_of(w)) for v, w in zip(own.outputs, beside)]
         own.nodes = placed
 
-    for each in dict.fromkeys([block, *(inner for node in nodes for inner in node.blocks)]):
+    for each in blocks_in([block]):
         spread(each)

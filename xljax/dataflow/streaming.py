@@ -16,7 +16,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from xljax.dataflow.nodes import Block, Node, Origin, Step, Value, nodes_in
+from xljax.dataflow.nodes import Block, Node, Origin, Step, Value, blocks_in, nodes_in
 from xljax.dataflow.scheduling import buffer_of, is_remote, needs_first, producers
 from xljax.ops.collectives.base import ReplicaCollective
 from xljax.ops.exchange import MultiExchange, RemoteLoad, RemoteStore, Transfer
@@ -67,11 +67,11 @@ def stream_remote_entries(root: Block) -> None:
     callers = Counter(inner for node in nodes_in([root]) for inner in node.blocks)
     for block in (pending := [root]):
         pending += _move_inside(block, callers)
-    nodes = [*nodes_in([root])]
-    sizes = (v.type.nbytes for n in nodes if is_remote(n) for v in (*n.inputs, *n.outputs))
+    transfers = filter(is_remote, nodes_in([root]))
+    sizes = (v.type.nbytes for node in transfers for v in (*node.inputs, *node.outputs))
     budget = _EXCHANGE_SIZE * max(sizes, default=0)
-    for block in dict.fromkeys([root, *(inner for node in nodes for inner in node.blocks)]):
-        uses = Counter([*block.outputs, *(v for node in block.nodes for v in node.inputs)])
+    for block in blocks_in([root]):
+        uses = block.count_uses()
         regions = (_Region(region, uses).streamed() for region in _regions(block.nodes))
         block.nodes = [node for region in regions for node in _merged(region, budget)]
 
@@ -109,7 +109,7 @@ def _move_inside(block: Block, callers: Mapping[Block, int]) -> list[Block]:
             }
         node.inputs, node.outputs = _without(node.inputs, loads), _without(node.outputs, own_stores)
         moved.update(own_stores.values())
-    used = {*block.outputs, *(v for node in block.nodes for v in node.inputs)}
+    used = block.count_uses()
     moved.update(n for n in block.nodes if is_remote(n) and n.outputs and n.outputs[0] not in used)
     block.nodes = [node for node in block.nodes if node not in moved]
     return called

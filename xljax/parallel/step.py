@@ -25,7 +25,7 @@ from jax.sharding import PartitionSpec
 
 from xljax import ops, trees
 from xljax.dataflow.custom_ops import custom_op
-from xljax.dataflow.nodes import Block, Step, Value, nodes_in
+from xljax.dataflow.nodes import Block, Value
 from xljax.dataflow.reading import ProgramReader
 from xljax.dataflow.scheduling import one_result_at_a_time
 from xljax.dataflow.streaming import spill, stream_remote_entries
@@ -46,6 +46,7 @@ from xljax.parallel.passes import Outcome, Passes
 from xljax.parallel.placement import Placement, batch_spec
 from xljax.parallel.plan import DATA, Plan, misfit
 from xljax.parallel.segments import SegmentedLoss, Tensors
+from xljax.transforms.partitioning.program import constraints_in
 from xljax.transforms.pipelining.cycles import move
 
 _UPDATE = "update"
@@ -84,7 +85,8 @@ def build(objective: Objective, plan: Plan, transformation: scaling.Guarded | No
         )
         (block,), partitioner.copies_values = partitioner.blocks, False
         # A `constrain` in the model may name an axis that this plan lacks. Give it size 1.
-        partitioner.mesh |= dict.fromkeys(_constrained_axes(block) - plan.mesh.keys(), 1)
+        named = set(jax.tree.leaves(constraints_in([block])))
+        partitioner.mesh |= dict.fromkeys(named - plan.mesh.keys(), 1)
         _order_update(block)
         try:
             partitioner.divide([DATA] * (plan.shard == "parameters"))
@@ -99,11 +101,6 @@ def build(objective: Objective, plan: Plan, transformation: scaling.Guarded | No
         return handles[leaf] if isinstance(leaf, Variable | Stream) else leaf
 
     return jax.tree.map(own, step.program)._replace(ir=wide)
-
-
-def _constrained_axes(block: Block) -> set[str]:
-    steps = (node.action for node in nodes_in([block]) if isinstance(node.action, Step))
-    return set(jax.tree.leaves([step.params["spec"] for step in steps if step.name == "constrain"]))
 
 
 def _offload(partitioner: Partitioner) -> None:

@@ -17,7 +17,7 @@ nodes and blocks, and a `_Draft` makes the two passes.
 from __future__ import annotations
 
 import enum
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -68,7 +68,6 @@ class Plan:
     block: Block
     ways: list[Way]
     """The way of each of the block's nodes, in order."""
-    layouts: dict[Value, Layout]
     kinds: dict[Value, Kind]
     needs: dict[Value, Needs]
     opaque: Sequence[tuple[Node, Value, Layout]]
@@ -97,6 +96,11 @@ def transfers(exchange: Exchange) -> list[Exchange]:
     is_merged = isinstance(exchange, MultiExchange)
     members = [m.operator for m in exchange.members] if is_merged else [exchange]  # type: ignore
     return [member for member in members if member.resources]
+
+
+def holds_weights(resource: Any) -> bool:
+    """Return whether a stream or buffer is a remote buffer in which variables live."""
+    return isinstance(resource, RemoteBuffer) and bool(resource._residents)
 
 
 class Planner:
@@ -208,7 +212,7 @@ class Planner:
             candidates if ways.is_product and candidates else [*candidates, ways.whole], key=cost
         )
 
-    def transfer(self, node: Node, exchange: Exchange, layouts: Layouts) -> Way:
+    def transfer(self, exchange: Exchange, layouts: Layouts) -> Way:
         """Return the way of an exchange with streams or remote buffers.
 
         If the layout of a stream or buffer is not decided yet, a load is replicated and a store
@@ -327,7 +331,7 @@ class _Draft:
         scattered: Mapping[Value, Layout],
     ) -> None:
         self._planner, self._axis, self._scattered = planner, planner.axis, scattered
-        self._uses = Counter([*(v for node in block.nodes for v in node.inputs), *block.outputs])
+        self._uses = block.count_uses()
         self._seen: dict[Value, Layout] = defaultdict(lambda: SAME)
         """The layout that the forward pass assumes for each value when it plans the users."""
         self._layouts: dict[Value, Layout] = defaultdict(lambda: SAME)
@@ -356,7 +360,7 @@ class _Draft:
         for index in reversed(range(len(ways))):
             ways[index] = self._backwards(block.nodes[index], ways[index])
 
-        self.plan = plan = Plan(block, ways, self._layouts, self._kinds, self._needs, self._opaque)
+        self.plan = plan = Plan(block, ways, self._kinds, self._needs, self._opaque)
         plan.inputs = tuple(map(self._asked, block.inputs))
         plan.outputs = tuple(
             fixed if self._needs[v] else self._layouts[v]
@@ -394,10 +398,9 @@ class _Draft:
             for output, index in (node.fed_back | node.blocks[0].updates).items():
                 results[output] = Kind.WEIGHT if kinds[index] is Kind.WEIGHT else results[output]
         elif isinstance(action, Exchange):
-            way = planner.transfer(node, action, layouts)
+            way = planner.transfer(action, layouts)
             loaded = (m.resources[0] for m in transfers(action) if m.loads)
-            is_weight = (isinstance(r, RemoteBuffer) and r._residents for r in loaded)
-            results = [Kind.WEIGHT if each else Kind.DATA for each in is_weight]
+            results = [Kind.WEIGHT if holds_weights(r) else Kind.DATA for r in loaded]
         else:
             way = planner.choose(ways := planner.ways(node), layouts, kinds)
             # The terms of a sum may overflow a narrow dtype although the total fits, so reduce them

@@ -28,13 +28,12 @@ from xljax.dataflow.nodes import Block, Node, Step, nodes_in
 from xljax.errors import ProgramWarning
 from xljax.ir.ir import Ir
 from xljax.ir.settings import Settings
-from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.storage.splits import Cut, Split
 from xljax.ir.storage.streams import Stream
 from xljax.ops.exchange import Exchange, RemoteExchange
 from xljax.ops.marks import Spec
 from xljax.transforms.partitioning.layouts import PARTIAL, SAME, Axis, Layout, axes_of, stretched
-from xljax.transforms.partitioning.planning import Kind, Plan, Planner, transfers
+from xljax.transforms.partitioning.planning import Kind, Plan, Planner, holds_weights, transfers
 from xljax.transforms.partitioning.rewriting import Rewriter, merge_all_reduces
 from xljax.transforms.partitioning.ways import Way
 
@@ -73,9 +72,7 @@ def partition_blocks(
             if moving the data would cost less.
     """
     cuts: dict[Any, dict[Axis, Cut]] = defaultdict(dict)
-    steps = (node.action for node in nodes_in(blocks) if isinstance(node.action, Step))
-    constraints = [step.params["spec"] for step in steps if step.name == "constrain"]
-    for axis in (axes := axes_of(mesh, [*specs.values(), *constraints])):
+    for axis in (axes := axes_of(mesh, [*specs.values(), *constraints_in(blocks)])):
         given = {key: axis.layout_of(spec) for key, spec in specs.items()}
         settle = functools.partial(_Settled, axis, blocks, state, kind)
         options = [first := settle(given, moves_weights=True)]
@@ -89,7 +86,7 @@ def partition_blocks(
                 if wished == given
                 else min(best, settle(wished, best.moves_weights), key=_Settled.cost)
             )
-        rewriter, entry = Rewriter(reader, best.planner, settings), best.entry()
+        rewriter, entry = Rewriter(reader, axis, settings), best.entry()
         blocks = [rewriter.block(plan, entry) for plan in best.plans]
         for source, message in rewriter.warnings.items():
             warnings.warn_explicit(message, ProgramWarning, *source)
@@ -99,6 +96,12 @@ def partition_blocks(
     if axes[1:]:
         merge_all_reduces(blocks)
     return Partitioned(blocks, cuts)
+
+
+def constraints_in(blocks: Sequence[Block]) -> list[Spec]:
+    """Return the spec of each `constrain` in some blocks and in those that they call."""
+    steps = (node.action for node in nodes_in(blocks) if isinstance(node.action, Step))
+    return [step.params["spec"] for step in steps if step.name == "constrain"]
 
 
 def split_on_mesh(ir: Ir, cuts: Mapping[Axis, Cut]) -> Split:
@@ -187,15 +190,11 @@ class _Settled:
                 resource = member.resources[0]
                 if not member.loads:
                     found[resource].add(next(stored))
-                elif (needs := plan.needs.get(next(loaded))) and _holds_weights(resource):
+                elif (needs := plan.needs.get(next(loaded))) and holds_weights(resource):
                     found[resource].update(needs)
                 if isinstance(member, RemoteExchange):
                     next(stored)
         return {key: each for key, each in found.items() if each and key not in self.layouts}
-
-
-def _holds_weights(resource: Any) -> bool:
-    return isinstance(resource, RemoteBuffer) and bool(resource._residents)
 
 
 def _transfers_in(plans: Sequence[Plan]) -> Iterator[tuple[Plan, Node, Way]]:

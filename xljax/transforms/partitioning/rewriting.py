@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ import numpy as np
 
 from xljax.dataflow.building import NO_GRAPH, Builder, Reader
 from xljax.dataflow.collectives import reshaped
-from xljax.dataflow.nodes import Block, Node, Origin, Step, Type, Value, nodes_in
+from xljax.dataflow.nodes import Block, Node, Origin, Step, Type, Value, blocks_in
 from xljax.dataflow.parts import is_held_as_is
 from xljax.ir.settings import Settings
 from xljax.ops.collectives.exchanging import ReplicatedAllToAll
@@ -30,8 +29,8 @@ from xljax.ops.collectives.reducing import ReplicatedAllReduce
 from xljax.ops.collectives.scattering import TiledReduceScatter
 from xljax.ops.control_flow.operators import Call, Conditional, Repeat
 from xljax.transforms.partitioning import local
-from xljax.transforms.partitioning.layouts import PARTIAL, SAME, Layout, needs_whole
-from xljax.transforms.partitioning.planning import Kind, Layouts, Plan, Planner
+from xljax.transforms.partitioning.layouts import PARTIAL, SAME, Axis, Layout, needs_whole
+from xljax.transforms.partitioning.planning import Kind, Layouts, Plan
 from xljax.transforms.partitioning.ways import Way
 
 _LARGE = 2**18
@@ -46,8 +45,8 @@ It is then about one layer, whose forward and backward passes can share the gath
 class Rewriter:
     """Turns the plans for one axis into the blocks that each replica runs."""
 
-    def __init__(self, reader: Reader, planner: Planner, settings: Settings) -> None:
-        self.reader, self.planner, self.axis = reader, planner, planner.axis
+    def __init__(self, reader: Reader, axis: Axis, settings: Settings) -> None:
+        self.reader, self.axis = reader, axis
         self.settings = settings
         """The settings of collectives that cannot be attributed to a line of the user's."""
         self.warnings: dict[Any, str] = {}
@@ -147,7 +146,7 @@ class _Local:
         self, step: Step, way: Way, inputs: list[Value], types: Sequence[Type], origin: Origin
     ) -> Sequence[Value]:
         builder, axis = self._builder, self._axis
-        if step.name == "constrain" and max(axis.later.values(), default=1) == 1:
+        if step.name == "constrain" and not axis.later:
             return inputs  # no later axis needs the constraint
         if step.has_effects and types and all(is_held_as_is(t.dtype) for t in types):
             return self._on_first_replica(step, inputs, origin)
@@ -290,8 +289,8 @@ def merge_all_reduces(blocks: Sequence[Block]) -> None:
 
     Only the partitioner's own all-reduces are merged. They are those that have a `reason`.
     """
-    for block in dict.fromkeys([*blocks, *(b for node in nodes_in(blocks) for b in node.blocks)]):
-        uses = Counter([*block.outputs, *(v for node in block.nodes for v in node.inputs)])
+    for block in blocks_in(blocks):
+        uses = block.count_uses()
         sums: dict[Value, Any] = {}
         merged = set()
         for node in block.nodes:
