@@ -69,7 +69,8 @@ def open_custom_ops(root: Graph | Ir) -> None:
     Each of the user's lines becomes an op, with its `jax.named_scope`s as its name scopes, and so
     does each matrix product or convolution. `scan` becomes a loop and `cond` a conditional. A
     function with a custom gradient or under `jax.checkpoint` stays whole, as does `while_loop`.
-    The new ops can be printed, drawn and watched, and `autodiff` saves their operands.
+    The new ops can be printed, drawn and watched, and `autodiff` saves their operands. A custom op
+    that has values other than arrays inside, such as a `jax.new_ref`, is left as it is.
 
     Args:
         root: The graph to edit, with all graphs that it calls. An Ir stands for all its graphs.
