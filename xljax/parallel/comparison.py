@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Cost:
-    """What one step takes under a plan. Bytes are those of one replica."""
+    """The estimated cost of one training step under a plan. All bytes are for one replica."""
 
     plan: Plan
     report: Report
@@ -35,7 +35,7 @@ class Cost:
 
     @property
     def peak_bytes(self) -> int:
-        """The most that is live on the fullest IPU."""
+        """The peak memory of the fullest IPU."""
         return max(usage.peak_bytes for usage in self.report.ipus)
 
     @property
@@ -50,7 +50,7 @@ class Cost:
 
     @property
     def exchanged_bytes(self) -> int:
-        """What the collectives move. An all-reduce counts twice its tensor, and any other once."""
+        """The bytes that the collectives move. An all-reduce counts its tensor twice."""
         rows = (row for row in self.report.traffic if row.kind == "collective")
         return sum(row.bytes * (1 + ("all_reduce" in row.name)) for row in rows)
 
@@ -134,16 +134,33 @@ def compare(
     be far too large for this machine.
 
     Args:
-        loss: As for `Trainer`, and so are `model`, `optimizer`, `batch`, `state`, `key` and
-            `trainable`.
+        loss: A JAX function `loss(model, batch)`, as for `Trainer`.
+        model: Any pytree of weights.
+        optimizer: Any `optax.GradientTransformation`.
+        batch: Any pytree with the shapes and dtypes of a whole batch.
         plans: The plans, by the names that the table is to show.
-        target: What gives each IPU's capacity, as for `report.estimate`.
+        state: What the loss updates without a gradient, as for `Trainer`.
+        key: A random key, if the loss takes one.
+        trainable: Which arrays of the model are trained, as for `Trainer`.
+        target: The kind of IPU, which sets the memory available, as for `report.estimate`.
 
     Returns:
         A mapping from each name to its `Cost`, which prints as a table.
 
     Raises:
+        TypeError: If `plans` is empty, or is not a dict of plans.
         ValueError: If a plan cannot work. The message names the plan and its field.
+
+    Example:
+        >>> import optax
+        >>> def loss(w, x):
+        ...     return jnp.mean((x @ w) ** 2)
+        >>> w = jax.ShapeDtypeStruct((16_384, 16_384), jnp.float32)  # 1 GiB
+        >>> x = jax.ShapeDtypeStruct((8, 16_384), jnp.float32)
+        >>> plans = {"data": parallel.Plan({"data": 8})}
+        >>> cost = parallel.compare(loss, w, optax.adam(1e-3), x, plans)["data"]
+        >>> cost.fits, cost.exchanged_bytes // 2**30
+        (False, 2)
     """
     if not isinstance(plans, Mapping) or not plans:
         raise TypeError(

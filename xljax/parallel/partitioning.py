@@ -51,14 +51,29 @@ def partition(ir: Ir, mesh: Mapping[str, int], specs: Mapping[Any, PartitionSpec
     Args:
         ir: A program for one replica.
         mesh: The size of each axis, such as `{"data": 2, "tensor": 4}`. There is a replica for
-            each place, and the last axis changes fastest.
+            each point of this grid. They are numbered with the last axis changing fastest.
         specs: How some streams, variables and remote buffers are split, each as a
-            `jax.sharding.PartitionSpec`. Other input streams are whole on each replica. Anything
-            else is split if all its uses are, as an optimiser's state is like its weight.
+            `jax.sharding.PartitionSpec`. Other input streams are whole on each replica. Other
+            variables, buffers and output streams are split if all their uses are, so an
+            optimiser's state is split like its weight.
 
     Raises:
+        TypeError: If `specs` has a key of another kind, or a value that is not a PartitionSpec.
         ValueError: If a spec does not fit its tensor or the mesh, or `ir` has several replicas.
         ProgramError: If the program could not be compiled as it is.
+
+    Example:
+        >>> from jax.sharding import PartitionSpec as P
+        >>> with xljax.Ir().main_graph as main:
+        ...     xs = xljax.h2d_stream((4,), xljax.float32)
+        ...     total = xljax.d2h_stream((), xljax.float32)
+        ...     ops.host_store(total, ops.sum(ops.host_load(xs)))
+        >>> wide = parallel.partition(main.ir, {"data": 2}, {xs: P("data")})
+        >>> "all_reduce" in str(wide)
+        True
+        >>> with xljax.Session(wide, "ipu_model") as session:
+        ...     float(session.run({xs: [1.0, 2.0, 3.0, 4.0]})[total])
+        10.0
     """
     with without_collecting():
         partitioner = Partitioner(ir, mesh, specs)
@@ -68,7 +83,7 @@ def partition(ir: Ir, mesh: Mapping[str, int], specs: Mapping[Any, PartitionSpec
 
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
-    """Pause Python's search for garbage, which would visit each new node many times over."""
+    """Pause Python's garbage collector, which would visit each new node many times over."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -79,7 +94,10 @@ def without_collecting() -> Iterator[None]:
 
 
 class Partitioner:
-    """The steps of `partition`, between which the `blocks` can be edited. Making it reads them."""
+    """`partition` in three steps: the constructor reads the program, then `divide`, then `write`.
+
+    A caller may edit `blocks`, the program as dataflow, between the steps.
+    """
 
     def __init__(
         self,
@@ -117,7 +135,7 @@ class Partitioner:
         self.blocks: Sequence[Block] = [reader.block_of(ops, self.state) for ops in phases.values()]
 
     def divide(self, sharding_axes: Collection[str] = ()) -> None:
-        """Make the blocks those of one replica. `partition_blocks` explains the argument."""
+        """Replace the blocks by one replica's part of them. See `partition_blocks`."""
         self._prepare_nodes()
         arguments = self.reader, self.blocks, self.state, self.mesh, self._specs, self.settings
         self.blocks, cuts = partition_blocks(*arguments, sharding_axes=sharding_axes)
@@ -138,7 +156,7 @@ class Partitioner:
         return wide
 
     def _checked(self, specs: Mapping[Any, PartitionSpec]) -> dict[Any, Spec]:
-        """Return the specs, with that of a remote variable for its buffer."""
+        """Check the user's specs. The spec of a remote variable is filed under its buffer."""
         where, checked, owners = f"`specs` ({user_source()})", dict[Any, Spec](), dict[Any, str]()
         if not isinstance(specs, Mapping):
             raise TypeError(f"{where} must be a dict from streams and variables to their specs.")
@@ -170,7 +188,7 @@ class Partitioner:
         return checked
 
     def _prepare_nodes(self) -> None:
-        """Check the constraints, and keep each replica to itself in the user's collectives."""
+        """Check the constraints, and give the original's collectives groups of one replica."""
         alone = Groups(self.wide.replication_factor, 1, 1)
         for node in nodes_in(self.blocks):
             match action := node.action:
@@ -221,7 +239,7 @@ class Partitioner:
 
 
 def _empty_like(ir: Ir, replicas: int) -> Ir:
-    """Return a program with the same options. The processes of `xljax run` share it."""
+    """Return an empty program with the same options, shared by the processes of `xljax run`."""
     check_replica_count(replicas)
     wide, instance = Ir(), this_instance()
     wide.options, wide.num_host_transfers = copy.deepcopy(ir.options), ir.num_host_transfers
@@ -229,7 +247,7 @@ def _empty_like(ir: Ir, replicas: int) -> Ir:
     if instance.total > 1 and replicas > 1:
         if replicas % instance.total:
             raise ValueError(
-                f"The mesh ({user_source()}) has {replicas} places, which {instance.total} "
+                f"The mesh ({user_source()}) has {replicas} replicas, which {instance.total} "
                 "processes cannot share equally."
             )
         share_replicas(wide.options, instance._replace(replicas=replicas // instance.total))

@@ -1,4 +1,4 @@
-"""What a user says about training: the plan, the result of a loss, and where to cut stages."""
+"""How a user describes training: the plan, the result of a loss, and where to cut stages."""
 
 from __future__ import annotations
 
@@ -26,45 +26,60 @@ DATA = "data"
 
 @dataclass(frozen=True)
 class Plan:
-    """How a `Trainer` spreads its work. It changes the cost of training, and not the results.
+    """How a `Trainer` spreads its work over replicas and IPUs. Any fields can be combined.
 
-    The exceptions are rounding, `dtype`, steps that dynamic loss scaling skips, and the meaning of
-    micro-batches for batch statistics, random masks and a masked mean without a weight.
+    A plan changes the cost of training, but not the results, apart from rounding and three
+    exceptions. `dtype` changes the precision. Dynamic loss scaling may skip steps. And each
+    micro-batch has its own batch statistics, its own random masks and, unless the `Loss` has a
+    weight, an equal share in a masked mean.
 
     Raises:
+        TypeError: If `mesh` is not a dict of sizes by name.
         ValueError: If a field has no valid value, or does not fit the mesh. The message names it.
+
+    Example:
+        >>> from jax.sharding import PartitionSpec as P
+        >>> plan = parallel.Plan(
+        ...     mesh={"data": 2, "tensor": 4},
+        ...     split={"*.up": P(None, "tensor"), "*.down": P("tensor")},
+        ...     stages=2,
+        ...     micro_batches=8,
+        ... )
+        >>> plan.replicas
+        8
     """
 
     mesh: Mapping[str, int] = field(default_factory=dict)
-    """The size of each axis of the replicas, such as `{"data": 2, "tensor": 2}`."""
+    """The grid of replicas, as the size of each axis, such as `{"data": 2, "tensor": 2}`."""
     split: Mapping[str, PartitionSpec] = field(default_factory=dict)
-    """For `fnmatch` patterns of the model's dotted key paths, how those leaves are split. The first
-    pattern that matches wins."""
+    """How weights are split. Each key is an `fnmatch` pattern for dotted paths in the model, such
+    as `layers.0.weight`. The first pattern that matches a weight applies to it."""
     batch: PartitionSpec | None = None
-    """How each array of the batch is split. By default its rows are, along any axis `"data"`."""
+    """How each array of the batch is split. By default its rows are split along `"data"`, if the
+    mesh has that axis."""
     shard: Literal["optimizer", "parameters"] | None = None
-    """What is also divided along `"data"`: the optimiser's state with the gradients, or those and
-    the parameters, which are then gathered for each use."""
+    """`"optimizer"` divides the gradients and the optimiser's state along `"data"`, as ZeRO does.
+    `"parameters"` also divides the parameters, and gathers them for each use, as FSDP does."""
     offload: bool = False
-    """Whether parameters, gradients and the optimiser's state wait in remote buffers."""
+    """Whether the parameters, gradients and optimiser's state are kept in remote buffers."""
     stages: int = 1
     """The number of IPUs in each replica, which work as a pipeline."""
     micro_batches: int = 1
-    """The number of parts, each of consecutive rows, in which a batch goes through the model."""
+    """The number of parts into which a batch's rows are cut. Their gradients are accumulated."""
     recompute: bool = False
-    """Whether activations are computed again for the gradient, and not kept."""
+    """Whether activations are computed again in the backward pass, instead of being kept."""
     dtype: Any = None
     """The type, such as bfloat16, that the model's and the batch's floats are cast to for the loss.
-    The parameters and their updates keep their own."""
+    The stored parameters and their updates keep their own types."""
     loss_scale: float | Literal["dynamic"] | None = None
-    """What the loss is multiplied by, so that small gradients survive in float16. With `"dynamic"`,
-    a step that overflows is skipped and halves the scale, and many good ones double it."""
+    """A factor for the loss, so that small gradients survive in float16. With `"dynamic"`, a step
+    that overflows is skipped and halves the factor, and 2,000 good steps in a row double it."""
 
     def __post_init__(self) -> None:
         mesh = checked_mesh(self.mesh)
         self._set(mesh=mesh, dtype=self._dtype())
         if self.replicas > MAX_REPLICAS:
-            raise misfit("mesh", f"has {self.replicas} places, but the most is {MAX_REPLICAS}")
+            raise misfit("mesh", f"has {self.replicas} replicas, but the most is {MAX_REPLICAS}")
         if not isinstance(self.split, Mapping):
             raise misfit("split", f"must be a dict of patterns and specs, not {self.split!r}")
         self._set(split=dict(self.split))
@@ -92,7 +107,7 @@ class Plan:
 
     @property
     def replicas(self) -> int:
-        """The number of places in the mesh."""
+        """The number of replicas, which is the product of the sizes in `mesh`."""
         return math.prod(self.mesh.values())
 
     def _set(self, **values: Any) -> None:
@@ -126,15 +141,27 @@ def misfit(name: str, problem: str) -> ValueError:
 
 
 class Loss(NamedTuple):
-    """What a loss function may return instead of a bare number."""
+    """What a `Trainer`'s loss function may return instead of a bare number.
+
+    Example:
+        >>> def masked_loss(w, batch):
+        ...     errors, count = (batch["x"] * w) ** 2, batch["mask"].sum()
+        ...     return parallel.Loss((errors * batch["mask"]).sum() / count, weight=count)
+        >>> import optax
+        >>> batch = {"x": np.array([1.0, 1.0, 4.0, 9.0]), "mask": np.array([1, 1, 1, 0])}
+        >>> plan = parallel.Plan(micro_batches=2)
+        >>> trainer = parallel.Trainer(masked_loss, np.ones(()), optax.sgd(0.1), batch, plan)
+        >>> round(float(trainer.step(batch)), 3)
+        6.0
+    """
 
     value: Any
     """The scalar to minimise, which is a mean over the batch."""
     weight: Any = 1
-    """What it is a mean of, such as the number of tokens that are not padding. Micro-batches are
-    averaged by this, so that a masked mean is the whole batch's."""
+    """The number of things that `value` is a mean of, such as the tokens that are not padding.
+    Micro-batches are averaged with these weights, so a masked mean equals the whole batch's."""
     state: Any = None
-    """The new state, with the structure of the old. None leaves that as it is."""
+    """The new state, with the structure of the old one. None leaves the state as it is."""
     metrics: Any = None
     """Any pytree of further means, which `Trainer.metrics` then gives."""
 
@@ -142,14 +169,21 @@ class Loss(NamedTuple):
 def stage_boundary(x: T) -> T:
     """Mark a place in a model at which a pipeline may be cut. The value does not change.
 
-    A model with marks is cut only there. If it has more than a plan needs, those are chosen that
-    balance the stages best. A plan with one stage ignores them.
+    A model with such marks is cut only at them. If it has more than a plan needs, the Trainer
+    chooses those that balance the stages best. A plan with one stage ignores the marks.
 
     Args:
-        x: An array, or a pytree of them, that the rest of the model goes on from.
+        x: The array, or pytree of arrays, that passes from one part of the model to the next.
 
     Returns:
         The same value, which is to be used in place of `x`.
+
+    Example:
+        >>> def loss(model, x):
+        ...     hidden = parallel.stage_boundary(jnp.tanh(x @ model["first"]))
+        ...     return jnp.mean(hidden @ model["second"])
+        >>> float(loss({"first": jnp.eye(2), "second": jnp.eye(2)}, jnp.zeros((4, 2))))
+        0.0
     """
     leaves, structure = jax.tree.flatten(x)
     arrays = [index for index, leaf in enumerate(leaves) if is_array(leaf)]

@@ -19,9 +19,10 @@ T = TypeVar("T")
 
 
 def constrain(x: T, spec: PartitionSpec) -> T:
-    """Say how a value is to be split when its program is partitioned. Its gradient is split alike.
+    """Say how a value and its gradient are to be split when their program is partitioned.
 
-    Until then this does nothing, so the same code runs on one replica and under `jax.jit`.
+    This does nothing in a program that is not partitioned, so the same code also runs on one
+    replica and under `jax.jit`.
 
     Args:
         x: A Tensor, or an array in a JAX function such as a custom op.
@@ -34,6 +35,14 @@ def constrain(x: T, spec: PartitionSpec) -> T:
     Raises:
         TypeError: If `spec` is not a PartitionSpec.
         ValueError: If it has more entries than `x` has dimensions, or names an axis twice.
+
+    Example:
+        >>> from jax.sharding import PartitionSpec as P
+        >>> with xljax.Ir().main_graph as main:
+        ...     rows = ops.exp(parallel.constrain(xljax.variable(np.ones((8, 4))), P("rows")))
+        ...     ops.host_store(xljax.d2h_stream((), xljax.float32), ops.sum(rows))
+        >>> "float32[2, 4] = exp(" in str(parallel.partition(main.ir, {"rows": 4}, {}))
+        True
     """
     if isinstance(x, Tensor):
         return Constrain(parsed(spec, x.shape, x.describe()))(x)  # type: ignore[return-value]
@@ -44,7 +53,7 @@ def constrain(x: T, spec: PartitionSpec) -> T:
 
 
 def parsed(spec: Any, shape: Shape, what: str) -> Spec:
-    """Return a user's spec with an entry for each dimension of `what`."""
+    """Check a user's spec, and return the mesh axes for each dimension. `what` is for errors."""
     where = f"The spec {spec} ({user_source()}) for {what}"
     if not isinstance(spec, PartitionSpec):
         raise TypeError(f"{where} must be a `jax.sharding.PartitionSpec`.")
@@ -63,7 +72,7 @@ def parsed(spec: Any, shape: Shape, what: str) -> Spec:
 
 
 def checked_mesh(mesh: Any) -> dict[str, int]:
-    """Return a user's mesh, once it is known to give each axis a size."""
+    """Check that a user's mesh gives each axis a positive size, and return a copy of it."""
     where = f"The mesh ({user_source()})"
     if not isinstance(mesh, Mapping) or not all(isinstance(name, str) for name in mesh):
         raise TypeError(f'{where} must be a dict such as {{"data": 2}}, not {mesh!r:.60}.')

@@ -26,16 +26,16 @@ from xljax.runtime.session import Session
 class Trainer:
     """Trains any JAX model with any optax optimiser, spread over replicas and IPUs as a plan says.
 
-    It builds an ordinary program, which is compiled for the first step. The arrays that it is given
-    are never changed.
+    The Trainer builds an ordinary program, `ir`, and compiles it at the first step. It never
+    changes the arrays that it is given.
 
     Args:
         loss: A JAX function `loss(model, batch)` that returns a mean over the batch, or a `Loss`.
-            If there is a `state` or a `key`, it also gets those, by keyword.
-        model: Any pytree, such as an Equinox or Flax model. A weight is tied by using one leaf
-            twice. One array at two leaves is two parameters.
+            If the Trainer has a `state` or a `key`, the loss gets it as a keyword argument.
+        model: Any pytree, such as an Equinox or Flax model. To tie weights, use one leaf twice in
+            the loss. An array that stands at two leaves counts as two parameters.
         optimizer: Any `optax.GradientTransformation`.
-        batch: Any pytree with the shapes and dtypes of each whole batch.
+        batch: An example of a whole batch, as any pytree. Only its shapes and dtypes are used.
         plan: How the work is spread. By default there is one replica.
         state: Any pytree that the loss updates without a gradient, such as batch statistics. It
             passes from one micro-batch to the next.
@@ -46,7 +46,19 @@ class Trainer:
         session_options: Further arguments of `Session`, such as `debug_nans` or `platform`.
 
     Raises:
+        TypeError: If an argument is of the wrong kind, or the loss does not return a scalar.
         ValueError: If the plan cannot work for this model or batch. The message names its field.
+
+    Example:
+        >>> import optax
+        >>> def loss(model, x):
+        ...     return jnp.mean((x - model["centre"]) ** 2)
+        >>> batch, plan = np.array([1.0, 2.0, 3.0, 6.0]), parallel.Plan({"data": 2})
+        >>> trainer = parallel.Trainer(loss, {"centre": 0.0}, optax.sgd(0.5), batch, plan)
+        >>> float(trainer.step(batch))
+        12.5
+        >>> float(trainer.model["centre"])
+        3.0
     """
 
     def __init__(
@@ -70,7 +82,7 @@ class Trainer:
         self._session: Session | None = None
         self._metrics: Any = None
         self._evaluated: dict[Any, int] = {}
-        """The version of each variable that the evaluation has a copy of."""
+        """For each variable, the version that was last copied to the evaluation's program."""
 
     @property
     def plan(self) -> Plan:
@@ -130,10 +142,13 @@ class Trainer:
         return self._results(self._program, self.session.run(inputs))
 
     def evaluate(self, batch: Any) -> np.floating:
-        """Return the loss on a batch, which is as for `step`, without changing anything.
+        """Return the loss on a batch, without updating anything.
 
         The loss gets the state and the keys that the next step would. This runs a second program,
         into which the weights are copied whenever they have changed.
+
+        Args:
+            batch: A whole batch, with the same structure, shapes and dtypes as for `step`.
         """
         arrays = self._arrays(batch)
         program, session = self._evaluation
@@ -146,7 +161,7 @@ class Trainer:
         return self._results(program, session.run(dict(zip(program.batch, arrays))))
 
     def inputs(self, batch: Any) -> dict[Any, np.ndarray]:
-        """Return what a Session of `ir` takes for a batch, as when some tensors are watched."""
+        """Return the data for each input stream of `ir`, to run `batch` in a Session yourself."""
         return dict(zip(self._program.batch, self._arrays(batch)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -168,7 +183,7 @@ class Trainer:
             path: The safetensors file to read.
 
         Raises:
-            CheckpointError: The file is damaged or does not fit. Nothing has changed.
+            CheckpointError: If the file is damaged or does not fit. Nothing is changed then.
         """
         first = dict(zip(scaling.NAMES, scaling.FIRST))
         self.session._load(path, optional=first)
@@ -222,14 +237,14 @@ def _difference(like: Any, x: Any) -> str | None:
 
 
 def checked_plan(plan: Any) -> Plan:
-    """Return a user's plan, once it is known to be one."""
+    """Return `plan`, or raise TypeError if it is not a Plan."""
     if not isinstance(plan, Plan):
         raise TypeError(f"A plan ({user_source()}) is a `parallel.Plan`, not {plan!r:.60}.")
     return plan
 
 
 def checked_optimizer(optimizer: Any) -> scaling.Guarded:
-    """Return a user's optimiser as a step takes it, once it is known to be one of optax's."""
+    """Wrap an optax optimiser for loss scaling, or raise TypeError for anything else."""
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             f"`optimizer` ({user_source()}) must be a transformation such as `optax.adam(1e-3)`, "
