@@ -99,8 +99,8 @@ def _origin(origin: Origin) -> str:
             return f"the result of `{origin.operator.name}` depends on the replica's rank"
         return f"the result of `{origin.operator.name}` may differ between replicas"
     if isinstance(origin, Stream):
-        part = "seed" if is_seed(origin) else "data"
-        return f"the stream `{name_of(origin)}` brings each its own {part}"
+        given = "seeds" if is_seed(origin) else "data"
+        return f"the stream `{name_of(origin)}` gives the replicas different {given}"
     if origin._split is not None and origin._split.cuts:
         return f"the variable `{origin.name}` is split among the replicas"
     if origin.remote_slot is not None and origin.remote_slot.sharded:
