@@ -190,3 +190,25 @@ def test_a_split_output_can_receive_the_next_run():
         outputs = session.run({xs: floats(3, 2)})
         session.run_with_outputs({xs: (x := floats(3, 2, seed=1))}, outputs)
     np.testing.assert_array_equal(outputs[ys], x * 2)
+
+
+@pytest.mark.parametrize("spec", [P(), P("tensor")])
+def test_each_watched_result_is_the_originals_although_an_op_is_opened_and_names_repeat(spec):
+    layer = xljax.custom_op(lambda x, w: jnp.tanh(jnp.sin(x) @ w))
+    with xljax.Ir().main_graph as graph, xljax.in_sequence():
+        w = xljax.variable(matrix := np.float32([[1, 2], [-1, 0.5]]))
+        first = layer(xljax.constant(matrix.T), w)
+        second = layer(first, w)
+        early = ops.transpose_(second)
+        doubled = ops.add_(second, second)
+        store(early)
+    wide = parallel.partition(graph.ir, {"tensor": 2}, {w: spec})
+    with xljax.Session(wide, "ipu_model", watch=[first, first.name, second, doubled]) as session:
+        session.run()
+    once = np.tanh(np.sin(matrix.T) @ matrix)
+    twice = np.tanh(np.sin(once) @ matrix)
+    for values, expected in zip(session.watched.values(), (once, once, twice, 2 * twice)):
+        whole = values[0] if values.shape[1:] == (2, 2) else np.concatenate(values, axis=1)
+        np.testing.assert_allclose(whole, expected, 1e-5)
+    with pytest.raises(ValueError, match="no tensor with its value"):  # it is read after the write
+        xljax.Session(wide, "ipu_model", watch=[early])

@@ -16,6 +16,7 @@ from xljax.ir.op import Op
 from xljax.ir.operator import Operator
 from xljax.ir.settings import Placement, Settings
 from xljax.ir.spec import Shape
+from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import Repeat
 
 
@@ -48,6 +49,14 @@ class Value:
     """The IPU and tile set that hold it. If None, it is wherever its node runs."""
     is_wanted: bool = False
     """Whether it is computed even if nothing uses it, because the user may watch it."""
+    stands_for: tuple[Tensor, ...] = ()
+    """The tensors that had this value in the program that was read."""
+
+    def stand_for(self, *tensors: Tensor) -> Value:
+        """Add to `stands_for`, unless this is a constant, which blocks may share. Return `self`."""
+        if self.data is None:
+            self.stands_for += tensors
+        return self
 
 
 @dataclass(eq=False, frozen=True)

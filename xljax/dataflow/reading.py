@@ -106,7 +106,7 @@ class ProgramReader(Reader):
 
     def value_for(self, t: Tensor) -> Value:
         """Return a new value with a tensor's type, name and placement."""
-        return self.name_after(Value(type_of_tensor(t)), t)
+        return self.name_after(Value(type_of_tensor(t), stands_for=(t,)), t)
 
     def name_after(self, value: Value, t: Tensor) -> Value:
         """Give an unnamed value a tensor's name and placement, and return it. Skip constants."""
@@ -212,17 +212,22 @@ class _Frame:
     ) -> None:
         self.builder, self._program, self._aliases = builder, program, program.aliases
         self._values = dict(initial)
+        self._fresh_views: set[Tensor] = set()
+        """The views that are still as their ops left them, as nothing was overwritten since."""
         self._views: dict[Tensor, list[Tensor]] = {}
         """The views of each tensor whose values are cached. A write to it makes them stale."""
 
     def run(self, ops: Iterable[Op]) -> None:
         for op in ops:
             if is_view(op):
+                self._fresh_views.update(op.results)
                 continue
             outputs = op.graph._outputs
             for t, value in zip(targets_of(op), self._evaluate(op), strict=True):
-                if t.producer is op and not (t.consumers or op.operator.callees or t in outputs):
-                    value.is_wanted |= op.graph.is_main
+                if t.producer is op:
+                    value.stand_for(t)
+                    is_unused = not (t.consumers or op.operator.callees or t in outputs)
+                    value.is_wanted |= is_unused and op.graph.is_main
                 if isinstance(op.operator, Identity) and _is_default(value.name) > _is_default(
                     t.name
                 ):
@@ -258,6 +263,8 @@ class _Frame:
 
     def _set(self, root: Tensor, value: Value) -> None:
         """Set the value of a tensor that owns storage, and forget the values of its views."""
+        if root in self._values:
+            self._fresh_views.clear()
         if not isinstance(root, Constant):
             self._values[root], stale = value, self._views.pop(root, [])
             while stale:
@@ -271,7 +278,10 @@ class _Frame:
         assert base.producer is not None
         for parent in self._aliases.parents(base):
             self._views.setdefault(parent, []).append(base)
-        return self._program.name_after(self._opened(base.producer, parents)[0], base)
+        value = self._opened(base.producer, parents)[0]
+        if base in self._fresh_views:
+            value.stand_for(base)
+        return self._program.name_after(value, base)
 
     def _evaluate(self, op: Op) -> Sequence[Value]:
         """Add the nodes of an op, and return a value for each tensor in `targets_of(op)`."""

@@ -52,6 +52,13 @@ class ProgramWriter:
     def __init__(self, ir: Ir, resources: Mapping[Any, Any] | None = None) -> None:
         self.ir, self.resources, self.parts = ir, resources or {}, Parts()
         self._graphs: dict[Block, Graph] = {}
+        self.counterparts: dict[Tensor, list[Tensor]] = {}
+        """For each tensor of the program that was read, the new tensors that have its value."""
+
+    def note(self, v: Value, t: Tensor) -> None:
+        """Record that a new tensor holds a value."""
+        for original in dict.fromkeys(v.stands_for):
+            self.counterparts.setdefault(original, []).append(t)
 
     def graph_of(
         self,
@@ -78,6 +85,7 @@ class ProgramWriter:
             for index, v in enumerate(block.inputs[: len(block.inputs) - is_loop]):
                 spec = specs[0][index] if specs else spec_of(v.type)
                 tensors[v] = graph.add_input(v.name or "x", spec, settings.source)
+                self.note(v, tensors[v])
             writer = GraphWriter(self, graph, settings, tensors)
             graph._by_ref_inputs.update(tensors[block.inputs[i]] for i in block.updates.values())
             for t in writer.write(block, specs[1] if specs else ()):
@@ -108,6 +116,8 @@ class GraphWriter:
         self._program, self._graph, self._settings = program, graph, settings
         self._tensors, self._results = dict(tensors), dict(results or {})
         self.ops: list[Op] = []
+        self._names: set[str | None] = set()
+        """The names of the block's values, which an unnamed value must not take first."""
         self._now = 0
         """The index of the unit that is being written. A unit is the nodes of one op."""
         self._last_use: dict[Value, int] = {}
@@ -127,6 +137,7 @@ class GraphWriter:
         for now, unit in enumerate(units):
             self._last_use.update((v, now) for node in unit for v in node.inputs)
         self._last_use |= dict.fromkeys(block.outputs, len(units))
+        self._names = {v.name for node in block.nodes for v in node.outputs}
         for v in block.inputs:
             self._hold(v, self._tensors[v])
         for output, index in block.updates.items():
@@ -226,6 +237,8 @@ class GraphWriter:
             # A call would name its results after tensors inside it, which a user may watch by name.
             default = Operator.output_name if op.operator.callees else type(op.operator).output_name
             own = name or default(op.operator, len(op.outputs), op.inputs)
+            if not name and "/".join((*op.scope, own)) in self._names:
+                own += "_inner"
             tensor_id = graph.fresh_tensor_id(own, () if name else op.scope)
             into = graph.add_tensor(Tensor, tensor_id, spec, op.source)
         graph.connect_output(op, len(op.outputs), into)
@@ -235,6 +248,7 @@ class GraphWriter:
         """Give an op an output for each of some values."""
         for v, spec in zip(values, specs):
             self._tensors[v] = self._result(op, v.name, spec, self._results.pop(v, None))
+            self._program.note(v, self._tensors[v])
 
     def _add_unit(self, unit: Sequence[Node]) -> None:
         action, node = unit[0].action, unit[0]

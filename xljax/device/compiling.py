@@ -36,7 +36,8 @@ def count_ipus(ir: Ir) -> int:
     """Return the number of IPUs that each replica needs."""
     graphs = reachable_graphs(ir.main_graph)
     ipus = {ipu or 0 for graph in graphs for op in graph.ops for ipu in ipus_of(op)}
-    return int(max(ipus, default=-1)) + 1  # an IPU may be given as a NumPy integer
+    # An IPU may be given as a NumPy integer. A negative one is refused later, with its op's line.
+    return int(max(0, *ipus)) + 1 if ipus else 0
 
 
 def smallest_target(ir: Ir) -> Target:

@@ -82,6 +82,8 @@ class Ir:
         self._host_copies = HostCopies()
         # In a partitioned program, maps the original's variables and streams to this one's.
         self._handles: dict[Any, Any] = {}
+        # It also maps the original's other tensors to those that have their values, for `watch`.
+        self._counterparts: dict[Tensor, list[Tensor]] = {}
         self._main_graph = self.add_graph("")
         self.num_host_transfers = 1
         if replication == "popdist":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from jax.tree_util import DictKey, SequenceKey
 
 from xljax.dataflow.building import Reader, is_wide
 from xljax.dataflow.nodes import Type
+from xljax.errors import ProgramWarning
 from xljax.ir.building import pytrees
 from xljax.ir.source import user_source
 from xljax.ir.storage.variables import Placeholder
@@ -147,7 +149,16 @@ class Objective:
             pytrees.with_leaves(trees, arrays, pytrees.is_array)
         )
         given = {name: x for name, x in (("state", state), ("key", key)) if x is not None}
+        before = pytrees.by_place({"model": model, **given}, pytrees.is_array)
         result = self.loss(model, batch, **given)
+        if lost := pytrees.replaced_leaves(before, {"model": model, **given}, result):
+            message = (
+                f"{where} changes `{next(iter(lost)).name()}`, but only in its own copy, so the "
+                "change is lost. Give the Trainer such arrays, like batch statistics and the "
+                "counters of random streams, as its `state`, and return the new ones in a "
+                "`parallel.Loss`. With Flax NNX, `nnx.split(model, nnx.Param, ...)` separates them."
+            )
+            warnings.warn_explicit(message, ProgramWarning, *user_source())
         result = result if isinstance(result, Loss) else Loss(result)
         for name, x in (("value", result.value), ("weight", result.weight)):
             if not isinstance(x, numbers.Real) and not (pytrees.is_array(x) and x.ndim == 0):

@@ -151,6 +151,7 @@ class Partitioner:
         for phase, block in zip(self._phases, self.blocks):
             settings = self.settings._replace(phase=phase)
             GraphWriter(writer, main, settings, dict(zip(block.inputs, homes))).write(block)
+        wide._counterparts = writer.counterparts
         if not main.ops and self._ir.main_graph.ops:  # a Session needs one
             main.append(Init(TensorSpec((), dtypes.int32)), [], self.settings)
         return wide

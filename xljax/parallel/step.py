@@ -95,7 +95,7 @@ def build(objective: Objective, plan: Plan, transformation: scaling.Guarded | No
         if plan.offload:
             _offload(partitioner)
         wide = partitioner.write()
-    handles, wide._handles = wide._handles, {}
+    handles, wide._handles, wide._counterparts = wide._handles, {}, {}
 
     def own(leaf: Any) -> Any:
         return handles[leaf] if isinstance(leaf, Variable | Stream) else leaf
@@ -167,7 +167,7 @@ class _Step:
         optimizer_state = None
         if transformation:
             trained = (t if flag else None for t, flag in zip(tensors[0], objective.is_trained))
-            params = pytrees.wrap_keys(pytrees.only_leaves(model, trained, pytrees.is_tensor))
+            params = pytrees.only_leaves(model, trained, pytrees.is_tensor)
             optimizer = trees.Optimizer(transformation, params)
             self.specs |= placement.of_state(optimizer, tensors[0])
             with name_scope(_UPDATE):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,6 @@ from xljax.ir.ir import Ir
 from xljax.ir.schedule import reachable_graphs
 from xljax.ir.settings import ExecutionContext
 from xljax.ir.source import user_source
-from xljax.ir.storage.variables import Constant
 from xljax.ir.tensor import Tensor
 from xljax.ops.control_flow.operators import Repeat
 from xljax.tracing.state import Cursor, with_row
@@ -29,7 +27,7 @@ def resolve(ir: Ir, watch: Iterable[Tensor | str]) -> dict[Tensor | str, Tensor]
     if not wanted:
         return {}
     tensors = dict.fromkeys(t for graph in reachable_graphs(ir.main_graph) for t in graph.tensors)
-    found = [_named(tensors, w) if isinstance(w, str) else _own(ir, tensors, w) for w in wanted]
+    found = [_named(tensors, w) if isinstance(w, str) else _own(ir, w) for w in wanted]
     for t in found:
         _check_watchable(ir, t, tensors)
     return dict(zip(wanted, found))
@@ -55,23 +53,14 @@ def _phase_of(t: Tensor) -> ExecutionContext:
     return t.producer.phase if t.producer and t.graph.is_main else ExecutionContext.Normal
 
 
-def _own(ir: Ir, tensors: Collection[Tensor], t: Any) -> Any:
+def _own(ir: Ir, t: Any) -> Any:
     """Map a tensor of the program from which `ir` was partitioned to its counterpart in `ir`."""
     if not isinstance(t, Tensor) or t.ir is not next((key.ir for key in ir._handles), None):
         return t
-    if t in ir._handles:
-        return ir._handles[t]
-    # A name is unique only within a graph, and partitioning may inline a graph or make several
-    # versions of it, whose ids get a suffix.
-    originals = (o for graph in reachable_graphs(t.ir.main_graph) for o in graph.tensors)
-    other_lines = {o.source for o in originals if o.name == t.name} - {t.source}
-    matches = [c for c in _nameable(tensors) if c.name == t.name and c.source not in other_lines]
-    matches = [c for c in matches if isinstance(c, Constant) == isinstance(t, Constant)]
-    versions = re.compile(rf"{re.escape(t.graph.id)}(_\d+)?")
-    matches = [c for c in matches if versions.fullmatch(c.graph.id)] or matches
+    matches = [ir._handles[t]] if t in ir._handles else ir._counterparts.get(t, [])
     if len(matches) == 1:
         return matches[0]
-    problem = "no tensor of that name from that line. `print(ir)` shows its tensors"
+    problem = "no tensor with its value. `print(ir)` shows its tensors"
     if matches:
         problem = f"several copies. Give the id of one: {', '.join(repr(c.id) for c in matches)}"
     raise ValueError(

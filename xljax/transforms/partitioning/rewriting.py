@@ -97,7 +97,7 @@ class _Local:
         old, plan = self._plan.block, self._plan
         inputs = []
         for v, layout in zip(old.inputs, self._given):
-            inputs.append(Value(self._axis.local(v.type, layout), v.name, placement=v.placement))
+            inputs.append(dataclasses.replace(v, type=self._axis.local(v.type, layout)))
             self._forms[v] = {layout: inputs[-1]}
         for node, way in zip(old.nodes, plan.ways):
             self._add(node, way)
@@ -130,17 +130,15 @@ class _Local:
                 )
             if new.data is None and new.name is None:
                 new.name, new.placement, new.is_wanted = v.name, v.placement, v.is_wanted
-            self._forms[v] = {layout: new}
+            self._forms[v] = {layout: new.stand_for(*v.stands_for)}
         for v, layout in zip(node.outputs, way.outputs):
             # Reduce at once if no use takes the partial sum, as a shard needs less memory.
             if layout == PARTIAL and (needs := self._plan.needs.get(v)) and PARTIAL not in needs:
                 total = self._get(v, SAME if len(needs) > 1 else next(iter(needs)), None)
                 if v.name and (terms := self._forms[v][PARTIAL]).name == v.name:
-                    total.name, total.is_wanted, terms.name = (
-                        v.name,
-                        v.is_wanted,
-                        f"{v.name}_partial",
-                    )
+                    total.name, terms.name = v.name, f"{v.name}_partial"
+                    total.is_wanted = v.is_wanted
+                    total.stands_for, terms.stands_for = terms.stands_for, ()
 
     def _step(
         self, step: Step, way: Way, inputs: list[Value], types: Sequence[Type], origin: Origin

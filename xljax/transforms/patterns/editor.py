@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -13,7 +12,7 @@ from xljax.ir.graph import Graph
 from xljax.ir.op import Op
 from xljax.ir.operator import Operator
 from xljax.ir.placement import placement_of
-from xljax.ir.schedule import schedule
+from xljax.ir.schedule import by_phase, schedule
 from xljax.ir.settings import ExecutionContext, Placement
 from xljax.ir.storage.remote import RemoteBuffer
 from xljax.ir.tensor import Tensor
@@ -60,8 +59,7 @@ class Editor:
         self._open_ends = {op: chain for chain in chains for op in chain.ends}
 
         # Make the positions follow the schedule, so that removing a dependency moves no op.
-        for _, group in itertools.groupby(self.ops, lambda op: op.phase):
-            ops = list(group)
+        for ops in by_phase(self.ops).values():
             for op, position in zip(ops, sorted(op.position for op in ops)):
                 graph.amend(op, position=position)
         self._paths = _cover_with_paths(self.ops)
