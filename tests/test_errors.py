@@ -103,3 +103,10 @@ def test_a_bad_declaration_is_refused_on_its_line(ir, kind, mistake):
 def test_a_number_is_no_mode_of_a_sequence(ir):
     with pytest.raises(ValueError, match="not 1"), xljax.in_sequence(1):
         ops.init((), xljax.int32)
+
+
+def test_a_program_that_is_all_on_a_negative_ipu_is_not_taken_for_an_empty_one():
+    with xljax.Ir().main_graph as graph, xljax.ipu(-1):
+        ops.relu(xljax.variable(1.0))
+    with pytest.raises(xljax.errors.ProgramError, match="numbered from 0"):
+        xljax.Session(graph.ir)

@@ -157,6 +157,21 @@ def test_packed_replicas_take_turns_where_vmap_would_change_the_meaning():
     assert calls == [7, 7]
 
 
+@pytest.mark.usefixtures("each_layout")
+def test_replicas_run_a_ragged_product_and_a_function_with_a_ref():
+    @jax.jit
+    def doubled(x):
+        ref = jax.new_ref(x)
+        ref[...] += x
+        return ref[...]
+
+    experts, rows = floats(2, 3, 3), floats(2, 4, 3)
+    route = custom_op(lambda x: jax.lax.ragged_dot(x, experts, jnp.array([1, 3])))
+    routed, twice = run(lambda x: (route(x), custom_op(doubled)(x)), rows, replicas=2)
+    close(routed, np.concatenate([rows[:, :1] @ experts[0], rows[:, 1:] @ experts[1]], axis=1))
+    close(twice, 2 * rows)
+
+
 def test_custom_ops_call_each_other_and_are_plain_functions_of_arrays():
     inner = custom_op(lambda x: x + 1)
     outer = custom_op(lambda x: inner(x) * 2)

@@ -222,6 +222,8 @@ class Builder:
         elif name in COLLECTIVES:
             results = as_operator(self, step, inputs, origin)
         else:
+            if step.has_effects and reader.keeps_rules:  # or its line's gradient would repeat it
+                origin = Origin(origin.title, origin.settings)
             results = self.add(step, inputs, step.outputs, origin)
             origin.work += step.work
             if name == "name" and reader.keeps_names:  # of `jax.ad_checkpoint.checkpoint_name`

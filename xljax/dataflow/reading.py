@@ -174,7 +174,10 @@ class ProgramReader(Reader):
     ) -> tuple[list[Value], list[Value]]:
         """Add a graph's nodes. Return its outputs and the final values of its inputs."""
         frame = _Frame(builder, self, dict(zip(graph.inputs, arguments)))
+        # A backward pass may compute a named value again, but the name is the forward one's.
+        kept, self.keeps_names = self.keeps_names, self.keeps_names and not graph._is_gradient
         frame.run(self.schedules[graph])
+        self.keeps_names = kept
         return [*map(frame.read, graph.outputs)], [*map(frame.read, graph.inputs)]
 
 

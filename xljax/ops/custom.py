@@ -67,7 +67,9 @@ class Custom(Operator):
     def leaves_jax(self) -> bool:
         """Whether the function calls the host or foreign code, either of which may fail."""
         names = (equation.primitive.name for equation in equations_in(self.jaxpr))
-        return self.has_effects or any(name.endswith(("ffi_call", "_callback")) for name in names)
+        # A `jax.Ref` that the function makes for itself is an effect, but it stays within JAX.
+        is_seen = any("MutableArray" not in type(e).__name__ for e in self.jaxpr.effects)
+        return is_seen or any(name.endswith(("ffi_call", "_callback")) for name in names)
 
     @functools.cached_property
     def can_be_opened(self) -> bool:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from xljax.dataflow.nodes import Block, Node, Step, Value
 from xljax.dataflow.scheduling import needs_first, producers
+from xljax.ops.marks import stage_boundary_p
 from xljax.parallel.plan import misfit
 from xljax.report.jaxpr_flops import count_flops
 
@@ -96,11 +97,15 @@ class Cutter:
         greedily, from first to last.
         """
         widths, free = self._widths(), self._free_places()
-        marks = [i + 1 for i, node in enumerate(self._nodes) if _is_mark(node)]
-        places = [place for place in marks if place in free] if marks else [*free]
+        sides = {i: _marked_sides(node) for i, node in enumerate(self._nodes)}
+        marks = {index + side for index, own in sides.items() for side in own if side is not None}
+        is_marked = any(sides.values())
+        places = [place for place in free if place in marks or not is_marked]
         if len(places) < count - 1:
-            what = "calls of `stage_boundary`" if marks else "places between its ops"
+            what = "calls of `stage_boundary`" if is_marked else "places between its ops"
             problem = f"is {count}, but the loss has only {len(places)} {what}"
+            if any(None in own for own in sides.values()):
+                problem += " outside JAX's loops and branches, which are never cut"
             spans = {v.name: max(uses) - min(uses) for v, uses in self._pinned().items()}
             if any(spans.values()):
                 problem += (
@@ -182,9 +187,28 @@ class Cutter:
         return dict.fromkeys(place for place in range(1, len(self._nodes)) if place not in taken)
 
 
-def _is_mark(node: Node) -> bool:
-    step = node.action
-    return isinstance(step, Step) and step.name == "stage_boundary" and step.params["is_last"]
+def _marked_sides(node: Node) -> list[int | None]:
+    """Return where each `stage_boundary` in a node asks for a cut: 0 before it, or 1 after it.
+
+    A node such as a `jax.checkpoint` is not opened, so a mark inside moves to its nearer end. A
+    mark inside a loop or a branch gives None.
+    """
+    if not isinstance(step := node.action, Step):
+        return []
+    if step.name == "stage_boundary":
+        return [1] * step.params["is_last"]
+    inner = [e for jaxpr in jaxprs_in_params(step.params) for e in _in_order(jaxpr)]
+    marks = [i for i, e in enumerate(inner) if e.primitive is stage_boundary_p]
+    is_control = step.name in ("scan", "while", "cond")
+    return [None if is_control else int(2 * index >= len(inner)) for index in marks]
+
+
+def _in_order(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Yield a jaxpr's equations, each followed by those inside it."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from _in_order(inner)
 
 
 def _is_heavy(node: Node) -> bool:

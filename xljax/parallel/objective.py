@@ -90,7 +90,11 @@ class Objective:
                 ((model, batch, state, key), (converted, with_arrays((batch, state)), key)),
             )
         )
-        is_weak = [x is not y for x, y in given if pytrees.is_array(y) or _is_struct(y)]
+        is_weak = [
+            x is not y and not isinstance(x, np.generic)
+            for x, y in given
+            if pytrees.is_array(y) or _is_struct(y)
+        ]
         flags, batch = _trained(converted, trainable), on_host(with_arrays(batch), True)
         model, state, key = on_host((converted, with_arrays(state), key), is_abstract)
         self = cls(loss, model, batch, state, key, flags, _ranks(batch), is_weak)

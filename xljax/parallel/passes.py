@@ -104,6 +104,7 @@ class Passes:
             grads_required=required or (),
             reduction="sum",
             loss_scale=scale if required else None,
+            collectives="exact",
             weighted=self._loss.is_weighted,
         )
         count = len(self._loss.means)
@@ -191,13 +192,18 @@ class Passes:
     def _gradient(self, graph: Graph, varied: Sequence[Tensor]) -> GradGraphInfo:
         """Differentiate the loss by `varied`. With `recompute`, each segment is run again."""
         loss, supplied = self._loss, {}
-        fixed = {*loss.model, *loss.batch, *loss.state, *loss.key} - {*loss.trained}
-        for segment in loss.segments if self._plan.recompute else ():
-            own = loss.graph_of(segment)
-            inputs = (t for v, t in zip(segment.block.inputs, own.inputs) if v not in fixed)
-            outputs = dict.fromkeys(own.outputs[: 1 if segment is loss.segments[-1] else None])
-            floats = ([*filter(pytrees.is_inexact_tensor, each)] for each in (outputs, inputs))
-            supplied[own] = recompute(derive(own, next(floats), next(floats), {}, exact=False)[own])
+
+        def varying(values: Sequence[Value], tensors: Sequence[Tensor]) -> list[Tensor]:
+            chosen = dict.fromkeys(t for v, t in zip(values, tensors) if v in loss.varying)
+            return [*filter(pytrees.is_inexact_tensor, chosen)]
+
+        # JAX may be unable to differentiate the rest, such as a `while_loop` on the batch.
+        for segment in loss.segments:
+            own, block = loss.graph_of(segment), segment.block
+            outputs = own.outputs[: 1 if segment is loss.segments[-1] else None]
+            ends = varying(block.outputs, outputs), varying(block.inputs, own.inputs)
+            info = derive(own, *ends, {}, exact=False, collectives="exact")[own]
+            supplied[own] = recompute(info) if self._plan.recompute else info
         return derive(graph, graph.outputs[:1], varied, supplied, exact=False)[graph]
 
 

@@ -62,7 +62,8 @@ def batch_spec(plan: Plan, shape: Shape, name: str) -> PartitionSpec:
     given = PartitionSpec(*[*plan._batch][: len(shape)])
     several = plan.micro_batches > 1
     what = f"Each of the {plan.micro_batches} `micro_batches` of " * several + f"`{name}`"
-    return PartitionSpec(None, *_as_given(_fitted(given, shape, plan, what, "batch")))
+    field = "micro_batches" if several and plan.batch is None else "batch"
+    return PartitionSpec(None, *_as_given(_fitted(given, shape, plan, what, field)))
 
 
 def _fitted(

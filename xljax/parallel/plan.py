@@ -172,6 +172,9 @@ def stage_boundary(x: T) -> T:
     A model with such marks is cut only at them. If it has more than a plan needs, the Trainer
     chooses those that balance the stages best. A plan with one stage ignores the marks.
 
+    A mark inside a function with `jax.checkpoint` or a custom derivative moves to the nearer end of
+    that function. One inside a `scan`, `cond` or `while_loop` cannot be used.
+
     Args:
         x: The array, or pytree of arrays, that passes from one part of the model to the next.
 

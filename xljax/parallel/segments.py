@@ -20,6 +20,7 @@ from xljax.ir.building import pytrees
 from xljax.ir.building.context import get_current_context
 from xljax.ir.graph import Graph
 from xljax.ir.tensor import Tensor
+from xljax.ops.copies import Detach
 from xljax.ops.marks import Spec, constrain_p
 from xljax.parallel.cutting import Cutter, Segment
 from xljax.parallel.objective import Objective, computed_in
@@ -84,6 +85,8 @@ class SegmentedLoss:
         self.results = [*self.means, *self.returned.values()]
         given = [*self.model, *self.batch, *self.state, *self.key]
         whole = Block(title, given, builder.nodes, [*self.results, *in_stages.values()])
+        self.varying = _between(whole, self.trained, value)
+        """The values that a gradient flows through, from the loss to the trained arrays."""
         cutter = Cutter(whole, {*self.model, *self.state}, in_stages)
         if plan.stages > 1:
             self.segments = cutter.into_stages(plan.stages)
@@ -104,6 +107,18 @@ class SegmentedLoss:
         """Call a segment on the tensors in `known`, and add its results to `known`."""
         arguments = (known[v] for v in segment.block.inputs)
         known.update(zip(segment.block.outputs, ops.call(self.graph_of(segment), *arguments)))
+
+
+def _between(block: Block, sources: Sequence[Value], result: Value) -> set[Value]:
+    """Return the values that depend on some `sources`, and on which `result` depends."""
+    following, needed = set(sources), {result}
+    for node in block.nodes:
+        if not isinstance(node.action, Detach) and not following.isdisjoint(node.inputs):
+            following.update(node.outputs)
+    for node in reversed(block.nodes):
+        if not isinstance(node.action, Detach) and not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+    return following & needed
 
 
 def _prepare(dtype: Any, spec: Spec | None, x: Array) -> Array:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from xljax.ir.source import user_source
 from xljax.ir.spec import Shape
@@ -73,9 +73,10 @@ def parsed(spec: Any, shape: Shape, what: str) -> Spec:
 
 def checked_mesh(mesh: Any) -> dict[str, int]:
     """Check that a user's mesh gives each axis a positive size, and return a copy of it."""
-    where = f"The mesh ({user_source()})"
+    where, is_jaxs = f"The mesh ({user_source()})", isinstance(mesh, Mesh | AbstractMesh)
     if not isinstance(mesh, Mapping) or not all(isinstance(name, str) for name in mesh):
-        raise TypeError(f'{where} must be a dict such as {{"data": 2}}, not {mesh!r:.60}.')
+        given = "a JAX mesh. Pass `dict(mesh.shape)`" if is_jaxs else f"{mesh!r:.60}"
+        raise TypeError(f'{where} must be a dict such as {{"data": 2}}, not {given}.')
     for name, size in mesh.items():
         if isinstance(size, bool) or not isinstance(size, numbers.Integral) or size < 1:
             raise ValueError(f"{where} must give the axis {name!r} a positive size, not {size!r}.")

@@ -13,8 +13,9 @@ The program is first written for one replica, with whole arrays, and then partit
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -29,11 +30,13 @@ from xljax.dataflow.nodes import Block, Value
 from xljax.dataflow.reading import ProgramReader
 from xljax.dataflow.scheduling import one_result_at_a_time
 from xljax.dataflow.streaming import spill, stream_remote_entries
+from xljax.errors import ProgramWarning
 from xljax.ir import dtypes
 from xljax.ir.building import pytrees
 from xljax.ir.building.context import get_current_context, in_sequence, ipu, name_scope
 from xljax.ir.ir import Ir
 from xljax.ir.settings import ExecutionContext
+from xljax.ir.source import user_source
 from xljax.ir.storage.remote import RemoteBuffer, remote_buffer
 from xljax.ir.storage.remote_variables import remote_variable
 from xljax.ir.storage.streams import Stream, d2h_stream, h2d_stream
@@ -87,6 +90,9 @@ def build(objective: Objective, plan: Plan, transformation: scaling.Guarded | No
         # A `constrain` in the model may name an axis that this plan lacks. Give it size 1.
         named = set(jax.tree.leaves(constraints_in([block])))
         partitioner.mesh |= dict.fromkeys(named - plan.mesh.keys(), 1)
+        if transformation:
+            in_specs = jax.tree.leaves([[*spec] for spec in step.specs.values()])
+            _warn_of_idle_axes(plan, {*named, *in_specs})
         _order_update(block)
         try:
             partitioner.divide([DATA] * (plan.shard == "parameters"))
@@ -101,6 +107,18 @@ def build(objective: Objective, plan: Plan, transformation: scaling.Guarded | No
         return handles[leaf] if isinstance(leaf, Variable | Stream) else leaf
 
     return jax.tree.map(own, step.program)._replace(ir=wide)
+
+
+def _warn_of_idle_axes(plan: Plan, used: Collection[str]) -> None:
+    for axis, size in plan.mesh.items():
+        if size > 1 and axis not in used:
+            message = (
+                f"The plan's `mesh` ({user_source()}) has the axis {axis!r}, along which nothing "
+                f"is split, so {size} replicas repeat the same work. Use it in `split` or `batch`. "
+                f'By default only an axis called "{DATA}" splits the batch, and a pipeline needs '
+                "`stages` instead of an axis."
+            )
+            warnings.warn_explicit(message, ProgramWarning, *user_source())
 
 
 def _offload(partitioner: Partitioner) -> None:

@@ -74,7 +74,10 @@ class Trainer:
         **session_options: Any,
     ) -> None:
         self._plan, self._options = checked_plan(Plan() if plan is None else plan), session_options
-        inspect.signature(Session).bind(None, **session_options)
+        for name in sorted(session_options.keys() - inspect.signature(Session).parameters.keys()):
+            is_field = name in inspect.signature(Plan).parameters
+            cure = f" It is a field of the plan: `parallel.Plan({name}=...)`." * is_field
+            raise TypeError(f"A Trainer ({user_source()}) takes no argument `{name}`.{cure}")
         self._objective = Objective.of(loss, model, batch, state, key, trainable, is_abstract=False)
         self._program = build(self._objective, self._plan, checked_optimizer(optimizer))
         # An evaluation gets its values from the step's variables, so none is kept twice.
@@ -174,19 +177,21 @@ class Trainer:
         """
         self.session.save(path)
 
-    def load(self, path: str | os.PathLike[str]) -> None:
+    def load(self, path: str | os.PathLike[str], *, strict: bool = True) -> None:
         """Resume training from a file that `save` has written, under this plan or any other.
 
         A dynamic loss scale continues from the file's, or starts afresh if the file has none.
 
         Args:
             path: The safetensors file to read.
+            strict: If false, arrays that only the file or only this Trainer has are left alone, as
+                when the optimiser has changed.
 
         Raises:
             CheckpointError: If the file is damaged or does not fit. Nothing is changed then.
         """
         first = dict(zip(scaling.NAMES, scaling.FIRST))
-        self.session._load(path, optional=first)
+        self.session._load(path, first, strict)
 
     @functools.cached_property
     def _evaluation(self) -> tuple[Program, Session]:

@@ -44,7 +44,7 @@ def evaluate(
             return culprits.evaluate(jaxpr, xs)
         return [*map(jnp.asarray, jaxpr_as_fun(jaxpr)(*xs))], None
 
-    if op.graph.ir.replication_factor == 1 or not (operator.leaves_jax or _has_rbg_keys(jaxpr)):
+    if op.graph.ir.replication_factor == 1 or not (operator.leaves_jax or _defies_vmap(jaxpr)):
         results, culprit = function(None, inputs)
     else:
         # Packed replicas run the op one by one. Passing the index makes each have its effects, even
@@ -68,10 +68,13 @@ def _with_precision(jaxpr: ClosedJaxpr, precision: lax.Precision) -> ClosedJaxpr
     return map_equations(edit, jaxpr)
 
 
-def _has_rbg_keys(jaxpr: ClosedJaxpr) -> bool:
-    """Return whether a jaxpr uses "rbg" keys. `vmap` would use only the first replica's key."""
+def _defies_vmap(jaxpr: ClosedJaxpr) -> bool:
+    """Return whether a jaxpr has to run on packed replicas one by one.
+
+    Of "rbg" keys, `vmap` would use only the first replica's. Most ragged products it refuses.
+    """
     return any(
-        equation.primitive.name == "rng_bit_generator"
+        equation.primitive.name in ("rng_bit_generator", "ragged_dot_general")
         or any("rbg" in str(getattr(v.aval, "dtype", "")) for v in equation.invars)
         for equation in equations_in(jaxpr)
     )

@@ -124,6 +124,7 @@ class _Draft:
         first has those that take gradients, and the second those that take values.
         """
         graph = self._graph.ir.add_derived_graph(self.stage.graph, "bwd")
+        graph._is_gradient = True
         seeds: dict[Tensor, Tensor] = {}
         kept = Copier(graph)
         replay = Replay(graph, given.__contains__, kept.tensor)

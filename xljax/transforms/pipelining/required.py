@@ -74,7 +74,7 @@ def _check(tensors: Sequence[Tensor], stages: Sequence[BoundStage], where: str) 
             raise ProgramError(f"{where} lists {t.describe()}, which is passed to no stage.")
         if t in state:
             raise ProgramError(f"{where} lists {t.describe()}, which {state[t].name} updates.")
-        if not t.dtype.is_floating_point or t.dtype.is_float8:
+        if not (t.dtype.is_floating_point or t.dtype.is_complex) or t.dtype.is_float8:
             raise ProgramError(f"{where} lists {t.describe()}, whose gradients cannot be added up.")
     if tensors and not stages[-1].graph.outputs:
         raise ProgramError(f"{where} needs a loss, but {stages[-1].name} has no output.")
