@@ -153,7 +153,8 @@ class Replicas:
             rows = rows[0, ...]
         if self.spans_instances:
             return jax.make_array_from_process_local_data(self._sharding(key), rows)
-        return jax.device_put(rows, self._sharding(key))
+        # Otherwise JAX would hold all of an upload's arrays until the first run had ended.
+        return jax.device_put(rows, self._sharding(key)).block_until_ready()
 
     def get(
         self, key: Key, array: Array, replicas: Sequence[int] | None = None, part: Any = ...
