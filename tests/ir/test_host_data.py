@@ -133,3 +133,8 @@ def test_a_scale_out_of_range_is_refused():
 def test_a_scale_is_an_integer():
     with pytest.raises(TypeError, match="`log2_scale` .* must be an integer, but is 1.5"):
         to_fp8([1.0], float8_143, log2_scale=1.5)
+
+
+@pytest.mark.parametrize("scale", [np.int8(1), np.array(1), np.array([1])])
+def test_a_scale_may_be_an_array_of_one_integer(scale):
+    assert from_fp8(to_fp8([1.0], float8_143, scale), xljax.float32, scale).tolist() == [4]

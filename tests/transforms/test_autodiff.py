@@ -340,6 +340,15 @@ def test_a_tensor_for_a_list_and_a_graph_for_an_info_are_refused(ir):
         transforms.recompute(graph)
 
 
+def test_supplied_gradients_may_be_an_iterator_of_pairs(ir):
+    info = autodiff(callee := graph_of(lambda x: -x))
+    caller = graph_of(lambda x: ops.call(callee, x))
+    infos = autodiff(
+        caller, called_graphs_grad_info=zip([callee], [info]), return_all_grad_graphs=True
+    )
+    assert infos[callee] is info
+
+
 def test_an_info_for_a_graph_or_for_a_dict_is_refused(ir):
     info = autodiff(graph_of(lambda x: -x))
     with pytest.raises(TypeError, match="takes a Graph"):

@@ -265,7 +265,7 @@ def check_log2_range(log2_scale: int) -> None:
     """Raise unless float8 hardware can scale by this power of two."""
     if not -32 <= log2_scale < 32:
         raise ValueError(f"`log2_scale` must be in the range [-32, 32), but is {log2_scale}.")
-    as_integer("log2_scale", log2_scale)
+    as_integer("log2_scale", np.asarray(log2_scale).item())
 
 
 def to_device_type(array: np.ndarray, dtype: dtypes.dtype) -> np.ndarray:

@@ -20,7 +20,11 @@ class ReplicatedTensorSharding(enum.Enum):
 
 @dataclass(frozen=True)
 class TensorLocation:
-    """The memory that holds a variable, and whether it is sharded."""
+    """Where a variable is kept.
+
+    `storage` is the memory that holds it, and `replicated_tensor_sharding` says whether it is
+    sharded over replicas.
+    """
 
     storage: TensorStorage = TensorStorage.OnChip
     replicated_tensor_sharding: ReplicatedTensorSharding = ReplicatedTensorSharding.Off

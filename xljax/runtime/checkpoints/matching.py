@@ -18,7 +18,10 @@ Names: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]
 
 
 class LoadResult(NamedTuple):
-    """What `Session.load` could not match. Both lists are empty after a strict load."""
+    """What `Session.load` could not match. Both lists are empty after a strict load.
+
+    `missing` names the variables that got no value, and `unused` the arrays that no variable took.
+    """
 
     missing: list[str]
     """The names of the variables that got no value."""

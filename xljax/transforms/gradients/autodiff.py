@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal, overload
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, overload
 
 from xljax.analysis.checks.nesting import check_nesting
 from xljax.errors import ProgramError
@@ -104,7 +104,9 @@ def autodiff(
         raise ProgramError(
             f"No gradient of {graph.describe()} is required ({get_current_context().source()})."
         )
-    supplied = called_graphs_grad_info or {}
+    supplied: Any = called_graphs_grad_info or {}
+    if isinstance(supplied, Iterator):  # pairs, as from `zip`, which the check would use up
+        supplied = [*supplied]
     if isinstance(supplied, GradGraphInfo) or any(isinstance(x, GradGraphInfo) for x in supplied):
         raise TypeError(
             f"`called_graphs_grad_info` ({get_current_context().source()}) takes a dict from each "
