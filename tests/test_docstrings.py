@@ -3,6 +3,7 @@
 import doctest
 import inspect
 import re
+from enum import Enum
 
 import jax
 import jax.numpy as jnp
@@ -42,14 +43,22 @@ def test_an_example_gives_what_it_shows(value, tmp_path, monkeypatch):
 
 def unmentioned(function):
     """Return the parameters that a docstring leaves out. An in-place form may name its twin."""
-    words = set(re.findall(r"\w+", inspect.getdoc(function) or ""))
+    constructor = vars(function).get("__init__")
+    text = (inspect.getdoc(function) or "") + ((constructor and constructor.__doc__) or "")
+    words = set(re.findall(r"\w+", text))
     if function.__name__.endswith("_") and function.__name__[:-1] in words:
         return []
-    return [name for name in inspect.signature(function).parameters if name not in {"self", *words}]
+    names = inspect.signature(function).parameters
+    return [name for name in names if name not in {"self", *words} and not name.startswith("_")]
 
 
-def test_each_function_mentions_all_its_parameters():
-    missing = {path: unmentioned(f) for f, path in PATHS.items() if inspect.isfunction(f)}
+def is_called_by_users(value):
+    made_by_xljax = xljax.device.Executable, xljax.ops.CallSiteInfo, xljax.parallel.Comparison
+    return inspect.isfunction(value) or not issubclass(value, (Enum, Exception, *made_by_xljax))
+
+
+def test_each_function_and_class_mentions_all_its_parameters():
+    missing = {path: unmentioned(f) for f, path in PATHS.items() if is_called_by_users(f)}
     assert {path: names for path, names in missing.items() if names} == {}
 
 

@@ -181,6 +181,18 @@ def test_watching_a_tensor_of_a_graph_with_several_versions_asks_for_one():
         xljax.Session(wide, "ipu_model", watch=callee.outputs[0])
 
 
+def test_a_branchs_input_and_the_tensor_that_is_passed_to_it_can_both_be_watched():
+    with xljax.Ir().main_graph as graph:
+        x = xljax.variable([1.0, 2.0])
+        passed = x * 2
+        then, other = (graph.ir.create_graph(lambda t, k=k: t * k, passed) for k in (3, 5))
+        store(*ops.conditional(xljax.variable(True), then, other, [passed], [passed]))
+    wide = parallel.partition(graph.ir, {"data": 2}, {x: P("data")})
+    with xljax.Session(wide, "ipu_model", watch=[passed, *then.inputs]) as session:
+        session.run()
+    assert [values.ravel().tolist() for values in session.watched.values()] == [[2, 4], [2, 4]]
+
+
 def test_a_split_output_can_receive_the_next_run():
     with xljax.Ir().main_graph as graph:
         xs = xljax.h2d_stream((3, 2), xljax.float32)

@@ -88,7 +88,7 @@ class ShardTracer:
     Attributes:
         groups: The groups that have been traced so far, by id.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir(replication=4)
         >>> with ir.main_graph:
         ...     w, shard = xljax.replica_sharded_variable(np.zeros((2, 4), np.float32))

@@ -46,7 +46,7 @@ def custom_op(fn: Callable[..., Any]) -> Callable[..., Any]:
         TypeError: If `fn` is not callable.
         ProgramError: From a call, if JAX cannot trace `fn`. The graph is then as it was.
 
-    Example:
+    Examples:
         >>> @xljax.custom_op
         ... def largest(x, count):
         ...     return jnp.sort(x)[-count:]

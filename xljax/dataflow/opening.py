@@ -78,7 +78,7 @@ def open_custom_ops(root: Graph | Ir) -> None:
     Raises:
         TypeError: If `root` is neither a Graph nor an Ir.
 
-    Example:
+    Examples:
         >>> @xljax.custom_op
         ... def layer(x, w):
         ...     return jnp.tanh(x @ w)

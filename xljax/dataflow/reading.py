@@ -106,7 +106,7 @@ class ProgramReader(Reader):
 
     def value_for(self, t: Tensor) -> Value:
         """Return a new value with a tensor's type, name and placement."""
-        return self.name_after(Value(type_of_tensor(t), stands_for=(t,)), t)
+        return self.name_after(Value(type_of_tensor(t)), t)
 
     def name_after(self, value: Value, t: Tensor) -> Value:
         """Give an unnamed value a tensor's name and placement, and return it. Skip constants."""
@@ -173,7 +173,7 @@ class ProgramReader(Reader):
         self, builder: Builder, graph: Graph, arguments: Sequence[Value]
     ) -> tuple[list[Value], list[Value]]:
         """Add a graph's nodes. Return its outputs and the final values of its inputs."""
-        frame = _Frame(builder, self, dict(zip(graph.inputs, arguments)))
+        frame = _Frame(builder, self, {t: v.stand_for(t) for t, v in zip(graph.inputs, arguments)})
         # A backward pass may compute a named value again, but the name is the forward one's.
         kept, self.keeps_names = self.keeps_names, self.keeps_names and not graph._is_gradient
         frame.run(self.schedules[graph])

@@ -36,7 +36,7 @@ class Engine:
     Args:
         executable: The result of `compile`.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     result = xljax.d2h_stream((), xljax.int32)

@@ -16,7 +16,7 @@ class DeviceManager:
     Devices are numbered as in a rack of 64 IPUs: 0 to 63 have one IPU, 64 to 95 two, and so on up
     to 126, which has all. Each further id has twice as many as the one before.
 
-    Example:
+    Examples:
         >>> with xljax.device.DeviceManager().acquire(xljax.device.Target(num_ipus=2)) as device:
         ...     device.id, device.is_attached
         (64, True)

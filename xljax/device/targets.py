@@ -41,7 +41,7 @@ class Target:
         ProgramError: The architecture is unknown, or a number is out of range.
         TypeError: `sync_pattern` is not a SyncPattern.
 
-    Example:
+    Examples:
         >>> print(xljax.device.Target(num_ipus=4))
         4 x ipu2 with 1472 tiles and the sync pattern FULL
     """

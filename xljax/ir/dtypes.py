@@ -103,7 +103,7 @@ class dtype:
         Raises:
             ValueError: No dtype corresponds to it.
 
-        Example:
+        Examples:
             >>> [xljax.dtype.as_dtype(x).name for x in (float, "int8", np.zeros(2), jnp.bfloat16)]
             ['float32', 'int8', 'float64', 'bfloat16']
         """

@@ -30,7 +30,7 @@ class Graph(GraphEditing):
     The methods that edit it directly, such as `add_op`, `connect` and `erase`, are for writing
     transforms.
 
-    Example:
+    Examples:
         >>> spec = xljax.TensorSpec((2, 3), xljax.float32)
         >>> graph = xljax.Ir().create_graph(lambda x, y: ops.exp(x) + y, spec, spec)
         >>> [t.name for t in graph.inputs], [op.operator.name for op in graph.ops]

@@ -20,7 +20,7 @@ class ReplicaGrouping:
     `Ir.replica_grouping` and `Ir.replica_grouping_from_assignments` make them. A collective
     communicates within each group, and a variable starts with one value for each group.
 
-    Example:
+    Examples:
         >>> pairs = xljax.Ir(replication=6).replica_grouping(group_size=2)
         >>> pairs.assignment, pairs.ranks()
         ([0, 0, 1, 1, 2, 2], [0, 1, 0, 1, 0, 1])

@@ -48,7 +48,7 @@ class Ir:
     Raises:
         ValueError: The number is not an integer from 1 to 512.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     y = xljax.variable([1.0, 2.0]) * 3.0
@@ -158,7 +158,7 @@ class Ir:
             TypeError: `fn` is not a function or a Module, or a list mixes tensors and other values.
             ValueError: The arguments do not fit the signature, or a result is not a tensor.
 
-        Example:
+        Examples:
             >>> ir = xljax.Ir()
             >>> with ir.main_graph:
             ...     x = xljax.variable([1, 2])
@@ -179,7 +179,7 @@ class Ir:
         there, in any graph. What an undone block made cannot be used. Transactions can nest.
         The variables' values, the options and the graphs' hooks are not restored.
 
-        Example:
+        Examples:
             >>> ir = xljax.Ir()
             >>> try:
             ...     with ir.main_graph, ir.transaction():
@@ -250,7 +250,7 @@ class Ir:
             ValueError: `stride * group_size` does not divide the number of replicas.
             TypeError: One of the two is not an integer.
 
-        Example:
+        Examples:
             >>> ir = xljax.Ir(replication=4)
             >>> ir.replica_grouping(group_size=2).groups
             ((0, 1), (2, 3))
@@ -266,7 +266,7 @@ class Ir:
             ValueError: There is not one entry for each replica, the groups differ in size, or they
                 do not first appear in the order 0, 1, 2 and so on.
 
-        Example:
+        Examples:
             >>> xljax.Ir(replication=4).replica_grouping_from_assignments([0, 1, 1, 0]).groups
             ((0, 3), (1, 2))
         """

@@ -76,7 +76,7 @@ class TensorSpec(Mapping[str, Any]):
         TypeError: A shape is not a sequence of integers.
         ValueError: The dtype is unknown.
 
-    Example:
+    Examples:
         >>> spec = xljax.TensorSpec((2, 3), xljax.float16)
         >>> print(spec, spec.nelms, spec.nbytes)
         float16[2, 3] 6 12

@@ -33,7 +33,7 @@ class Tensor(TensorSyntax, TensorMisuse):
 
     Tensors compare and hash by identity, never element by element.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph:
         ...     x = xljax.variable(np.ones((4, 3)))
         ...     y = (x.T @ x + 1)[:2]
@@ -167,7 +167,7 @@ class TensorByRef(Tensor):
 
     In-place ops on such an input change the caller's tensor, and not a copy of it.
 
-    Example:
+    Examples:
         >>> def increment(counter: xljax.TensorByRef):
         ...     counter += 1
         >>> ir = xljax.Ir()

@@ -48,7 +48,7 @@ class Relu(Unary):
 def relu(t: Tensor) -> Tensor:
     """Return `max(t, 0)`, element by element. A NaN stays NaN, and the gradient at 0 is 0.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     x = xljax.constant([-1.0, 0.0, 2.0])
@@ -186,7 +186,7 @@ def softmax(t: Tensor, axis: int) -> Tensor:
     Raises:
         ProgramError: If `axis` is out of range.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     logits = xljax.constant(np.zeros((2, 2)))

@@ -61,7 +61,7 @@ def add(lhs: Tensor, rhs: Tensor) -> Tensor:
     Raises:
         ProgramError: If the dtypes differ or the shapes do not broadcast.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     x = xljax.constant([[1, 2], [3, 4]])
@@ -80,7 +80,7 @@ def add_(lhs: Tensor, rhs: Tensor) -> Tensor:
     Raises:
         ProgramError: If the dtypes differ or `rhs` does not broadcast to the shape of `lhs`.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     total = xljax.variable(0)
@@ -171,7 +171,7 @@ def div(lhs: Tensor, rhs: Tensor) -> Tensor:
     Raises:
         ProgramError: If the dtypes differ or the shapes do not broadcast.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     y = ops.div(xljax.constant([7, -7]), xljax.constant(2))
@@ -291,7 +291,7 @@ def increment_mod(t: Tensor, increment: float, modulus: float) -> Tensor:
     Returns:
         A tensor with the shape and dtype of `t`. Its sign is that of `t + increment`.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     y = ops.increment_mod(xljax.constant([0, 1, 2]), increment=1, modulus=3)
@@ -363,7 +363,7 @@ def scaled_add(X: Tensor, Y: Tensor, a: Factor = 1.0, b: Factor = 1.0) -> Tensor
         ProgramError: At compile time, if `X` and `Y` have different numbers of elements, or a
             factor is not a scalar.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     weights, gradient = xljax.constant([1.0, 2.0]), xljax.constant([4.0, -4.0])

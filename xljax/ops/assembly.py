@@ -60,7 +60,7 @@ def concat(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
         TypeError: If the dtypes differ.
         ProgramError: If the shapes do not agree, or `axis` is out of range.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     left, right = xljax.constant([[1], [2]]), xljax.constant([[3, 4], [5, 6]])
@@ -117,7 +117,7 @@ def stack(ts: Iterable[Tensor], axis: int = 0) -> Tensor:
         TypeError: If the dtypes differ.
         ProgramError: If the shapes differ, or `axis` is out of range.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     y = ops.stack([xljax.constant([1, 2]), xljax.constant([3, 4])], axis=1)
@@ -178,7 +178,7 @@ def split(t: Tensor, splits: int | Iterable[int], axis: int = 0) -> list[Tensor]
         ProgramError: If the sizes are negative or do not sum to the length of the axis, or `axis`
             is out of range.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph:
         ...     x = xljax.constant(np.zeros((2, 6)))
         ...     print([part.shape for part in ops.split(x, 3, axis=1)])
@@ -238,7 +238,7 @@ def pad(t: Tensor, pad_width: Any, mode: PadMode = "constant", value: float = 0)
         ValueError: If a width is negative, the number of pairs is wrong, `mode` is unknown, or a
             `value` other than 0 is given with a mode that does not use it.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     x = xljax.constant([1, 2, 3])

@@ -57,7 +57,7 @@ def cast(t: Tensor, data_type: dtypes.dtype) -> Tensor:
         TypeError: If `data_type` is a float8 type. Use `pow2scale_cast_to_fp8` for those.
         ValueError: If `data_type` names no dtype.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     y = ops.cast(xljax.constant([1.9, -1.9]), xljax.int32)

@@ -169,7 +169,7 @@ def conv(
             `padding` or `dilation` has the wrong length, if a stride or dilation is below 1, or if
             an operand is float8, which needs `conv_pow2scaled`.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph:
         ...     images = xljax.constant(np.zeros((8, 3, 32, 32)))
         ...     weight = xljax.variable(np.zeros((16, 3, 3, 3)))
@@ -334,7 +334,7 @@ def conv_transpose(
             stride or dilation is below 1, or if an operand is float8, which needs
             `conv_transpose_pow2scaled`.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph:
         ...     images = xljax.constant(np.zeros((8, 16, 4, 4)))
         ...     weight = xljax.variable(np.zeros((16, 3, 2, 2)))

@@ -59,7 +59,7 @@ def init(
     Raises:
         ValueError: If `init_type` is unknown.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     zeros = ops.init((2,), xljax.float32)
@@ -162,7 +162,7 @@ def ipu_copy(t: Tensor, destination: int, source: int | None = None) -> Tensor:
     Raises:
         ValueError: If `source` is not given and no op has placed `t` on an IPU yet.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph:
         ...     with xljax.ipu(0):
         ...         x = ops.init((2,), xljax.float32)

@@ -90,7 +90,7 @@ def dynamic_slice(
             length. At compile time, if `index` has the wrong number of elements or the window is
             larger than `t`.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     x, start = xljax.constant([10, 11, 12, 13]), xljax.variable([1])
@@ -161,7 +161,7 @@ def dynamic_update(
         ProgramError: At compile time, if `t_update` does not fit the window, or for any of the
             reasons that `dynamic_slice` gives.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     cache, position = ops.init((3, 2), xljax.int32), xljax.variable([1])

@@ -126,7 +126,7 @@ def host_load(h2d_stream: HostToDeviceStream, name: str | None = None) -> Tensor
         ValueError: If the stream belongs to another Ir.
         RunError: From `Session.run`, if the stream is read more often than it has rows.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     inputs = xljax.h2d_stream((2,), xljax.float32)
@@ -157,7 +157,7 @@ def host_store(d2h_stream: DeviceToHostStream, t: Tensor) -> None:
         ValueError: If `t` does not fit the stream, or the stream belongs to another Ir.
         RunError: From `Session.run`, if the stream is written more often than it has rows.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> ir.num_host_transfers = 2
         >>> with ir.main_graph, xljax.in_sequence():
@@ -232,7 +232,7 @@ def remote_load(
             of range.
         RunError: From `Session.run`, if any other `offset` is out of range.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph, xljax.in_sequence():
         ...     buffer = xljax.remote_buffer((2,), xljax.int32, entries=4)

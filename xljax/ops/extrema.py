@@ -114,7 +114,7 @@ def clip(t: Tensor, min: float = float("-inf"), max: float = float("inf")) -> Te
     Returns:
         A tensor with the shape and dtype of `t`.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     y = ops.clip(xljax.constant([-3.0, 0.5, 3.0]), min=-1, max=1)

@@ -117,7 +117,7 @@ def pow2scale_cast_to_fp8(t: Tensor, log2_scale: Tensor, data_type: dtypes.dtype
         DeviceError: From `Session.run`, if `log2_scale` is out of range and
             `ir.options.check_log2_scale` is on.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     x, scale = xljax.constant([0.75, -1000.0]), xljax.constant(-3)

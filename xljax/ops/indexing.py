@@ -74,7 +74,7 @@ def gather(
     Raises:
         ProgramError: If `axis` is out of range or, at compile time, the indices are not integers.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     table = xljax.constant([[1, 2], [3, 4], [5, 6]])
@@ -116,7 +116,7 @@ def groupedgather(
         ProgramError: If `axis` is out of range or holds the groups. At compile time, if the indices
             are not integers, or `group_size` is neither 1 nor the size of axis 0 of both operands.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     tables, indices = xljax.constant([[1, 2, 3], [4, 5, 6]]), xljax.constant([[2], [0]])
@@ -197,7 +197,7 @@ def onehot(t: Tensor, num_classes: Tensor, values: Tensor, axis: int) -> Tensor:
         ProgramError: If `num_classes` is negative or not such a tensor, or `axis` is out of range.
             At compile time, if `t` does not hold integers or `values` does not have two elements.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     labels, off_on = xljax.constant([2, 0]), xljax.constant([0.0, 1.0])

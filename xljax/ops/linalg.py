@@ -93,7 +93,7 @@ def matmul(
             broadcast, or an operand is float8, which needs `matmul_pow2scaled`.
         ValueError: If `partials_type` is not one of the three floats.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     x, w = xljax.constant([[1.0, 2.0]]), xljax.variable([[1.0, 0.0], [10.0, 1.0]])
@@ -227,7 +227,7 @@ def einsum(subscripts: str, *operands: Tensor) -> Tensor:
         ValueError: If `subscripts` is malformed, or is for another number of operands.
         ProgramError: If the shapes do not fit the subscripts, or the dtypes differ or are float8.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph:
         ...     queries = xljax.constant(np.zeros((2, 5, 8)))
         ...     keys = xljax.constant(np.zeros((2, 7, 8)))

@@ -213,7 +213,7 @@ def where(condition: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
     Raises:
         ProgramError: If the dtypes of `lhs` and `rhs` differ, or the shapes do not broadcast.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     keep, scores = xljax.constant([True, False, True]), xljax.constant([1.0, 2.0, 3.0])

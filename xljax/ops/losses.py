@@ -151,7 +151,7 @@ def nll_loss(
         ValueError: If `reduction` is unknown.
         ProgramError: If `labels` has the wrong shape or does not hold integers.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     probs = xljax.constant([[0.5, 0.5], [0.9, 0.1]])
@@ -215,7 +215,7 @@ def nll_loss_with_softmax_grad(
         ValueError: If `reduction` is unknown.
         ProgramError: At compile, if `labels` or `loss_grad` has the wrong number of elements.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     probs = ops.softmax(xljax.constant([[0.0, 0.0]]), axis=-1)

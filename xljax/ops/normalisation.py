@@ -129,7 +129,7 @@ def layer_norm(t: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Te
     Raises:
         ProgramError: If `t` is a scalar or, at compile, if the shapes do not fit.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     weight, bias = xljax.variable([1.0, 1.0]), xljax.variable([0.0, 10.0])
         ...     y = ops.layer_norm(xljax.variable([[1.0, 5.0]]), weight, bias)

@@ -60,7 +60,7 @@ def argmax(t: Tensor, dim: int = 0, keepdim: bool = False) -> Tensor:
     Raises:
         ProgramError: If `dim` is out of range.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     y = ops.argmax(xljax.variable([[1, 9, 9], [7, 2, 3]]), dim=1)
         >>> with xljax.Session(main.ir, watch=[y]) as session:
@@ -208,7 +208,7 @@ def topk(
     Raises:
         ProgramError: If `axis` is out of range, or `k` is negative or larger than that axis.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     t = xljax.variable([3, 8, 1, 5])
         ...     values, indices = ops.topk(t, 2, axis=0, largest=True, sorted=True)
@@ -262,7 +262,7 @@ def histogram(t: Tensor, levels: Iterable[float], absolute_of_input: bool) -> Te
         ValueError: If the levels are not strictly increasing.
         ProgramError: If `t` has another dtype.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     counts = ops.histogram(xljax.variable([-3.0, 0.0, 0.5, 7.0]), [0, 1], False)
         >>> with xljax.Session(main.ir, watch=[counts]) as session:

@@ -149,7 +149,7 @@ def average_pool(
         ProgramError: If `kernel_size` does not match the spatial axes, or a size, stride or
             dilation is not positive. At compile, for unsupported `out_pads` or `in_dilations`.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     y = ops.average_pool(xljax.variable([[[1.0, 3.0, 8.0]]]), (2,), padding=(1, 0))
         >>> with xljax.Session(main.ir, watch=[y]) as session:
@@ -265,7 +265,7 @@ def max_pool(
             is not positive, or `storage_order` is not `"row"`. At compile, for unsupported
             `out_pads` or `in_dilations`.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     image = xljax.variable(np.arange(16.0).reshape(1, 1, 4, 4))
         ...     y = ops.max_pool(image, kernel_size=(2, 2), stride=(2, 2))

@@ -151,7 +151,7 @@ def print_tensor(
         KeyError: If `float_format` is unknown.
         ValueError: If a count is negative, or a separator or bracket is not a single character.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     _ = ops.print_tensor(xljax.variable([0.5, 1 / 3]), "h", digits=2)
         >>> with xljax.Session(main.ir) as session:

@@ -100,7 +100,7 @@ def random_uniform(
         ValueError: If `shape` has a negative size.
         ProgramError: At compile, if the seed is not two integers or `dtype` is none of those.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     y = ops.random_uniform(xljax.variable([1, 2], xljax.uint32), (100,), low=2, high=3)
         >>> with xljax.Session(main.ir, watch=[y]) as session:
@@ -198,7 +198,7 @@ def dropout(t: Tensor, seed_tensor: Tensor, p: float) -> Tensor:
         ProgramError: At compile, if `p` is out of range, the seed is not two integers or `t` has
             another dtype.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     seed = xljax.variable([1, 2], xljax.uint32)
         ...     y = ops.dropout(xljax.variable(np.ones(100)), seed, p=0.75)
@@ -280,7 +280,7 @@ def split_random_seed(seed: Tensor, n: int = 2) -> tuple[Tensor, ...]:
     Raises:
         ValueError: If `seed` has another shape or dtype, or `n` is negative.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     seed = xljax.variable([1, 2], xljax.uint32)
         ...     seed, for_noise = ops.split_random_seed(seed)

@@ -95,7 +95,7 @@ def sum(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     Raises:
         ProgramError: If an axis is out of range.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     t = xljax.variable([[1, 2], [3, 4]])
         ...     total, rows = ops.sum(t), ops.sum(t, axis=-1, keepdims=True)
@@ -132,7 +132,7 @@ def mean(t: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     Raises:
         ProgramError: If an axis is out of range.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     y = ops.mean(xljax.variable([[1.0, 2.0], [3.0, 5.0]]), axis=0)
         >>> with xljax.Session(main.ir, watch=[y]) as session:
@@ -381,7 +381,7 @@ def cumsum(t: Tensor, dim: int = 0) -> Tensor:
     Raises:
         ProgramError: If `dim` is out of range.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     y = ops.cumsum(xljax.variable([1, 2, 3]))
         >>> with xljax.Session(main.ir, watch=[y]) as session:

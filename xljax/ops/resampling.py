@@ -153,7 +153,7 @@ def interpolate(
         ProgramError: If `scale_factor` does not have a positive entry for each axis. At compile,
             for `"tf_crop_and_resize"`, which is not supported.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     y = ops.interpolate(xljax.variable([0.0, 4.0]), (2,), mode="linear")
         >>> with xljax.Session(main.ir, watch=[y]) as session:

@@ -127,7 +127,7 @@ def scatter(
     Raises:
         ProgramError: At compile, if `axis` is out of range, or the shapes or dtypes do not fit.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     t = xljax.variable([0, 0, 0, 0])
         ...     y = ops.scatter(t, xljax.constant([3, 1]), xljax.constant([7, 8]))
@@ -270,7 +270,7 @@ def scatter_reduce(
         ProgramError: If `axis` is out of range or `indices` does not fit `data`. At compile, if the
             indices are not integers or the data does not fit `initial_values`.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     data, bins = xljax.variable([1, 2, 4]), xljax.constant([2, 0, 2])
         ...     y = ops.scatter_reduce(data, bins, "sum", axis_size=3)

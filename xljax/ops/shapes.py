@@ -79,7 +79,7 @@ def reshape(t: Tensor, shape: Iterable[int]) -> Tensor:
         ValueError: If more than one size is -1, one is below -1, or one is 0 and `t` is not empty.
         ProgramError: If the shape holds another number of elements than `t`.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph:
         ...     ops.reshape(xljax.variable(np.zeros((2, 6))), (3, -1)).shape
         (3, 4)
@@ -133,7 +133,7 @@ def unsqueeze(t: Tensor, axes: int | Iterable[int]) -> Tensor:
     Raises:
         ValueError: If a position is repeated or out of range.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph:
         ...     ops.unsqueeze(xljax.variable(np.zeros((2, 3))), (0, -1)).shape
         (1, 2, 3, 1)
@@ -193,7 +193,7 @@ def transpose(t: Tensor, permutation: Iterable[int] | None = None) -> Tensor:
         ValueError: If an axis is out of range.
         ProgramError: If `permutation` does not name each axis exactly once.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph:
         ...     ops.transpose(xljax.variable(np.zeros((2, 3, 4))), (2, 0, 1)).shape
         (4, 2, 3)

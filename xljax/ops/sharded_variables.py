@@ -54,7 +54,7 @@ def replica_sharded_variable(
         ValueError: If there is only one replica, `shard_over` does not divide the group size, or
             the current graph is not the main graph.
 
-    Example:
+    Examples:
         >>> with xljax.Ir(replication=4).main_graph:
         ...     whole, shard = xljax.replica_sharded_variable(np.zeros((2, 6)))
         >>> whole.shape, shard.shape, shard.meta_shape

@@ -114,7 +114,7 @@ def slice(
         ValueError: If the lists differ in length, or a step is 0.
         ProgramError: If an axis is out of range or repeated.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     y = ops.slice(xljax.variable([[0, 1, 2, 3], [4, 5, 6, 7]]), start=1, step=2, axis=1)
         >>> with xljax.Session(main.ir, watch=[y]) as session:
@@ -130,7 +130,7 @@ def slice_(
 ) -> Tensor:
     """Return what `slice` does, but as a view: an in-place write to it changes `t` too.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main, xljax.in_sequence():
         ...     t = xljax.variable([1, 2, 3])
         ...     tail = ops.slice_(t, start=1)

@@ -22,11 +22,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Cost:
-    """The estimated cost of one training step under a plan. All bytes are for one replica."""
+    """The estimated cost of one training step under a plan. All bytes are for one replica.
+
+    Attributes:
+        plan: The plan.
+        report: The full estimate of the plan's program.
+    """
 
     plan: Plan
     report: Report
-    """The full estimate of the plan's program."""
 
     @property
     def ipus(self) -> int:
@@ -151,7 +155,7 @@ def compare(
         TypeError: If `plans` is empty, or is not a dict of plans.
         ValueError: If a plan cannot work. The message names the plan and its field.
 
-    Example:
+    Examples:
         >>> import optax
         >>> def loss(w, x):
         ...     return jnp.mean((x @ w) ** 2)

@@ -62,7 +62,7 @@ def partition(ir: Ir, mesh: Mapping[str, int], specs: Mapping[Any, PartitionSpec
         ValueError: If a spec does not fit its tensor or the mesh, or `ir` has several replicas.
         ProgramError: If the program could not be compiled as it is.
 
-    Example:
+    Examples:
         >>> from jax.sharding import PartitionSpec as P
         >>> with xljax.Ir().main_graph as main:
         ...     xs = xljax.h2d_stream((4,), xljax.float32)

@@ -33,11 +33,32 @@ class Plan:
     micro-batch has its own batch statistics, its own random masks and, unless the `Loss` has a
     weight, an equal share in a masked mean.
 
+    Attributes:
+        mesh: The grid of replicas, as the size of each axis, such as `{"data": 2, "tensor": 2}`.
+        split: How weights are split. Each key is an `fnmatch` pattern for dotted paths in the
+            model, such as `layers.0.weight`. The first pattern that matches a weight applies to it.
+        batch: How each array of the batch is split. By default its rows are split along `"data"`,
+            if the mesh has that axis.
+        shard: `"optimizer"` divides the gradients and the optimiser's state along `"data"`, as ZeRO
+            does. `"parameters"` also divides the parameters, and gathers them for each use, as FSDP
+            does.
+        offload: Whether the parameters, gradients and optimiser's state are kept in remote buffers.
+        stages: The number of IPUs in each replica, which work as a pipeline.
+        micro_batches: The number of parts into which a batch's rows are cut. Their gradients are
+            accumulated.
+        recompute: Whether activations are computed again in the backward pass, instead of being
+            kept.
+        dtype: The type, such as bfloat16, that the model's and the batch's floats are cast to for
+            the loss. The stored parameters and their updates keep their own types.
+        loss_scale: A factor for the loss, so that small gradients survive in float16. With
+            `"dynamic"`, a step that overflows is skipped and halves the factor, and 2,000 good
+            steps in a row double it.
+
     Raises:
         TypeError: If `mesh` is not a dict of sizes by name.
         ValueError: If a field has no valid value, or does not fit the mesh. The message names it.
 
-    Example:
+    Examples:
         >>> from jax.sharding import PartitionSpec as P
         >>> plan = parallel.Plan(
         ...     mesh={"data": 2, "tensor": 4},
@@ -50,30 +71,15 @@ class Plan:
     """
 
     mesh: Mapping[str, int] = field(default_factory=dict)
-    """The grid of replicas, as the size of each axis, such as `{"data": 2, "tensor": 2}`."""
     split: Mapping[str, PartitionSpec] = field(default_factory=dict)
-    """How weights are split. Each key is an `fnmatch` pattern for dotted paths in the model, such
-    as `layers.0.weight`. The first pattern that matches a weight applies to it."""
     batch: PartitionSpec | None = None
-    """How each array of the batch is split. By default its rows are split along `"data"`, if the
-    mesh has that axis."""
     shard: Literal["optimizer", "parameters"] | None = None
-    """`"optimizer"` divides the gradients and the optimiser's state along `"data"`, as ZeRO does.
-    `"parameters"` also divides the parameters, and gathers them for each use, as FSDP does."""
     offload: bool = False
-    """Whether the parameters, gradients and optimiser's state are kept in remote buffers."""
     stages: int = 1
-    """The number of IPUs in each replica, which work as a pipeline."""
     micro_batches: int = 1
-    """The number of parts into which a batch's rows are cut. Their gradients are accumulated."""
     recompute: bool = False
-    """Whether activations are computed again in the backward pass, instead of being kept."""
     dtype: Any = None
-    """The type, such as bfloat16, that the model's and the batch's floats are cast to for the loss.
-    The stored parameters and their updates keep their own types."""
     loss_scale: float | Literal["dynamic"] | None = None
-    """A factor for the loss, so that small gradients survive in float16. With `"dynamic"`, a step
-    that overflows is skipped and halves the factor, and 2,000 good steps in a row double it."""
 
     def __post_init__(self) -> None:
         mesh = checked_mesh(self.mesh)
@@ -143,7 +149,15 @@ def misfit(name: str, problem: str) -> ValueError:
 class Loss(NamedTuple):
     """What a `Trainer`'s loss function may return instead of a bare number.
 
-    Example:
+    Attributes:
+        value: The scalar to minimise, which is a mean over the batch.
+        weight: The number of things that `value` is a mean of, such as the tokens that are not
+            padding. Micro-batches are averaged with these weights, so a masked mean equals the
+            whole batch's.
+        state: The new state, with the structure of the old one. None leaves the state as it is.
+        metrics: Any pytree of further means, which `Trainer.metrics` then gives.
+
+    Examples:
         >>> def masked_loss(w, batch):
         ...     errors, count = (batch["x"] * w) ** 2, batch["mask"].sum()
         ...     return parallel.Loss((errors * batch["mask"]).sum() / count, weight=count)
@@ -156,14 +170,9 @@ class Loss(NamedTuple):
     """
 
     value: Any
-    """The scalar to minimise, which is a mean over the batch."""
     weight: Any = 1
-    """The number of things that `value` is a mean of, such as the tokens that are not padding.
-    Micro-batches are averaged with these weights, so a masked mean equals the whole batch's."""
     state: Any = None
-    """The new state, with the structure of the old one. None leaves the state as it is."""
     metrics: Any = None
-    """Any pytree of further means, which `Trainer.metrics` then gives."""
 
 
 def stage_boundary(x: T) -> T:
@@ -181,7 +190,7 @@ def stage_boundary(x: T) -> T:
     Returns:
         The same value, which is to be used in place of `x`.
 
-    Example:
+    Examples:
         >>> def loss(model, x):
         ...     hidden = parallel.stage_boundary(jnp.tanh(x @ model["first"]))
         ...     return jnp.mean(hidden @ model["second"])

@@ -36,7 +36,7 @@ def constrain(x: T, spec: PartitionSpec) -> T:
         TypeError: If `spec` is not a PartitionSpec.
         ValueError: If it has more entries than `x` has dimensions, or names an axis twice.
 
-    Example:
+    Examples:
         >>> from jax.sharding import PartitionSpec as P
         >>> with xljax.Ir().main_graph as main:
         ...     rows = ops.exp(parallel.constrain(xljax.variable(np.ones((8, 4))), P("rows")))

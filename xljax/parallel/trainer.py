@@ -49,7 +49,7 @@ class Trainer:
         TypeError: If an argument is of the wrong kind, or the loss does not return a scalar.
         ValueError: If the plan cannot work for this model or batch. The message names its field.
 
-    Example:
+    Examples:
         >>> import optax
         >>> def loss(model, x):
         ...     return jnp.mean((x - model["centre"]) ** 2)

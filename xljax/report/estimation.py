@@ -72,7 +72,7 @@ def estimate(ir: Ir, target: Target | str | None = None) -> Report:
         TypeError: If `ir` is not an Ir, or `target` is neither a Target nor a string.
         ProgramError: If no system has that name, or an op is on no IPU or cannot be traced.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     w = xljax.variable(np.ones((10, 10), np.float32))
         ...     y = w @ w

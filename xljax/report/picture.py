@@ -101,7 +101,7 @@ def draw(
         TypeError: If `program` is neither a Graph nor an Ir.
         ValueError: If `max_nodes` is not a positive integer or None, or `direction` is unknown.
 
-    Example:
+    Examples:
         >>> graph = xljax.Ir().create_graph(ops.relu, xljax.TensorSpec((4,), xljax.float32))
         >>> picture = xljax.report.draw(graph, direction="right")
         >>> "relu" in picture.dot

@@ -60,7 +60,7 @@ class Session:
         ValueError: The device or the platform is unknown, `"cpu"` is too small, or a name in
             `watch` does not identify exactly one tensor.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     steps = xljax.variable(0)
@@ -207,7 +207,7 @@ class Session:
             DeviceError: The `log2_scale` of a float8 op is out of range.
             FloatingPointError: `debug_nans` finds a NaN or a new infinity.
 
-        Example:
+        Examples:
             >>> ir = xljax.Ir(replication=2)
             >>> with ir.main_graph:
             ...     x = xljax.h2d_stream((3,), xljax.int32)
@@ -316,7 +316,7 @@ class Session:
             NotImplementedError: The variable has `retrieval_mode="all_replicas"`, and the data has
                 one value for each group instead of one for each replica.
 
-        Example:
+        Examples:
             >>> ir = xljax.Ir()
             >>> with ir.main_graph:
             ...     total = xljax.variable([0, 0])
@@ -357,7 +357,7 @@ class Session:
             OSError: The file cannot be written, as when the disk is full.
             CheckpointError: The variables cannot be stored as safetensors.
 
-        Example:
+        Examples:
             >>> ir = xljax.Ir()
             >>> with ir.main_graph:
             ...     steps = xljax.variable(0, name="steps")

@@ -74,7 +74,7 @@ def check_gradients(
         ProgramError: If `autodiff` or `to_jax` refuses the graph, as when no gradient reaches one
             of its floating-point inputs. To check only the others, pass a GradGraphInfo.
 
-    Example:
+    Examples:
         >>> graph = xljax.Ir().create_graph(ops.sin, xljax.TensorSpec((3,), xljax.float32))
         >>> xljax.testing.check_gradients(graph)
     """

@@ -56,7 +56,7 @@ def to_jax(graph: Graph) -> Callable[..., tuple[Array, ...]]:
         TypeError: If `graph` is not a Graph. From a call, if the arguments do not fit the inputs.
         ValueError: From a call, if the axis of the replicas is missing or float64 is not enabled.
 
-    Example:
+    Examples:
         >>> graph = xljax.Ir().create_graph(lambda x: x * x, xljax.TensorSpec((), xljax.float32))
         >>> square = xljax.to_jax(graph)
         >>> square(3.0)

@@ -22,7 +22,7 @@ def merge_exchange() -> Iterator[None]:
     except `init`, and at a transfer that needs what an earlier one in the run loads. Results never
     change: merged transfers act as if they ran one by one.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main, transforms.merge_exchange():
         ...     x = ops.host_load(xljax.h2d_stream((4,), xljax.float32))
         ...     y = ops.host_load(xljax.h2d_stream((4,), xljax.float32))

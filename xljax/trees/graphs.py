@@ -39,7 +39,7 @@ def create_graph(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     Raises:
         TypeError: If `fn` is not callable.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph:
         ...     params = trees.variables({"w": np.ones((4, 2)), "b": np.zeros(2)}, "layer")
         ...     x = xljax.constant(np.ones((3, 4)))
@@ -76,7 +76,7 @@ def value_and_grad(
         ProgramError: From a call, if no gradient reaches the first argument, or `autodiff` refuses
             the graph.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     params = trees.variables({"w": np.array([1.0, 2.0])}, "model")
         ...     loss, grads = trees.value_and_grad(lambda p: ops.sum(p["w"] * p["w"]))(params)

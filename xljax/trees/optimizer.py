@@ -93,7 +93,7 @@ class Optimizer:
         ValueError: If `reduction` is unknown, a variable occurs twice, or the groups over which
             the variables are split and sharded do not form one grid of replicas.
 
-    Example:
+    Examples:
         >>> import optax
         >>> with xljax.Ir().main_graph as main, xljax.in_sequence():
         ...     params = trees.variables({"w": np.array([1.0, 2.0])}, "model")

@@ -55,7 +55,7 @@ def variables(
     Raises:
         ValueError: If a pattern matches no leaf, or its axis cannot be split evenly.
 
-    Example:
+    Examples:
         >>> model = {"layers": [{"w": np.ones((4, 2))}], "activation": "relu"}
         >>> with xljax.Ir().main_graph:
         ...     params = trees.variables(model, "model")
@@ -160,7 +160,7 @@ def assign_(tree: Any, values: Any) -> None:
         ValueError: If a value is missing, is unexpected or has another shape than its target.
         TypeError: If a value has another dtype than its target.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     pair = {"a": xljax.variable(1), "b": xljax.variable(2)}
         ...     trees.assign_(pair, {"a": pair["b"], "b": pair["a"]})

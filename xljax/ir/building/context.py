@@ -138,7 +138,7 @@ def ipu(ipu: int | None) -> Iterator[None]:
     Raises:
         TypeError: The index is not a whole number.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph:
         ...     x = xljax.variable(1.0) + 1.0
         ...     with xljax.ipu(1):
@@ -172,7 +172,7 @@ def name_scope(name: str) -> Iterator[list[str]]:
     Raises:
         TypeError: The name is not a string.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph, xljax.name_scope("encoder"), xljax.name_scope("layer0"):
         ...     xljax.variable(0.0, name="bias").name
         'encoder/layer0/bias'
@@ -199,7 +199,7 @@ def in_sequence(mode: bool | Literal["pass"] = True) -> Iterator[None]:
     Raises:
         TypeError: The mode is None. Any other wrong mode raises ValueError at the first op.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph, xljax.in_sequence():
         ...     x = xljax.variable(1)

@@ -44,7 +44,7 @@ def graph_input(
         TypeError: The shape is not a sequence of integers.
         ValueError: A size is negative, or the dtype is unknown.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().create_empty_graph("row_sums") as graph:
         ...     x = xljax.graph_input((2, 3), xljax.float32, "x")
         ...     xljax.graph_output(ops.sum(x, axis=1))

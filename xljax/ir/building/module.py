@@ -9,7 +9,7 @@ class Module:
     It can keep extra inputs of the graph, such as weights, as attributes, by which a call can then
     supply them. Calling the object itself runs `build` in the current graph.
 
-    Example:
+    Examples:
         >>> class Scale(xljax.Module):
         ...     def build(self, x):
         ...         self.gain = xljax.graph_input((), x.dtype, "gain")

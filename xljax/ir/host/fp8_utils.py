@@ -51,7 +51,7 @@ def host_pow2scale_cast_to_fp8(
         RuntimeError: `src` or `dtype` is of another type.
         ValueError: The scale is out of range.
 
-    Example:
+    Examples:
         >>> fp8 = xljax.fp8_utils
         >>> packed = fp8.host_pow2scale_cast_to_fp8([1.1, 1000.0], xljax.float8_143, log2_scale=-3)
         >>> fp8.host_pow2scale_cast_from_fp8(packed, xljax.float32, log2_scale=3).tolist()

@@ -29,7 +29,7 @@ def create_seeds(
     Raises:
         ValueError: `seed + offset` is negative.
 
-    Example:
+    Examples:
         >>> seeds = xljax.create_seeds(42, batches_per_step=8, replicas=4)
         >>> seeds.shape, seeds.dtype.name
         ((8, 4, 2), 'uint32')

@@ -14,8 +14,8 @@ from xljax.ir.tensor import Tensor
 class RemoteBuffer:
     """`entries` slots of one shape and dtype, which any graph of the Ir can load and store.
 
-    Each replica has its own. Make one with `remote_buffer`, which describes the arguments, or with
-    `replica_sharded_buffer`. Use it with `ops.remote_load` and `ops.remote_store`.
+    Each replica has its own. Make one with `remote_buffer` or `replica_sharded_buffer`. Each entry
+    has `tensor_shape` and `tensor_dtype`. Use it with `ops.remote_load` and `ops.remote_store`.
     """
 
     spec: TensorSpec
@@ -122,7 +122,7 @@ def remote_buffer(
         TypeError: The shape is not a sequence of integers.
         ValueError: A size is negative, the dtype is unknown, or `entries` is not positive.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph, xljax.in_sequence():
         ...     buffer = xljax.remote_buffer((2,), xljax.int32, entries=3)

@@ -52,7 +52,7 @@ def remote_variable(
         TypeError: `remote_buffer` is not a RemoteBuffer. The errors of `variable` apply too. A
             shape, dtype or offset that does not fit the buffer raises ProgramError when compiled.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     buffer = xljax.remote_buffer((2,), xljax.float32)
@@ -149,7 +149,7 @@ def replica_sharded_buffer(
         ValueError: `shard_over` does not divide the group size, or the shape cannot be split.
         ProgramError: There are several groups, and the shape's first axis is not their number.
 
-    Example:
+    Examples:
         >>> with xljax.Ir(replication=4).main_graph:
         ...     buffer = xljax.replica_sharded_buffer((2, 5), xljax.float32)
         >>> buffer.tensor_shape, buffer.meta_shape  # the last shard is padded with zeros

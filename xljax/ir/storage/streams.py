@@ -99,7 +99,7 @@ def h2d_stream(
         TypeError: The shape is not a sequence of integers.
         ValueError: A size is negative, or the dtype is unknown.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> ir.num_host_transfers = 2
         >>> with ir.main_graph, xljax.in_sequence():
@@ -130,7 +130,7 @@ def d2h_stream(
         TypeError: The shape is not a sequence of integers.
         ValueError: A size is negative, or the dtype is unknown.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir()
         >>> with ir.main_graph:
         ...     result = xljax.d2h_stream((2,), xljax.float32)

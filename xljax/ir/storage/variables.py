@@ -168,7 +168,7 @@ def variable(
         ProgramError: There are several groups, and the data does not have a row for each.
         RuntimeError: `log2_scale` or `nan_on_overflow` is given without a float8 `dtype`.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir(replication=2)
         >>> data, each = np.zeros((2, 6)), ir.replica_grouping(group_size=1)
         >>> with ir.main_graph:
@@ -234,7 +234,7 @@ def constant(
         ValueError: An integer does not fit in 32 bits when it is downcast.
         RuntimeError: `log2_scale` or `nan_on_overflow` is given without a float8 `dtype`.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph:
         ...     print(xljax.constant([1, 2, 3]).spec, xljax.constant(0.5, xljax.float16).spec)
         int32[3] float16[]

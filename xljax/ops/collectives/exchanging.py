@@ -122,7 +122,7 @@ def replicated_all_to_all(
     Raises:
         ValueError: If an axis is out of range, or the group's size does not divide `split_axis`.
 
-    Example:
+    Examples:
         >>> with xljax.Ir(replication=4).main_graph:
         ...     ops.collectives.replicated_all_to_all(xljax.constant(np.zeros((8, 3))), 0, 1).shape
         (2, 12)
@@ -151,7 +151,7 @@ def replicated_permute(
         TypeError: If `pairs` holds anything but pairs of integers.
         ValueError: If a rank is out of range, sends twice or receives twice.
 
-    Example:
+    Examples:
         >>> with xljax.Ir(replication=3).main_graph:
         ...     rank = ops.collectives.replica_index()
         ...     previous = ops.collectives.replicated_permute(rank, [(0, 1), (1, 2), (2, 0)])

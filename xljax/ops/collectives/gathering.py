@@ -207,7 +207,7 @@ def replicated_all_gather(
         NotImplementedError: If the grouping has no constant stride.
         ProgramError: At compile, if `t` is a shard and the group's shards do not make up its whole.
 
-    Example:
+    Examples:
         >>> with xljax.Ir(replication=2).main_graph as main:
         ...     y = ops.collectives.replicated_all_gather(ops.collectives.replica_index() + 5)
         >>> with xljax.Session(main.ir, "ipu_model", watch=[y]) as session:
@@ -278,7 +278,7 @@ def replicated_slice(t: Tensor, axis: int = 0, group: ReplicaGrouping | None = N
         ValueError: If `axis` is out of range, or the group's size does not divide it.
         NotImplementedError: If the grouping has no constant stride.
 
-    Example:
+    Examples:
         >>> with xljax.Ir(replication=2).main_graph as main:
         ...     y = ops.collectives.replicated_slice(xljax.variable([1, 2, 3, 4]))
         >>> with xljax.Session(main.ir, "ipu_model", watch=[y]) as session:

@@ -53,7 +53,7 @@ def replica_index(group: ReplicaGrouping | None = None) -> Tensor:
     Raises:
         NotImplementedError: If the grouping has no constant stride.
 
-    Example:
+    Examples:
         >>> ir = xljax.Ir(replication=4)
         >>> with ir.main_graph:
         ...     rank = ops.collectives.replica_index(ir.replica_grouping(stride=2))

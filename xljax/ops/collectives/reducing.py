@@ -119,7 +119,7 @@ def replicated_all_reduce(
         NotImplementedError: If the grouping has no constant stride.
         ProgramError: At compile, for float8, or for the minimum or maximum of complex numbers.
 
-    Example:
+    Examples:
         >>> with xljax.Ir(replication=4).main_graph as main:
         ...     rank = ops.collectives.replica_index()
         ...     pairs = main.ir.replica_grouping(group_size=2)

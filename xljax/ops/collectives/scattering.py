@@ -117,7 +117,7 @@ def replicated_reduce_scatter(
         NotImplementedError: If the grouping has no constant stride.
         ProgramError: At compile, for float8, or for the minimum or maximum of complex numbers.
 
-    Example:
+    Examples:
         >>> with xljax.Ir(replication=2).main_graph as main:
         ...     y = ops.collectives.replicated_reduce_scatter(xljax.variable([1, 2, 3]))
         >>> with xljax.Session(main.ir, "ipu_model", watch=[y]) as session:

@@ -37,7 +37,7 @@ def call(graph: Graph, *inputs: Any, inputs_dict: InputsDict | None = None) -> t
         ProgramError: If an input's shape or dtype does not match, or one tensor is passed by
             reference twice.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     x = xljax.variable([1, 2])
         ...     square = main.ir.create_graph(lambda t: t * t, x)
@@ -66,7 +66,7 @@ def call_with_info(
         The call site, which has the `outputs` and relates the graph's tensors to the caller's. A
         gradient graph's `inputs_dict` takes it, to find the values that the call saved.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     x = xljax.variable(3.0)
         ...     square = main.ir.create_graph(lambda t: t * t, x)

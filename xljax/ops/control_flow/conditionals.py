@@ -51,7 +51,7 @@ def conditional(
         ProgramError: If `cond` is not one boolean or integer, a shape or dtype does not match, or
             one branch takes a tensor by reference twice.
 
-    Example:
+    Examples:
         >>> def count(steps: xljax.TensorByRef):
         ...     steps += 1
         >>> with xljax.Ir().main_graph as main:

@@ -46,7 +46,7 @@ def repeat(
         ProgramError: If an argument or an output does not match its input in shape or dtype, or one
             tensor is passed by reference twice.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     x, factor = xljax.variable(1), xljax.variable(2)
         ...     multiply = main.ir.create_graph(lambda t, by: t * by, x, factor)

@@ -110,7 +110,7 @@ class CallSiteInfo:
             ValueError: If this call does not pass `parent_tensor`.
             ProgramError: If it passes it twice.
 
-        Example:
+        Examples:
             >>> with xljax.Ir().main_graph as main:
             ...     x = xljax.variable(1)
             ...     site = ops.call_with_info(main.ir.create_graph(lambda t: ops.add_(t, t), x), x)

@@ -80,7 +80,7 @@ def accumulate_(t: Tensor, X: Tensor, f: Factor | None = None) -> Tensor:
     Raises:
         ProgramError: At compile, if `X` and `t` differ in size, or a factor is not a scalar.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     w, gradient = xljax.variable([1.0, 2.0]), xljax.constant([2.0, -2.0])
         ...     _ = ops.var_updates.accumulate_(w, gradient, f=-0.25)  # a step of SGD

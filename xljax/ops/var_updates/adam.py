@@ -119,7 +119,7 @@ def adam_updater(
         ValueError: If there is decay without `weight`, or a `time_step` without both betas.
         ProgramError: At compile, if the tensors differ in size or a factor is not a scalar.
 
-    Example:
+    Examples:
         >>> updates = ops.var_updates
         >>> with xljax.Ir().main_graph as main, xljax.in_sequence():
         ...     w, gradient = xljax.variable([1.0, 1.0]), xljax.constant([3.0, -0.2])

@@ -42,7 +42,7 @@ def copy_var_update_(t: Tensor, X: Tensor) -> Tensor:
     Raises:
         ProgramError: At compile, if `X` and `t` differ in size or dtype.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     t = xljax.variable([1, 2, 3])
         ...     _ = ops.var_updates.copy_var_update_(t, t[::-1])

@@ -83,7 +83,7 @@ def sparse_accumulate_(
         ProgramError: At compile, if the indices are not integers, `axis` is out of range, `X` has
             another size or `f` is not a scalar.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     t, rows = xljax.variable([0, 0, 0]), xljax.constant([2, 0, 2])
         ...     _ = ops.var_updates.sparse_accumulate_(t, xljax.constant([1, 2, 4]), rows)

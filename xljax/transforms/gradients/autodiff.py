@@ -83,7 +83,7 @@ def autodiff(
             `called_graphs_grad_info` is not a dict.
         ValueError: If `collectives` is neither mode.
 
-    Example:
+    Examples:
         >>> with xljax.Ir().main_graph as main:
         ...     x = xljax.variable(3.0)
         ...     square = main.ir.create_graph(lambda x: x * x, x)

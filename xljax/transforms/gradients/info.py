@@ -73,7 +73,7 @@ class GradGraphInfo:
         graph: The gradient graph.
         forward_graph: The graph that was differentiated.
 
-    Example:
+    Examples:
         >>> spec = xljax.TensorSpec((), xljax.float32)
         >>> info = transforms.autodiff(xljax.Ir().create_graph(lambda x, w: x * w, spec, spec))
         >>> [c.fwd_tensor.name for c in info.expected_inputs if not c.is_gradient]
@@ -185,7 +185,7 @@ class GradGraphInfo:
         Raises:
             TypeError: If either does not describe a call of its graph.
 
-        Example:
+        Examples:
             >>> with xljax.Ir().main_graph as main:
             ...     x, w = xljax.variable(2.0), xljax.variable(5.0)
             ...     graph = main.ir.create_graph(lambda x, w: x * w, x, w)

@@ -32,7 +32,7 @@ def recompute(grad_info: GradGraphInfo) -> GradGraphInfo:
             or if an op of the forward graph overwrites a tensor.
         TypeError: If `grad_info` is not a GradGraphInfo.
 
-    Example:
+    Examples:
         >>> spec = xljax.TensorSpec((8,), xljax.float32)
         >>> graph = xljax.Ir().create_graph(lambda x: ops.sin(ops.sin(ops.sin(x))), spec)
         >>> info = transforms.autodiff(graph)

@@ -38,7 +38,7 @@ def apply_in_place(graph: Graph) -> int:
     Raises:
         TypeError: If `graph` is not a Graph.
 
-    Example:
+    Examples:
         >>> spec = xljax.TensorSpec((4,), xljax.float32)
         >>> graph = xljax.Ir().create_graph(lambda x: ops.relu(ops.exp(x)), spec)
         >>> transforms.apply_in_place(graph)

@@ -52,7 +52,7 @@ def pattern_names(level: str = "default") -> list[str]:
     Raises:
         ValueError: If `level` is neither.
 
-    Example:
+    Examples:
         >>> transforms.pattern_names("minimal")
         ['fold_constants', 'all_reduce_to_identity']
     """
@@ -80,7 +80,7 @@ def apply_patterns(graph: Graph, patterns: str | Iterable[str] = "default") -> C
         TypeError: If `graph` is not a Graph.
         ValueError: If the level or the name of a pattern is unknown.
 
-    Example:
+    Examples:
         >>> spec = xljax.TensorSpec((4,), xljax.float32)
         >>> graph = xljax.Ir().create_graph(lambda x: x * -1.0, spec)
         >>> transforms.apply_patterns(graph)

@@ -96,7 +96,7 @@ def pipeline(
         TypeError: If a stage is not a `Stage`, `grads_required` is a single tensor or a pytree
             without a floating-point tensor, or `loss_scale` is neither a number nor a tensor.
 
-    Example:
+    Examples:
         >>> ir, scalar = xljax.Ir(), xljax.TensorSpec((), xljax.float32)
         >>> scale = ir.create_graph(lambda x, w: x * w, scalar, scalar)
         >>> square = ir.create_graph(lambda y: y * y, scalar)
