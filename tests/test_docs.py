@@ -22,7 +22,12 @@ def assert_fails_with(message, program, namespace):
     """The program's first line is a comment with the name of its file."""
     with pytest.raises(RunError) as caught:
         exec(compile(program, program.split()[1], "exec"), namespace)
-    assert str(caught.value).split() == message.split()
+    given, shown = (
+        re.split(r"(\d+\.\d+)", " ".join(str(m).split())) for m in (caught.value, message)
+    )
+    assert given[::2] == shown[::2]
+    # The last digits depend on XLA's version.
+    assert [*map(float, given[1::2])] == pytest.approx([*map(float, shown[1::2])], rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ _NAMES = {
     ),
     Kind.COSTLY: (
         "acos acosh asin asinh atan atan2 atanh cbrt cos cosh digamma erf erf_inv erfc exp exp2 "
-        "expm1 lgamma log log1p logistic pow rsqrt sin sinh sqrt tan tanh threefry_bits"
+        "expm1 lgamma log log1p log2 logistic pow rsqrt sin sinh sqrt tan tanh threefry_bits"
     ),
     Kind.REDUCTION: "reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor",
 }

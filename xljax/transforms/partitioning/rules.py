@@ -238,14 +238,15 @@ def _has_threefry_keys(step: Step) -> bool:
 
 
 _ELEMENTWISE = """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
-    clamp clz complex conj constrain convert_element_type cos cosh digamma div eq eq_to erf erf_inv
-    erfc exp exp2 expm1 floor ge gt igamma igamma_grad_a igammac imag integer_pow iota is_finite le
-    le_to lgamma log log1p logistic lt lt_to max min mul name ne neg nextafter not
-    optimization_barrier or polygamma population_count pow random_fold_in random_seed real
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj constrain convert_element_type cos cosh
+    cospi digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
+    igamma_grad_a igammac imag integer_pow iota is_finite le le_to lgamma log log1p log2 log2p1
+    logistic lt lt_to max min mul name ne neg nextafter not one_minus_square optimization_barrier or
+    polygamma population_count pow random_fold_in random_gamma_grad random_seed real
     reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stage_boundary sub tan tanh
-    threefry2x32 threefry_bits xor zeta
+    shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stage_boundary sub
+    tan tanh tanpi threefry2x32 threefry_bits xor zeta
 """
 _ROWS: dict[str, Labelling] = {
     _ELEMENTWISE: _elementwise,
