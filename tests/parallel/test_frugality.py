@@ -65,8 +65,9 @@ def test_a_split_vocabulary_is_never_gathered(step):
     ir, optimizer, _ = step
     params = optimizer.params
     wide = parallel.partition(ir, {"tensor": 4}, {params["table"]: ROWS, params["head"]: COLUMNS})
-    # The loss reduces three numbers for each token, or four with the softmax of JAX 0.12.
-    assert_exchanges(wide, all_reduce=2 * HIDDEN + 3.5 * 8 * 16 * 4)
+    # The softmax of JAX 0.12 makes the loss reduce one more number for each token.
+    per_token = 3 if jax.__version_info__ < (0, 12) else 4
+    assert_exchanges(wide, all_reduce=2 * HIDDEN + per_token * 8 * 16 * 4)
 
 
 def test_all_at_once_gives_the_same_results(step):
